@@ -1,0 +1,161 @@
+"""Notifications as JSON over HTTP, signed to the Standard Webhooks specification."""
+
+import json
+import re
+import ssl
+from base64 import b64decode, b64encode
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from datetime import UTC, datetime
+from email.utils import parsedate_to_datetime
+
+import httpx
+from pydantic import SecretStr
+from pydantic_core import to_json
+from standardwebhooks import Webhook
+
+from celerybus.channels.errors import SendError
+from celerybus.channels.secrets import printable, quotable, revealed
+from celerybus.channels.webhook_http import Answer, post
+from celerybus.durations import Duration, seconds
+from celerybus.errors import BusError
+from celerybus.notification import Notification
+from celerybus.outcomes import OutcomeUnknown, PermanentError
+
+Secrets = str | SecretStr | Sequence[str | SecretStr]
+
+RETRIED = {401, 403, 408, 409, 423, 425, 429}  # besides 5xx; the first two are a failed login
+LONGEST_WAIT = 24 * 3600.0
+
+
+class WebhookChannel:
+    """Posts to `url`, or without one to each notification's `to`, which must then be a public address."""
+
+    def __init__(
+        self,
+        url: str | SecretStr | None = None,
+        *,
+        secret: Secrets | Callable[[Notification], Secrets],
+        headers: Mapping[str, str | SecretStr] | None = None,
+        timeout: Duration = 15,
+        allow_private: bool = False,
+        ssl_context: ssl.SSLContext | None = None,
+    ) -> None:
+        self._url = None if url is None else _parse_url(revealed(url), "The webhook's url")
+        if not callable(secret):
+            _keys(secret)
+        self._secret = secret
+        self._headers = {name: _header(name, revealed(value)) for name, value in (headers or {}).items()}
+        self._timeout = seconds(timeout, "timeout", positive=True)
+        self._public_only = url is None and not allow_private
+        self._ssl_context = ssl_context
+
+    def __call__(self, notification: Notification) -> str | None:
+        secret = self._secret(notification) if callable(self._secret) else self._secret
+        try:
+            url = self._url or _parse_url(notification.to, "to")
+            request = self._request(url, notification, _keys(secret))
+        except BusError as error:
+            raise PermanentError(str(error)) from None
+        try:
+            answer = post(
+                request, timeout=self._timeout, public_only=self._public_only, ssl_context=self._ssl_context
+            )
+            _raise_unless_accepted(answer)
+        except (SendError, PermanentError, OutcomeUnknown) as error:
+            # A URL's path and query are often its password, and an endpoint may echo what it was sent.
+            private = [url.password, url.query.decode(), url.path if len(url.path) > 1 else ""]
+            private += request.headers.get("authorization", "").split()[-1:]
+            problem = quotable(str(error), notification.data, self._headers, list(map(SecretStr, private)))
+            error.args = (f"The webhook at {url.netloc.decode()} {problem}",)
+            raise
+        return _provider_id(answer)
+
+    def _request(self, url: httpx.URL, notification: Notification, keys: list[bytes]) -> httpx.Request:
+        body, now = _body(notification), datetime.now(UTC)
+        headers = httpx.Headers({"User-Agent": "celerybus", "Content-Type": "application/json"})
+        if url.userinfo:
+            headers["Authorization"] = (
+                "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
+            )
+        headers.update(revealed(self._headers))
+        headers["Accept-Encoding"] = "identity"
+        headers["Idempotency-Key"] = notification.idempotency_key
+        headers["webhook-id"] = notification.id
+        headers["webhook-timestamp"] = str(int(now.timestamp()))
+        headers["webhook-signature"] = " ".join(
+            Webhook(key).sign(notification.id, now, body.decode()) for key in keys
+        )
+        return httpx.Request("POST", url, headers=headers, content=body)
+
+
+def _parse_url(text: str, what: str) -> httpx.URL:
+    with suppress(httpx.InvalidURL, ValueError):
+        url = httpx.URL(text.strip() if isinstance(text, str) else "")
+        names_a_host = re.fullmatch(rb"[\w.:-]+", url.raw_host)
+        if url.scheme in ("http", "https") and names_a_host and 0 <= (url.port or 0) < 65536:
+            return url
+    raise BusError(f"{what} must be a URL that starts with https:// or http:// and names a host.")
+
+
+def _header(name: str, value: object) -> SecretStr:
+    one_line = isinstance(value, str) and re.fullmatch(r"[ -~]*", value.strip())
+    if one_line and re.fullmatch(r"[\w-]+", name, re.ASCII):
+        return SecretStr(one_line[0])
+    raise BusError(f"The webhook header {name!r} needs a plain name, and one line of ASCII as its value.")
+
+
+def _keys(secrets: Secrets) -> list[bytes]:
+    plain = revealed(secrets)
+    with suppress(ValueError, TypeError, AttributeError):
+        texts = [plain] if isinstance(plain, str) else plain
+        encoded = [text.strip().removeprefix("whsec_").rstrip("=") for text in texts]
+        keys = [b64decode(text + "=" * (-len(text) % 4), validate=True) for text in encoded]
+        if keys and all(keys):
+            return keys
+    raise BusError(
+        "A webhook's secret is 'whsec_' and then base64, such as `openssl rand -base64 32` prints."
+    )
+
+
+def _body(notification: Notification) -> bytes:
+    body = {"type": notification.template, "timestamp": notification.created_at, "data": notification.data}
+    if notification.attachments:
+        body["attachments"] = notification.attachments
+    try:
+        return to_json(revealed(body), bytes_mode="base64", inf_nan_mode="strings")
+    except ValueError as error:
+        problem = quotable(str(error), notification.data)
+    raise BusError(f"The notification's data cannot be written as JSON: {problem}")
+
+
+def _raise_unless_accepted(answer: Answer) -> None:
+    if 200 <= answer.status < 300:
+        return
+    problem = f"answered {answer.status} {answer.body.decode(errors='replace')}"
+    if 300 <= answer.status < 400:
+        raise PermanentError(f"answered {answer.status}, and redirects are not followed.")
+    if answer.status == 504:  # a gateway passed the request on, and gave up waiting
+        raise OutcomeUnknown(problem)
+    if answer.status >= 500 or answer.status in RETRIED:
+        raise SendError(problem, _retry_after(answer.headers.get("retry-after", "")))
+    raise PermanentError(problem)
+
+
+def _retry_after(text: str) -> float:
+    wait = 0.0
+    with suppress(ValueError, OverflowError):
+        if re.fullmatch(r"\d+(\.\d+)?", text):
+            wait = float(text)
+        else:
+            moment = parsedate_to_datetime(text)
+            wait = (moment.replace(tzinfo=moment.tzinfo or UTC) - datetime.now(UTC)).total_seconds()
+    return min(max(wait, 0.0), LONGEST_WAIT)
+
+
+def _provider_id(answer: Answer) -> str | None:
+    found = answer.headers.get("x-request-id", "")
+    with suppress(ValueError, LookupError, TypeError, RecursionError):
+        if isinstance(named := json.loads(answer.body)["id"], str | int):
+            found = str(named)
+    return printable(found)[:200] or None

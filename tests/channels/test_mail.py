@@ -1,0 +1,100 @@
+import email
+import email.policy
+from email.header import decode_header, make_header
+
+import pytest
+from hypothesis import example, given, settings
+from hypothesis import strategies as st
+
+from celerybus.channels.mail import Mailbox, compose
+from celerybus.channels.templates import Rendered
+from celerybus.errors import BusError
+from celerybus.notification import Attachment
+from celerybus.outcomes import PermanentError
+from tests.channels.samples import notification
+
+SMUGGLED = "=?utf-8?q?a=0D=0ABcc:_eve?="
+
+
+def test_a_message_arrives_with_its_parts_names_and_attachments(start_smtp, mailer):
+    inbox = start_smtp()
+    channel = mailer(inbox, sender="Café, Inc. <shop@bücher.example>", reply_to="help@example.com")
+    files = (
+        Attachment("reçu 1.pdf", bytes(range(256))),
+        Attachment("a.ics", b"x\ny", "text/calendar; method=X"),
+    )
+    sent = notification(
+        to='"Zoë \\"Z\\"" <zoe@straße.example>', data={"name": "李\n.\n..x"}, attachments=files
+    )
+    assert channel(sent) == channel(sent) == "<n_1@xn--bcher-kva.example>"
+    message, again = inbox.messages
+    assert inbox.envelopes[0].rcpt_tos == ["zoe@xn--strae-oqa.example"]
+    assert inbox.envelopes[0].content.isascii()
+    assert message["Message-ID"] == again["Message-ID"] == "<n_1@xn--bcher-kva.example>"
+    assert [address.display_name for address in message["From"].addresses] == ["Café, Inc."]
+    assert [address.display_name for address in message["To"].addresses] == ['Zoë "Z"']
+    assert (message["Subject"], message["Reply-To"]) == ("Hello 李 . ..x", "help@example.com")
+    assert message.get_body("plain").get_content().splitlines() == ["Dear 李", ".", "..x"]
+    assert message.get_body("html").get_content().startswith("<p>李")
+    assert [
+        (part.get_filename(), part.get_content_type(), part.get_payload(decode=True))
+        for part in message.iter_attachments()
+    ] == [("reçu 1.pdf", "application/pdf", bytes(range(256))), ("a.ics", "text/calendar", b"x\ny")]
+
+
+@pytest.mark.parametrize(("file", "kind"), [("x.txt", "text/plain"), ("x.html", "text/html")])
+def test_one_body_is_enough_and_a_lone_dot_does_not_end_it(start_smtp, mailer, write_templates, file, kind):
+    inbox = start_smtp()
+    write_templates({"x.subject.txt": "", file: "a\n.\nb"})
+    mailer(inbox)(notification(template="x"))
+    assert [(m.get_content_type(), m.get_content()) for m in inbox.messages] == [(kind, "a\r\n.\r\nb\r\n")]
+
+
+def test_a_mailbox_that_is_not_ascii_needs_a_server_that_takes_it(start_smtp, mailer):
+    modern, old = start_smtp(), start_smtp(enable_SMTPUTF8=False)
+    mailer(modern)(notification(to="zoë@example.com"))
+    assert modern.envelopes[0].rcpt_tos == ["zoë@example.com"]
+    with pytest.raises(PermanentError, match="SMTPUTF8"):
+        mailer(old)(notification(to="zoë@example.com"))
+
+
+@pytest.mark.parametrize(
+    "changes",
+    [
+        {"to": ""},
+        {"to": "ann"},
+        {"to": "ann@"},
+        {"to": "ann@example.com, bob@example.com"},
+        {"to": "ann@example.com, Bob <bob@example.com>"},
+        {"to": "ann@example.com\r\nBcc: eve@example.com"},
+        {"to": "Ann\nBcc: eve <ann@example.com>"},
+        {"attachments": (Attachment("a", b"", "text/plain\nBcc: eve"),)},
+        {"attachments": (Attachment("a" * 256, b""),)},
+        {"data": {"name": "\ud800"}},
+    ],
+)
+def test_a_message_that_cannot_be_written_fails_for_good_unsent(start_smtp, mailer, changes):
+    inbox = start_smtp()
+    with pytest.raises(PermanentError):
+        mailer(inbox)(notification(**changes))
+    assert inbox.envelopes == []
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.text() | st.sampled_from(["\r\nBcc: eve", SMUGGLED, '"', ", "]), max_size=4).map("".join))
+@example(SMUGGLED)
+@example("é" * 120)
+def test_no_text_adds_a_header(text):
+    sender = Mailbox.parse("shop@example.com", "sender")
+    try:
+        to = Mailbox.parse(f"{text} <ann@example.com>", "to")
+    except BusError:
+        to = sender
+    sent = notification(attachments=(Attachment(text[:60], b"x"),))
+    raw = compose(sent, Rendered(text * 5, "body", None), sender, to, None)
+    message = email.message_from_bytes(raw)
+    assert " ".join(message) == "From To Subject Date Message-ID Auto-Submitted MIME-Version Content-Type"
+    assert not any("Bcc" in part or part.defects for part in message.walk())
+    assert max(map(len, raw.split(b"\r\n"))) <= 998
+    if text.isprintable():
+        assert str(make_header(decode_header(message["Subject"]))).strip() == (text * 5).strip()
