@@ -1,0 +1,1 @@
+"""celerybus beside its peers, as it grows, and feature by feature."""

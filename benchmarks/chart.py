@@ -1,0 +1,46 @@
+"""The comparison as an SVG chart: one panel of bars for each workload, best first."""
+
+from html import escape
+
+from benchmarks.report import LABELS
+from benchmarks.session import Results, figure
+from benchmarks.workloads import WORKLOADS
+
+WIDTH, LABEL_WIDTH, LONGEST_BAR, ROW = 760, 150, 520, 20
+OURS, THEIRS = "#1a7f64", "#a8b1ba"
+
+
+def _text(x: float, y: float, words: str, attributes: str = "") -> str:
+    return f'<text x="{x:.0f}" y="{y:.0f}" {attributes}>{escape(words)}</text>'
+
+
+def chart(results: Results) -> str:
+    shapes, y = [], 8
+    for workload, row in results["measures"].items():
+        if len(row) < 2:
+            continue
+        unit = next(iter(row.values()))["unit"]
+        values = {name: measure["value"] for name, measure in row.items()}
+        y += ROW
+        title = f"{WORKLOADS[workload].title} ({unit}; {'lower' if unit == 'ms' else 'higher'} is better)"
+        shapes.append(_text(12, y, title, 'font-weight="bold"'))
+        for name in sorted(values, key=values.__getitem__, reverse=unit != "ms"):
+            y += ROW
+            length = max(1, LONGEST_BAR * values[name] / max(values.values()))
+            colour = OURS if name == "celerybus" else THEIRS
+            shapes += [
+                _text(LABEL_WIDTH - 8, y, LABELS[name], 'text-anchor="end"'),
+                f'<rect x="{LABEL_WIDTH}" y="{y - 12}" width="{length:.0f}" height="15" fill="{colour}"/>',
+                _text(LABEL_WIDTH + length + 6, y, figure(values[name])),
+            ]
+        y += ROW // 2
+    return "\n".join(
+        [
+            f'<svg xmlns="http://www.w3.org/2000/svg" width="{WIDTH}" viewBox="0 0 {WIDTH} {y + 8}"'
+            ' font-family="sans-serif" font-size="13" fill="#1f2328">',
+            "<title>celerybus beside its peers</title>",
+            '<rect width="100%" height="100%" fill="white"/>',
+            *shapes,
+            "</svg>\n",
+        ]
+    )

@@ -1,0 +1,65 @@
+"""What the Python peers' subscribers do, by topic."""
+
+import asyncio
+import time
+from collections.abc import Awaitable, Callable
+
+from benchmarks import rows, settings
+from benchmarks.recorder import record
+from benchmarks.settings import SLOW_SECONDS, WAIT_SECONDS
+
+_engine = rows.connect(settings.current().database_url)
+
+
+def insert(subscriber: int, number: int) -> None:
+    rows.insert_and_commit(_engine, subscriber, number)
+    record(subscriber, number)
+
+
+def slow(subscriber: int, number: int) -> None:
+    time.sleep(SLOW_SECONDS)
+    record(subscriber, number)
+
+
+SYNC: dict[str, Callable[[int, int], None]] = {
+    "noop": record,
+    "urgent": record,
+    "insert": insert,
+    "slow": slow,
+}
+
+
+def asynchronous() -> dict[str, Callable[[int, int], Awaitable[None]]]:
+    """The same for the peers that run on asyncio, with its fastest driver."""
+    import asyncpg  # Here, so that it adds nothing to the memory of the other peers.
+
+    statement = rows.INSERT_SQL.format("$1", "$2")
+    pool: asyncio.Future[asyncpg.Pool] | None = None
+
+    async def keep_session(connection: object) -> None:
+        """Spares the pool's round trip to reset a returned connection."""
+
+    async def insert(subscriber: int, number: int) -> None:
+        nonlocal pool
+        pool = pool or asyncio.ensure_future(
+            asyncpg.create_pool(settings.current().database_url, reset=keep_session)
+        )
+        async with (await pool).acquire() as connection, connection.transaction():
+            await connection.execute(statement, subscriber, number)
+        record(subscriber, number)
+
+    def after(seconds: float) -> Callable[[int, int], Awaitable[None]]:
+        async def handle(subscriber: int, number: int) -> None:
+            if seconds:
+                await asyncio.sleep(seconds)
+            record(subscriber, number)
+
+        return handle
+
+    return {
+        "noop": after(0),
+        "urgent": after(0),
+        "insert": insert,
+        "slow": after(SLOW_SECONDS),
+        "wait": after(WAIT_SECONDS),
+    }

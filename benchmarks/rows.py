@@ -1,0 +1,21 @@
+"""The table that the inserting handlers fill."""
+
+from sqlalchemy import Engine, create_engine, text
+from sqlalchemy.orm import Session
+
+CREATE = text("CREATE TABLE benchmark_rows (subscriber int, number bigint, PRIMARY KEY (subscriber, number))")
+COUNT = text("SELECT count(*) FROM benchmark_rows WHERE number >= :start AND number < :stop")
+INSERT_SQL = "INSERT INTO benchmark_rows VALUES ({}, {}) ON CONFLICT DO NOTHING"
+INSERT = text(INSERT_SQL.format(":subscriber", ":number"))
+INSERT_MANY = text(
+    "INSERT INTO benchmark_rows SELECT :subscriber, unnest(CAST(:numbers AS bigint[])) ON CONFLICT DO NOTHING"
+)
+
+
+def connect(url: str) -> Engine:
+    return create_engine(url.replace("postgresql://", "postgresql+psycopg://"))
+
+
+def insert_and_commit(engine: Engine, subscriber: int, number: int) -> None:
+    with Session(engine) as session, session.begin():
+        session.execute(INSERT, {"subscriber": subscriber, "number": number})

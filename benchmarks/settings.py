@@ -1,0 +1,35 @@
+"""What the rig tells its producer and its workers, through one environment variable."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+from functools import cache
+from typing import Any, Literal
+
+PROCESSES = 2
+SUBSCRIBERS = 3
+SLOW_SECONDS = 0.005
+WAIT_SECONDS = 0.05
+VARIABLE = "BENCHMARK_SETTINGS"
+
+Tuning = Literal["throughput", "idle", "urgent"]
+
+
+@dataclass(frozen=True)
+class Settings:
+    broker_url: str
+    database_url: str
+    folder: str
+    topics: dict[str, int]
+    """How many subscribers each kind of event has. The topic also names their handler."""
+    tuning: Tuning
+    """What a peer is tuned for. celerybus ignores it."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+    def as_environment(self) -> dict[str, str]:
+        return {VARIABLE: json.dumps(asdict(self))}
+
+
+@cache
+def current() -> Settings:
+    return Settings(**json.loads(os.environ[VARIABLE]))

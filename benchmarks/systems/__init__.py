@@ -1,0 +1,81 @@
+"""The systems, and how each is started. Their own files are imported only by their own processes."""
+
+import importlib.metadata
+import sys
+from collections.abc import Callable
+from dataclasses import dataclass, field
+
+from benchmarks.settings import PROCESSES, Tuning
+from benchmarks.systems import medusa
+
+Command = list[str]
+
+
+@dataclass(frozen=True)
+class System:
+    label: str
+    version: Callable[[], str]
+    producer: Callable[[], Command]
+    workers: Callable[[Tuning], list[Command]]
+    options: dict[str, object] = field(default_factory=dict)
+    environment: Callable[[Tuning], dict[str, str]] = lambda tuning: {}
+
+
+def _python(*arguments: object) -> Command:
+    return [sys.executable, "-m", *map(str, arguments)]
+
+
+def _version(package: str) -> Callable[[], str]:
+    return lambda: importlib.metadata.version(package)
+
+
+def _producer(module: str) -> Callable[[], Command]:
+    return lambda: _python("benchmarks.producer", module)
+
+
+def on_celery(label: str, package: str, module: str, *flags: str) -> System:
+    worker = _python("celery", "-A", f"{module}:app", "worker", "-c", PROCESSES, *flags)
+    return System(label, _version(package), _producer(module), lambda tuning: [worker])
+
+
+def _dramatiq(label: str, *, one_job: bool) -> System:
+    module = "benchmarks.systems.dramatiq"
+
+    def workers(tuning: Tuning) -> list[Command]:
+        return [_python("dramatiq", module, "-p", PROCESSES, "-t", 1 if tuning == "urgent" else 2)]
+
+    def environment(tuning: Tuning) -> dict[str, str]:
+        return {
+            "dramatiq_queue_prefetch": "1" if tuning == "urgent" else "1000",
+            "dramatiq_worker_timeout": "100" if tuning == "throughput" else "10",  # The longest poll, in ms.
+        }
+
+    return System(label, _version("dramatiq"), _producer(module), workers, {"one_job": one_job}, environment)
+
+
+def _taskiq_workers(tuning: Tuning) -> list[Command]:
+    slots = 1 if tuning == "urgent" else 100
+    flags = ["--workers", PROCESSES, "--max-async-tasks", slots, "--log-level", "WARNING"]
+    return [_python("taskiq", "worker", "benchmarks.systems.taskiq:broker", *flags)]
+
+
+SYSTEMS = {
+    "celerybus": on_celery("celerybus", "celerybus", "benchmarks.systems.celerybus"),
+    "celery": on_celery("Celery", "celery", "benchmarks.systems.celery"),
+    "dramatiq": _dramatiq("Dramatiq", one_job=False),
+    "dramatiq-one-job": _dramatiq("Dramatiq, one job", one_job=True),
+    "taskiq": System("Taskiq", _version("taskiq"), _producer("benchmarks.systems.taskiq"), _taskiq_workers),
+    "procrastinate": System(
+        "Procrastinate",
+        _version("procrastinate"),
+        _producer("benchmarks.systems.procrastinate"),
+        lambda tuning: [_python("benchmarks.systems.procrastinate")] * PROCESSES,
+    ),
+    "medusa": System(
+        "Medusa",
+        medusa.installed_version,
+        lambda: medusa.command("producer"),
+        lambda tuning: [medusa.command("worker")] * PROCESSES,
+        environment=lambda tuning: medusa.ENVIRONMENT,
+    ),
+}
