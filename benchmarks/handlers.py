@@ -31,7 +31,8 @@ SYNC: dict[str, Callable[[int, int], None]] = {
 
 def asynchronous() -> dict[str, Callable[[int, int], Awaitable[None]]]:
     """The same for the peers that run on asyncio, with its fastest driver."""
-    import asyncpg  # Here, so that it adds nothing to the memory of the other peers.
+    # Imported here, so that it adds nothing to the memory of the other peers.
+    import asyncpg  # type: ignore[import-untyped]
 
     statement = rows.INSERT_SQL.format("$1", "$2")
     pool: asyncio.Future[asyncpg.Pool] | None = None

@@ -1,5 +1,7 @@
 """The ways of measuring. Each is written once, and used for every system."""
 
+import itertools
+import math
 import random
 import statistics
 import time
@@ -10,7 +12,6 @@ from benchmarks.rig import Rig, Sent
 from benchmarks.tally import Run, WorkNotDone
 from harness import Process
 
-PILOT_SECONDS = 0.25
 PROBE_PAUSE_SECONDS = 0.04
 # More than any system gets through in a second: two processes, 5 ms a handler, three at once at best.
 SLOW_EVENTS_A_SECOND = 500
@@ -36,13 +37,14 @@ def cpu_seconds(*processes: Process) -> float:
     return sum(sum(member.cpu_times()[:4]) for process in processes for member in process.family())
 
 
-def _sized(rig: Rig, first: int, measure: Callable[[int], Measure]) -> Measure:
-    """Find by short pilots how many events last for the lab's time, and measure with that many."""
-    events = first
-    while (seconds := measure(events).details["seconds"]) < PILOT_SECONDS:
-        events = int(events * min(8, 1.5 * PILOT_SECONDS / seconds))
-    events = max(1, round(events * rig.lab.seconds / seconds / first)) * first
-    return median_of(rig.lab.repeats, lambda: measure(events))
+def _sized(rig: Rig, unit: int, measure: Callable[[int], Measure]) -> Measure:
+    """Grow the work until it lasts for about the lab's time. The shorter tries warm caches and compilers."""
+    events, wanted = unit, rig.lab.seconds
+    while (seconds := (latest := measure(events)).details["seconds"]) < 0.75 * wanted:
+        aim = wanted if seconds > wanted / 8 else wanted / 5
+        events = math.ceil(events * min(10, aim / seconds) / unit) * unit
+    samples = itertools.chain([latest], map(measure, itertools.repeat(events)))
+    return median_of(rig.lab.repeats, lambda: next(samples))
 
 
 def drain_once(rig: Rig, topic: str, events: int) -> Measure:
@@ -52,6 +54,7 @@ def drain_once(rig: Rig, topic: str, events: int) -> Measure:
         database_cpu, worker_cpu = cpu_seconds(rig.lab.postgres.process), cpu_seconds(*rig.workers)
         began = time.time()
     runs = rig.finish(sent)
+    rig.wait_until_recorded()
     seconds = max(run.at for run in runs) - began
     details = {
         "runs": len(runs),
@@ -62,10 +65,9 @@ def drain_once(rig: Rig, topic: str, events: int) -> Measure:
     return Measure(len(runs) / seconds, "runs/s", details)
 
 
-def drain(rig: Rig, topic: str) -> Measure:
-    return _sized(
-        rig, max(1, 150 // rig.settings.topics[topic]), lambda events: drain_once(rig, topic, events)
-    )
+def drain(rig: Rig, topic: str, pilot_runs: int = 150) -> Measure:
+    first = max(1, pilot_runs // rig.settings.topics[topic])
+    return _sized(rig, first, lambda events: drain_once(rig, topic, events))
 
 
 def emit_rate(rig: Rig, per_call: int, via: str = "") -> Measure:

@@ -163,6 +163,11 @@ class Rig:
         self.tally.clear()
         return runs
 
+    def wait_until_recorded(self) -> None:
+        """Where the system marks its work as done, no work may stay unmarked."""
+        if self._system.marks_work:
+            self.wait_for(lambda: self.ask("is_settled"))
+
     def wait_for(self, condition: Callable[[], bool]) -> None:
         """Wait for as long as the workers live and make progress."""
         count, changed_at = self.tally.count(), time.monotonic()

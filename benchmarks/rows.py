@@ -1,7 +1,7 @@
-"""The table that the inserting handlers fill."""
+"""The tables that the handlers fill and read."""
 
 from sqlalchemy import Engine, create_engine, text
-from sqlalchemy.orm import Session
+from sqlalchemy.orm import DeclarativeBase, Mapped, Session, mapped_column
 
 CREATE = text("CREATE TABLE benchmark_rows (subscriber int, number bigint, PRIMARY KEY (subscriber, number))")
 COUNT = text("SELECT count(*) FROM benchmark_rows WHERE number >= :start AND number < :stop")
@@ -19,3 +19,16 @@ def connect(url: str) -> Engine:
 def insert_and_commit(engine: Engine, subscriber: int, number: int) -> None:
     with Session(engine) as session, session.begin():
         session.execute(INSERT, {"subscriber": subscriber, "number": number})
+
+
+class Base(DeclarativeBase):
+    pass
+
+
+class Item(Base):
+    """What a job walks in pages."""
+
+    __tablename__ = "benchmark_items"
+
+    id: Mapped[int] = mapped_column(primary_key=True)
+    name: Mapped[str]

@@ -26,6 +26,10 @@ class Settings:
     """What a peer is tuned for. celerybus ignores it."""
     options: dict[str, Any] = field(default_factory=dict)
 
+    @property
+    def urgent_first(self) -> list[str]:
+        return sorted(self.topics, key=lambda topic: topic != "urgent")
+
     def as_environment(self) -> dict[str, str]:
         return {VARIABLE: json.dumps(asdict(self))}
 

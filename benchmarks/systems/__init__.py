@@ -19,6 +19,8 @@ class System:
     workers: Callable[[Tuning], list[Command]]
     options: dict[str, object] = field(default_factory=dict)
     environment: Callable[[Tuning], dict[str, str]] = lambda tuning: {}
+    marks_work: bool = False
+    """Whether its producer answers `is_settled()`."""
 
 
 def _python(*arguments: object) -> Command:
@@ -35,7 +37,13 @@ def _producer(module: str) -> Callable[[], Command]:
 
 def on_celery(label: str, package: str, module: str, *flags: str) -> System:
     worker = _python("celery", "-A", f"{module}:app", "worker", "-c", PROCESSES, *flags)
-    return System(label, _version(package), _producer(module), lambda tuning: [worker])
+    return System(
+        label,
+        _version(package),
+        _producer(module),
+        lambda tuning: [worker],
+        marks_work=package == "celerybus",
+    )
 
 
 def _dramatiq(label: str, *, one_job: bool) -> System:
@@ -63,7 +71,7 @@ SYSTEMS = {
     "celerybus": on_celery("celerybus", "celerybus", "benchmarks.systems.celerybus"),
     "celery": on_celery("Celery", "celery", "benchmarks.systems.celery"),
     "dramatiq": _dramatiq("Dramatiq", one_job=False),
-    "dramatiq-one-job": _dramatiq("Dramatiq, one job", one_job=True),
+    "dramatiq-one-job": _dramatiq("Dramatiq (one job)", one_job=True),
     "taskiq": System("Taskiq", _version("taskiq"), _producer("benchmarks.systems.taskiq"), _taskiq_workers),
     "procrastinate": System(
         "Procrastinate",

@@ -4,7 +4,6 @@ from typing import Any
 
 import redis
 from celery import Celery
-from kombu import Queue
 
 from benchmarks import handlers, settings
 
@@ -13,7 +12,7 @@ app = Celery("benchmark", broker=config.broker_url)
 app.conf.update(
     task_acks_late=True,
     task_ignore_result=True,
-    task_queues=[Queue(topic, routing_key=topic) for topic in sorted(config.topics, key="urgent".__ne__)],
+    task_queues={topic: {"routing_key": topic} for topic in config.urgent_first},
     broker_transport_options={"queue_order_strategy": "priority"},
     worker_prefetch_multiplier=1 if config.tuning == "urgent" else 4,
 )

@@ -3,11 +3,12 @@
 import asyncio
 import time
 from collections.abc import Callable, Sequence
+from functools import cache
 from typing import Any
 
 from celery import Celery
 from pydantic import BaseModel, create_model
-from sqlalchemy import func, select
+from sqlalchemy import Engine, exists, func, select
 
 from benchmarks import rows, settings
 from benchmarks.recorder import record
@@ -62,12 +63,12 @@ def declare(topic: str, base: type[Numbered] = Numbered) -> type[Numbered]:
     return bus.event(f"benchmark.{topic}", priority=priority)(create_model(topic.title(), __base__=base))
 
 
-models = {topic: declare(topic) for topic in config.topics}
-for topic, subscribers in config.topics.items():
-    for index in range(subscribers):
-        if handler := _handlers(index).get(topic):  # features_app.py brings handlers of its own.
-            subscribe = bus.batch_subscriber if topic == "batch" else bus.subscriber
-            subscribe(models[topic], name=f"{topic}_{index}", **config.options.get("flow", {}))(handler)
+# features_app.py adds the other topics.
+models = {topic: declare(topic) for topic in config.topics if topic in _handlers(0)}
+for topic, model in models.items():
+    subscribe = bus.batch_subscriber if topic == "batch" else bus.subscriber
+    for index in range(config.topics[topic]):
+        subscribe(model, name=f"{topic}_{index}", **config.options.get("flow", {}))(_handlers(index)[topic])
 
 
 def prepare() -> None:
@@ -83,6 +84,17 @@ def emit_many(topic: str, numbers: range) -> None:
     bus.emit_many([model(number=number) for number in numbers])
 
 
+@cache
+def own_engine() -> Engine:
+    return rows.connect(config.database_url)
+
+
 def stored() -> int:
-    with rows.connect(config.database_url).connect() as connection:
+    with own_engine().connect() as connection:
         return connection.execute(select(func.count()).select_from(tables.events)).scalar_one()
+
+
+def is_settled() -> bool:
+    unfinished = exists().where(tables.deliveries.c.state == tables.State.READY.value)
+    with own_engine().connect() as connection:
+        return not connection.scalar(select(unfinished | exists().select_from(tables.outbox)))

@@ -9,7 +9,7 @@ from benchmarks import handlers, settings
 
 config = settings.current()
 one_job = config.options["one_job"]
-broker: Any = RedisBroker(url=config.broker_url)
+broker: Any = RedisBroker(url=config.broker_url)  # type: ignore[no-untyped-call]
 dramatiq.set_broker(broker)
 
 

@@ -1,5 +1,7 @@
 """Procrastinate: one PostgreSQL job for each subscriber. Run as a module, it is one worker process."""
 
+from typing import Any
+
 from procrastinate import App, PsycopgConnector
 
 from benchmarks import handlers, settings
@@ -7,7 +9,7 @@ from benchmarks import handlers, settings
 config = settings.current()
 app = App(connector=PsycopgConnector(conninfo=config.database_url))
 _handlers = handlers.asynchronous()
-tasks = {
+tasks: dict[str, Any] = {
     topic: app.task(name=topic, priority=int(topic == "urgent"))(_handlers[topic]) for topic in config.topics
 }
 

@@ -8,7 +8,7 @@ from taskiq_redis import RedisStreamBroker
 from benchmarks import handlers, settings
 
 config = settings.current()
-first, *others = sorted(config.topics, key="urgent".__ne__)
+first, *others = config.urgent_first
 broker = RedisStreamBroker(
     config.broker_url,
     queue_name=first,
