@@ -27,9 +27,7 @@ class Case:
 
 
 def _rows(cases: Mapping[str, Case], results: Results) -> Iterator[list[str]]:
-    found = {
-        f"{case}/{name}": each for case, row in results["measures"].items() for name, each in row.items()
-    }
+    found = {f"{case}/{name}": each for case, row in results["measures"].items() for name, each in row.items()}
     for path, measure in found.items():
         case, _, name = path.partition("/")
         cells = ["", "", "", ""]

@@ -85,9 +85,7 @@ def _head_of_backlog(rig: Rig, topic: str) -> tuple[Measure, list[Run]]:
         runs = sorted(rig.tally.runs(sent.numbers), key=lambda run: run.at)
     check_each_ran_once(runs, len(runs))
     seconds = runs[-1].at - began
-    return Measure(
-        len(runs) / seconds, "runs/s", {"runs": len(runs), "of": expected, "seconds": seconds}
-    ), runs
+    return Measure(len(runs) / seconds, "runs/s", {"runs": len(runs), "of": expected, "seconds": seconds}), runs
 
 
 def keys(lab: Lab) -> Measures:
@@ -167,9 +165,7 @@ def start_up(lab: Lab) -> Measures:
 CASES = {
     "plain": Case(plain, {}),
     "embedded": Case(embedded, {}),
-    "emits": Case(
-        emits, {"aemit": Against("emits/emit"), "in a transaction": Against("emits/the transaction alone")}
-    ),
+    "emits": Case(emits, {"aemit": Against("emits/emit"), "in a transaction": Against("emits/the transaction alone")}),
     "steady": Case(steady, {}),
     "logging": Case(logging, {"drain at INFO": Against("plain/drain")}),
     "limits": Case(limits, dict.fromkeys(UNREACHED_LIMITS, Against("plain/drain", 0.8))),

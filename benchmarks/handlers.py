@@ -42,9 +42,7 @@ def asynchronous() -> dict[str, Callable[[int, int], Awaitable[None]]]:
 
     async def insert(subscriber: int, number: int) -> None:
         nonlocal pool
-        pool = pool or asyncio.ensure_future(
-            asyncpg.create_pool(settings.current().database_url, reset=keep_session)
-        )
+        pool = pool or asyncio.ensure_future(asyncpg.create_pool(settings.current().database_url, reset=keep_session))
         async with (await pool).acquire() as connection, connection.transaction():
             await connection.execute(statement, subscriber, number)
         record(subscriber, number)

@@ -109,9 +109,7 @@ class Rig:
             raise WorkNotDone(f"The producer ended:\n{self._producer.log[-4000:]}")
         return json.loads(answer)
 
-    def emit(
-        self, topic: str, count: int, per_call: int = 100, pauses: Sequence[float] = (), via: str = ""
-    ) -> Sent:
+    def emit(self, topic: str, count: int, per_call: int = 100, pauses: Sequence[float] = (), via: str = "") -> Sent:
         """Emit `count` events, numbered on from the last. `pauses` are the gaps between the calls' starts."""
         numbers = range(self.emitted, self.emitted + count)
         self.emitted += count
@@ -152,9 +150,7 @@ class Rig:
     def finish(self, sent: Sent) -> list[Run]:
         """Wait for every subscriber to have run once for each event, and check their rows."""
         expected = len(sent.numbers) * self.settings.topics[sent.topic]
-        self.wait_for(
-            lambda: self.tally.count() >= expected and len(self.tally.runs(sent.numbers)) >= expected
-        )
+        self.wait_for(lambda: self.tally.count() >= expected and len(self.tally.runs(sent.numbers)) >= expected)
         runs = self.tally.runs(sent.numbers)
         check_each_ran_once(runs, expected)
         if sent.topic in ("insert", "batch"):

@@ -22,12 +22,8 @@ Results = dict[str, Any]
 
 def parser_for(module: str, description: str | None) -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog=f"python -m {module}", description=description)
-    parser.add_argument(
-        "-r", "--repeats", type=_positive(int), default=1, help="report the median of this many"
-    )
-    parser.add_argument(
-        "--scale", type=_positive(float), default=1, help="multiplies every duration and size"
-    )
+    parser.add_argument("-r", "--repeats", type=_positive(int), default=1, help="report the median of this many")
+    parser.add_argument("--scale", type=_positive(float), default=1, help="multiplies every duration and size")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / f"{module}.json", help="where to write")
     return parser
 
@@ -83,9 +79,7 @@ class Session:
             print(f"{name} FAILED: {error}", file=sys.stderr, flush=True)
 
 
-def run(
-    arguments: argparse.Namespace, measure: Callable[[Session], None], report: Callable[[Results], str]
-) -> None:
+def run(arguments: argparse.Namespace, measure: Callable[[Session], None], report: Callable[[Results], str]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind, so that no server is left.
     try:
         with Redis() as redis, Postgres() as postgres:

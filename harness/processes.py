@@ -151,9 +151,7 @@ class Process:
         except subprocess.TimeoutExpired:
             raise TimeoutError(f"Waited {timeout:g} s for the process to end{self._log_tail()}") from None
 
-    def wait_until(
-        self, condition: Callable[[], T | None], timeout: float = 30, what: str = "the condition"
-    ) -> T:
+    def wait_until(self, condition: Callable[[], T | None], timeout: float = 30, what: str = "the condition") -> T:
         """Like `wait_until`, but give up when the process ends, and show its log on failure."""
 
         def checked() -> T | None:
@@ -182,16 +180,12 @@ def _is_alive(process: psutil.Process) -> bool:
         return False
 
 
-def celery_worker(
-    app: str, cwd: str | Path, env: Mapping[str, str | None] | None = None, *flags: str
-) -> Process:
+def celery_worker(app: str, cwd: str | Path, env: Mapping[str, str | None] | None = None, *flags: str) -> Process:
     """A started `celery -A app worker` with a node name of its own. At `-l info` it logs " ready."."""
     return _celery(app, cwd, env, "worker", "-n", f"{uuid.uuid4().hex[:8]}@%h", *flags)
 
 
-def celery_beat(
-    app: str, cwd: str | Path, env: Mapping[str, str | None] | None = None, *flags: str
-) -> Process:
+def celery_beat(app: str, cwd: str | Path, env: Mapping[str, str | None] | None = None, *flags: str) -> Process:
     """A started `celery -A app beat`."""
     return _celery(app, cwd, env, "beat", *flags)
 

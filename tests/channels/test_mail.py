@@ -23,9 +23,7 @@ def test_a_message_arrives_with_its_parts_names_and_attachments(start_smtp, mail
         Attachment("reçu 1.pdf", bytes(range(256))),
         Attachment("a.ics", b"x\ny", "text/calendar; method=X"),
     )
-    sent = notification(
-        to='"Zoë \\"Z\\"" <zoe@straße.example>', data={"name": "李\n.\n..x"}, attachments=files
-    )
+    sent = notification(to='"Zoë \\"Z\\"" <zoe@straße.example>', data={"name": "李\n.\n..x"}, attachments=files)
     assert channel(sent) == channel(sent) == "<n_1@xn--bcher-kva.example>"
     message, again = inbox.messages
     assert inbox.envelopes[0].rcpt_tos == ["zoe@xn--strae-oqa.example"]

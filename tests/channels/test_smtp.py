@@ -89,9 +89,7 @@ def test_a_forked_process_leaves_its_parents_connection_alone(start_smtp, mailer
     inbox = start_smtp()
     channel = mailer(inbox)
     channel(notification())
-    child = multiprocessing.get_context("fork").Process(
-        target=lambda: (channel(notification()), channel.close())
-    )
+    child = multiprocessing.get_context("fork").Process(target=lambda: (channel(notification()), channel.close()))
     child.start()
     child.join()
     channel(notification())

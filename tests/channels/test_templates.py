@@ -23,9 +23,7 @@ def test_only_html_is_escaped_and_a_subject_is_one_line(templates):
 
 
 def test_nested_secrets_are_whole_and_a_key_wins_over_a_method(write_templates):
-    templates = write_templates(
-        {"a/b.subject.txt": "{{ login.token }}", "a/b.txt": "{{ order.items[0] | upper }}"}
-    )
+    templates = write_templates({"a/b.subject.txt": "{{ login.token }}", "a/b.txt": "{{ order.items[0] | upper }}"})
     rendered = templates.render("a/b", {"login": Login(token="t"), "order": {"items": (SecretStr("s"),)}})
     assert (rendered.subject, rendered.text, rendered.html) == ("t", "S", None)
 
@@ -65,9 +63,7 @@ def test_a_secret_appears_in_no_error(write_templates):
 def test_check_finds_broken_templates_and_leaves_layouts_alone(templates, write_templates, tmp_path):
     write_templates({"base.html": "", "_spare.html": "", "hello.html": "{% extends 'base.html' %}"})
     assert templates.check() == []
-    write_templates(
-        {"a.txt": "{{ x | nope }}", "b.subject.txt": "", "hello.txt": "{% include 'footer.txt' %}"}
-    )
+    write_templates({"a.txt": "{{ x | nope }}", "b.subject.txt": "", "hello.txt": "{% include 'footer.txt' %}"})
     expected = ["'a.txt' does not compile", "uses 'footer.txt'", "'a' has no subject", "'b' has no body"]
     for words, problem in zip(expected, ConsoleChannel(templates).check(), strict=True):
         assert words in problem

@@ -33,9 +33,7 @@ def test_a_certificate_must_be_trusted_and_name_the_host(start_http, tls):
     assert len(endpoint.requests) == 1
 
 
-@pytest.mark.parametrize(
-    "to", ["", "ann@example.com", "ftp://localhost/", "http://", "http://a\nb/", "http://[x"]
-)
+@pytest.mark.parametrize("to", ["", "ann@example.com", "ftp://localhost/", "http://", "http://a\nb/", "http://[x"])
 def test_a_recipient_that_is_no_url_fails_for_good(to):
     with pytest.raises(PermanentError, match="to must be a URL"):
         WebhookChannel(secret=SECRET)(notification(to=to))

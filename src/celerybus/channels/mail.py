@@ -77,9 +77,7 @@ def compose(
     message.set_raw("To", to.header)
     if reply_to:
         message.set_raw("Reply-To", reply_to.header)
-    message.set_raw(
-        "Subject", subject if _plain(subject) else Header(subject, "utf-8", 76, "Subject").encode()
-    )
+    message.set_raw("Subject", subject if _plain(subject) else Header(subject, "utf-8", 76, "Subject").encode())
     message.set_raw("Date", format_datetime(notification.created_at))
     message.set_raw("Message-ID", message_id(notification, sender))
     message.set_raw("Auto-Submitted", "auto-generated")  # no out-of-office replies

@@ -58,9 +58,7 @@ class WebhookChannel:
         except BusError as error:
             raise PermanentError(str(error)) from None
         try:
-            answer = post(
-                request, timeout=self._timeout, public_only=self._public_only, ssl_context=self._ssl_context
-            )
+            answer = post(request, timeout=self._timeout, public_only=self._public_only, ssl_context=self._ssl_context)
             _raise_unless_accepted(answer)
         except (SendError, PermanentError, OutcomeUnknown) as error:
             # A URL's path and query are often its password, and an endpoint may echo what it was sent.
@@ -75,17 +73,13 @@ class WebhookChannel:
         body, now = _body(notification), datetime.now(UTC)
         headers = httpx.Headers({"User-Agent": "celerybus", "Content-Type": "application/json"})
         if url.userinfo:
-            headers["Authorization"] = (
-                "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
-            )
+            headers["Authorization"] = "Basic " + b64encode(f"{url.username}:{url.password}".encode()).decode()
         headers.update(revealed(self._headers))
         headers["Accept-Encoding"] = "identity"
         headers["Idempotency-Key"] = notification.idempotency_key
         headers["webhook-id"] = notification.id
         headers["webhook-timestamp"] = str(int(now.timestamp()))
-        headers["webhook-signature"] = " ".join(
-            Webhook(key).sign(notification.id, now, body.decode()) for key in keys
-        )
+        headers["webhook-signature"] = " ".join(Webhook(key).sign(notification.id, now, body.decode()) for key in keys)
         return httpx.Request("POST", url, headers=headers, content=body)
 
 
@@ -113,9 +107,7 @@ def _keys(secrets: Secrets) -> list[bytes]:
         keys = [b64decode(text + "=" * (-len(text) % 4), validate=True) for text in encoded]
         if keys and all(keys):
             return keys
-    raise BusError(
-        "A webhook's secret is 'whsec_' and then base64, such as `openssl rand -base64 32` prints."
-    )
+    raise BusError("A webhook's secret is 'whsec_' and then base64, such as `openssl rand -base64 32` prints.")
 
 
 def _body(notification: Notification) -> bytes:

@@ -39,9 +39,7 @@ def is_public(text: str) -> bool:
     return address.is_global and not (address.is_multicast or address.is_reserved or site_local)
 
 
-def post(
-    request: httpx.Request, *, timeout: float, public_only: bool, ssl_context: ssl.SSLContext | None
-) -> Answer:
+def post(request: httpx.Request, *, timeout: float, public_only: bool, ssl_context: ssl.SSLContext | None) -> Answer:
     """Errors are worded to follow the endpoint's name."""
     host = request.url.raw_host.decode()
     problem = ""
@@ -54,15 +52,11 @@ def post(
             "trace": exchange.note,
         }
         url = request.url.copy_with(host=address)
-        pinned = httpx.Request(
-            "POST", url, headers=request.headers, stream=request.stream, extensions=extensions
-        )
+        pinned = httpx.Request("POST", url, headers=request.headers, stream=request.stream, extensions=extensions)
         try:
             return exchange.run(pinned, ssl_context or _default_context())
         except httpx.TransportError as error:
-            problem = (
-                f"timed out after {timeout:g} s" if exchange.late else f"{type(error).__name__}: {error}"
-            )
+            problem = f"timed out after {timeout:g} s" if exchange.late else f"{type(error).__name__}: {error}"
         if exchange.handed_over:
             raise OutcomeUnknown(f"got the request and did not answer: {problem}")
         if exchange.connected:

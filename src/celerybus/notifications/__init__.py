@@ -1,0 +1,1 @@
+"""Sends: a channel's turn at a notification."""

@@ -1,0 +1,1 @@
+"""Jobs: functions that run at each tick of a timetable."""

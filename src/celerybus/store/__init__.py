@@ -1,0 +1,1 @@
+"""Tables, migrations, every SQL statement, and every difference between SQLite and PostgreSQL."""

@@ -1,0 +1,226 @@
+"""The object that an application holds."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from inspect import isfunction
+from typing import Any, Concatenate, Protocol, TypeVar, TypeVarTuple, Unpack, overload
+
+from pydantic import BaseModel
+
+from celerybus.context import Context
+from celerybus.delivery.celery.attach import Attachment
+from celerybus.delivery.handler import Handler
+from celerybus.delivery.reporting import Failure
+from celerybus.delivery.runtime import Runtime
+from celerybus.durations import Duration
+from celerybus.errors import BusError
+from celerybus.events import Event
+from celerybus.names import checked_name
+from celerybus.notification import Notification
+from celerybus.notifications.sender import Sender
+from celerybus.options import LimitedOptions
+from celerybus.outbox import AnyAsyncSession, Outbox, SyncSession
+from celerybus.priorities import Priority
+from celerybus.schedules.context import JobContext
+from celerybus.schedules.job import Job, JobOptions
+from celerybus.schedules.ticker import start_ticking
+from celerybus.subscribers.batch import BatchSubscriber
+from celerybus.subscribers.options import SubscriberOptions, Wanted
+from celerybus.subscribers.subscriber import Subscriber
+from celerybus.workflows.run import Run
+from celerybus.workflows.workflow import Workflow, WorkflowOptions
+from celerybus.writes import notices
+from celerybus.writes.emits import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
+from celerybus.writes.notices import Notice, NotificationFilters, NotifyOptions
+from celerybus.writes.starts import Start
+
+T = TypeVar("T")
+R = TypeVar("R")
+Ts = TypeVarTuple("Ts")
+Model = TypeVar("Model", bound=BaseModel)
+Function = TypeVar("Function", bound=Callable[..., Any])
+AnySubscriber = TypeVar("AnySubscriber", bound=Callable[[Event[Any], Context], object])
+AnyBatchSubscriber = TypeVar("AnyBatchSubscriber", bound=Callable[[Sequence[Event[Any]], Context], object])
+AnyChannel = TypeVar("AnyChannel", bound=Callable[[Notification], object])
+AnyJob = TypeVar("AnyJob", bound=Callable[[JobContext], object])
+AnyWorkflow = TypeVar("AnyWorkflow", bound=Callable[Concatenate[Run, ...], object])
+Hook = TypeVar("Hook", bound=Callable[[Failure], object])
+
+
+class SubscriberOf(Protocol[Model]):
+    def __call__(self, function: Callable[[Event[Model], Context], R], /) -> Callable[[Event[Model], Context], R]: ...
+
+
+class Bus:
+    def __init__(self, app: Any, *, session_factory: object = None) -> None:
+        """Does no I/O. `session_factory` is the application's own sessionmaker, for `ctx.session`."""
+        self.app = app
+        self.runtime = runtime = Runtime(app, session_factory)
+        self._outbox = Outbox(runtime)
+        self._attachment = Attachment(runtime, lambda: start_ticking(runtime))
+        app.celerybus = self
+
+    # Declaring
+
+    def event(self, name: str, *, priority: int = Priority.DEFAULT) -> Callable[[type[Model]], type[Model]]:
+        """Declare a pydantic model as the payload of an event."""
+        checked_name(name, "event")
+
+        def declare(model: type[Model]) -> type[Model]:
+            self.runtime.catalog.declare(name, model, priority)
+            return model
+
+        return declare
+
+    @overload
+    def subscriber(self, events: type[Model], /, **options: Unpack[SubscriberOptions]) -> SubscriberOf[Model]: ...
+    @overload
+    def subscriber(
+        self, events: str | Sequence[Wanted], /, **options: Unpack[SubscriberOptions]
+    ) -> Callable[[AnySubscriber], AnySubscriber]: ...
+    def subscriber(self, events: Any, /, **options: Any) -> Any:
+        """Have `function(event, ctx)` called for an event, a name, a pattern such as "order.*", or a list."""
+        return self._adding(events, lambda function: Subscriber(function, self.runtime.catalog, events, options))
+
+    def batch_subscriber(
+        self,
+        events: Wanted | Sequence[Wanted],
+        /,
+        *,
+        size: int = 500,
+        wait: Duration = 0,
+        **options: Unpack[SubscriberOptions],
+    ) -> Callable[[AnyBatchSubscriber], AnyBatchSubscriber]:
+        """Have `function(events, ctx)` called with up to `size` events, gathered for up to `wait`."""
+        catalog = self.runtime.catalog
+        return self._adding(events, lambda function: BatchSubscriber(function, catalog, events, size, wait, options))
+
+    def channel(self, name: str, /, **options: Unpack[LimitedOptions]) -> Callable[[AnyChannel], AnyChannel]:
+        """Have `function(notification)` send a channel's notifications. It returns the provider's id."""
+        return self._adding(name, lambda function: Sender(name, function, options))
+
+    def add_channel(
+        self, name: str, channel: Callable[[Notification], object], /, **options: Unpack[LimitedOptions]
+    ) -> None:
+        self.channel(name, **options)(channel)
+
+    def job(self, cron: str | None = None, **options: Unpack[JobOptions]) -> Callable[[AnyJob], AnyJob]:
+        """Have `function(ctx)` called at each tick of a cron line, or of the interval `every=`."""
+        return self._adding(cron, lambda function: Job(function, cron, options))
+
+    @overload
+    def workflow(self, function: AnyWorkflow, /) -> AnyWorkflow: ...
+    @overload
+    def workflow(self, /, **options: Unpack[WorkflowOptions]) -> Callable[[AnyWorkflow], AnyWorkflow]: ...
+    def workflow(self, function: Any = None, /, **options: Any) -> Any:
+        """Make `function(run, ...)` a workflow, for `start`."""
+        add = self._adding(None, lambda function: Workflow(function, options))
+        return add if function is None else add(function)
+
+    def _adding(self, first_argument: object, make: Callable[[Any], Handler]) -> Callable[[Function], Function]:
+        if isfunction(first_argument):
+            raise BusError(f"The decorator on {first_argument.__name__} needs its arguments in parentheses.")
+
+        def add(function: Function) -> Function:
+            self.runtime.handlers.add(make(function))
+            return function
+
+        return add
+
+    def provide(self, service: Callable[..., T], factory: Callable[[], T]) -> None:
+        """Say how to build what `ctx.resolve(service)` returns. It is built once in each process."""
+        self.runtime.services.provide(service, factory)
+
+    def on_failure(self, hook: Hook) -> Hook:
+        """Have `hook(failure)` called in the worker after each failed attempt."""
+        self.runtime.failure_hooks.append(hook)
+        return hook
+
+    def migrate(self) -> None:
+        """Import `bus_packages`, create or upgrade the tables, and record the subscriptions."""
+        self.runtime.discover()
+        self.runtime.record_or_explain()
+
+    # Doing. With `session=` it commits with that session; in a handler, with the handler; otherwise at once.
+
+    def emit(
+        self,
+        event: BaseModel | str,
+        data: Data | None = None,
+        *,
+        session: SyncSession = None,
+        **options: Unpack[EmitOptions],
+    ) -> str:
+        """Returns the event's id."""
+        return self._outbox.write(self._emits([(event, data)], options), session)[0]
+
+    async def aemit(
+        self,
+        event: BaseModel | str,
+        data: Data | None = None,
+        *,
+        session: AnyAsyncSession = None,
+        **options: Unpack[EmitOptions],
+    ) -> str:
+        return (await self._outbox.awrite(self._emits([(event, data)], options), session))[0]
+
+    def emit_many(
+        self, events: Iterable[Emitted], *, session: SyncSession = None, **options: Unpack[EmitManyOptions]
+    ) -> list[str]:
+        """All or none, of declared events or (name, data) pairs."""
+        return self._outbox.write(self._emits(pairs(events, options), options), session)
+
+    async def aemit_many(
+        self,
+        events: Iterable[Emitted],
+        *,
+        session: AnyAsyncSession = None,
+        **options: Unpack[EmitManyOptions],
+    ) -> list[str]:
+        return await self._outbox.awrite(self._emits(pairs(events, options), options), session)
+
+    def notify(self, *, session: SyncSession = None, **options: Unpack[NotifyOptions]) -> None:
+        self._outbox.write(self._notice(options), session)
+
+    async def anotify(self, *, session: AnyAsyncSession = None, **options: Unpack[NotifyOptions]) -> None:
+        await self._outbox.awrite(self._notice(options), session)
+
+    def start(
+        self,
+        workflow: Callable[[Run, *Ts], object],
+        /,
+        *args: *Ts,
+        session: SyncSession = None,
+        **named: object,
+    ) -> str:
+        """Returns the new run's id, or that of the run which already has its key."""
+        return self._outbox.write(Start(self.runtime.handlers, workflow, args, named, self._outbox.origin), session)
+
+    async def astart(
+        self,
+        workflow: Callable[[Run, *Ts], object],
+        /,
+        *args: *Ts,
+        session: AnyAsyncSession = None,
+        **named: object,
+    ) -> str:
+        return await self._outbox.awrite(
+            Start(self.runtime.handlers, workflow, args, named, self._outbox.origin), session
+        )
+
+    def notifications(
+        self, *, session: SyncSession = None, **filters: Unpack[NotificationFilters]
+    ) -> list[Notification]:
+        """The log's entries, newest first."""
+        return self._outbox.read(lambda connection: notices.search(connection, filters), session)
+
+    async def anotifications(
+        self, *, session: AnyAsyncSession = None, **filters: Unpack[NotificationFilters]
+    ) -> list[Notification]:
+        return await self._outbox.aread(lambda connection: notices.search(connection, filters), session)
+
+    def _emits(self, events: list[tuple[object, object]], options: Mapping[str, Any]) -> Emits:
+        return Emits(self.runtime.catalog, events, options, self._outbox.origin)
+
+    def _notice(self, options: NotifyOptions) -> Notice:
+        context = self._outbox.context
+        return Notice(self.runtime.handlers, options, context._origin_of_notice(options) if context else None)

@@ -1,0 +1,184 @@
+"""What a handler is given."""
+
+import logging
+from collections.abc import Callable, Iterable, MutableMapping
+from contextvars import ContextVar
+from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack
+
+from pydantic import BaseModel
+from sqlalchemy import Connection
+from sqlalchemy.util import greenlet_spawn
+
+from celerybus import tracing
+from celerybus.causes import Cause
+from celerybus.errors import BusError
+from celerybus.notification import Notification
+from celerybus.writes import notices
+from celerybus.writes.base import Origin, Write
+from celerybus.writes.emits import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
+from celerybus.writes.notices import Notice, NotificationFilters, NotifyOptions
+from celerybus.writes.starts import Start
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncSession
+    from sqlalchemy.orm import Session
+
+    from celerybus.delivery.attempt import Attempt
+    from celerybus.delivery.runtime import Runtime
+
+T = TypeVar("T")
+Ts = TypeVarTuple("Ts")
+
+current: ContextVar["Context | None"] = ContextVar("celerybus context", default=None)
+
+
+class _Log(logging.LoggerAdapter[logging.Logger]):
+    def process(self, msg: Any, kwargs: MutableMapping[str, Any]) -> tuple[Any, MutableMapping[str, Any]]:
+        fields = dict(self.extra or {})
+        prefix = " ".join(f"{name}={value}" for name, value in fields.items() if value is not None)
+        return f"[{prefix}] {msg}", {**kwargs, "extra": {**fields, **(kwargs.get("extra") or {})}}
+
+
+class Context:
+    """All that a handler does through this commits with the mark that it is done, or not at all.
+
+    In an `async def` handler the `a` forms are awaited and write at once; the plain forms write at the commit.
+    """
+
+    _place: tuple[object, ...] = ()  # the step or page
+    _known_origin: Origin | None = None
+    _ended = False
+
+    def __init__(self, attempt: "Attempt") -> None:
+        self._attempt = attempt
+
+    @property
+    def session(self) -> "Session":
+        """An `AsyncSession` in an `async def` handler, where `async_session` is the same, typed as one."""
+        session: Session = self._open().open_unit().given
+        return session
+
+    @property
+    def async_session(self) -> "AsyncSession":
+        if not self._attempt.is_async:
+            raise BusError("ctx.async_session is for `async def` handlers. Use ctx.session.")
+        session: AsyncSession = self._open().open_unit().given
+        return session
+
+    @property
+    def attempt(self) -> int:
+        """From 1."""
+        return self._attempt.number
+
+    @property
+    def idempotency_key(self) -> str:
+        """For providers: the same on every attempt and replay."""
+        return f"{self._attempt.work.id}-{self._attempt.slice.handler.id}"
+
+    @property
+    def log(self) -> "logging.LoggerAdapter[logging.Logger]":
+        handler = self._attempt.slice.handler
+        fields = {
+            handler.kind.value: handler.name,
+            **handler.identify(self._attempt.work),
+            "attempt": self.attempt,
+        }
+        return _Log(logging.getLogger(handler.function.__module__), fields)
+
+    def resolve(self, service: Callable[..., T]) -> T:
+        """What `bus.provide` gave a factory for, built once in each process."""
+        instance: T = self._runtime.services.resolve(service)
+        return instance
+
+    def emit(self, event: BaseModel | str, data: Data | None = None, **options: Unpack[EmitOptions]) -> str:
+        return self._write(Emits(self._runtime.catalog, [(event, data)], options, self._origin))[0]
+
+    async def aemit(self, event: BaseModel | str, data: Data | None = None, **options: Unpack[EmitOptions]) -> str:
+        return (await self._awrite(Emits(self._runtime.catalog, [(event, data)], options, self._origin)))[0]
+
+    def emit_many(self, events: Iterable[Emitted], **options: Unpack[EmitManyOptions]) -> list[str]:
+        return self._write(Emits(self._runtime.catalog, pairs(events, options), options, self._origin))
+
+    async def aemit_many(self, events: Iterable[Emitted], **options: Unpack[EmitManyOptions]) -> list[str]:
+        return await self._awrite(Emits(self._runtime.catalog, pairs(events, options), options, self._origin))
+
+    def notify(self, **options: Unpack[NotifyOptions]) -> None:
+        self._write(Notice(self._runtime.handlers, options, self._origin_of_notice(options)))
+
+    async def anotify(self, **options: Unpack[NotifyOptions]) -> None:
+        await self._awrite(Notice(self._runtime.handlers, options, self._origin_of_notice(options)))
+
+    def start(self, workflow: Callable[[Any, *Ts], object], /, *args: *Ts, **named: object) -> str:
+        """Returns the new run's id, or that of the run which already has its key."""
+        return self._write(Start(self._runtime.handlers, workflow, args, named, self._origin))
+
+    async def astart(self, workflow: Callable[[Any, *Ts], object], /, *args: *Ts, **named: object) -> str:
+        return await self._awrite(Start(self._runtime.handlers, workflow, args, named, self._origin))
+
+    def notifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:
+        """The log's entries, newest first."""
+        if self._attempt.is_async:
+            raise BusError("In an async handler, use `await ctx.anotifications(...)`.")
+        return notices.search(self._connection(), filters)
+
+    async def anotifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:
+        return await greenlet_spawn(lambda: notices.search(self._connection(), filters))
+
+    # The rest is for the engine.
+
+    def _call(self, function: Callable[..., Any], *args: object) -> Any:
+        """Call the user's function, with this as the context that `bus.emit` and its kin find."""
+        token = current.set(self)
+        try:
+            if not tracing.is_on():
+                return self._attempt.call(function, *args)
+            with self._span():
+                return self._attempt.call(function, *args)
+        finally:
+            self._ended = True
+            current.reset(token)
+
+    def _span(self) -> Any:
+        handler, together = self._attempt.slice.handler, self._attempt.batch or [self._attempt]
+        names = {getattr(each.work, "name", handler.name) for each in together}
+        return tracing.processing(
+            names.pop() if len(names) == 1 else "events",
+            handler.name,
+            [each.work.id for each in together],
+            [Cause.load(each.work.cause).trace for each in together],
+        )
+
+    @property
+    def _runtime(self) -> "Runtime":
+        return self._attempt.slice.executor.runtime
+
+    @property
+    def _origin(self) -> Origin:
+        if self._known_origin is None:
+            self._known_origin = self._origin_from(self._attempt)
+        return self._known_origin
+
+    def _origin_from(self, attempt: "Attempt") -> Origin:
+        handler = attempt.slice.handler
+        return Origin(handler.cause_of(attempt.work), attempt.priority, (handler.id, *self._place))
+
+    def _origin_of_notice(self, options: NotifyOptions) -> Origin:
+        return self._origin
+
+    def _open(self) -> "Attempt":
+        if self._ended:
+            raise BusError("This ctx belongs to a handler or step that has ended.")
+        return self._attempt
+
+    def _connection(self) -> Connection:
+        return self._open().open_unit().joined()
+
+    def _write(self, write: Write[T]) -> T:
+        if not self._attempt.is_async:
+            return self._runtime.write(write.to, self._connection())
+        answer = write.foreseen()
+        self._open().open_unit().defer(lambda connection: self._runtime.write(write.to, connection))
+        return answer
+
+    async def _awrite(self, write: Write[T]) -> T:
+        return await greenlet_spawn(lambda: self._runtime.write(write.to, self._connection()))

@@ -1,0 +1,166 @@
+"""One try at one delivery, and what a handler can ask of the engine while it runs."""
+
+import math
+import time
+from collections.abc import Callable
+from inspect import isawaitable
+from typing import TYPE_CHECKING, Any, TypeVar
+
+from sqlalchemy import Connection
+from sqlalchemy.util import await_
+
+from celerybus.delivery.unit import Unit
+from celerybus.outcomes import Outcome, PermanentError
+from celerybus.store import settling
+
+if TYPE_CHECKING:
+    from asyncio import Task
+
+    from celerybus.delivery.slice import Slice
+
+T = TypeVar("T")
+
+
+class ClaimLost(BaseException):
+    """The delivery now belongs to another process, so nothing of this attempt may be committed."""
+
+
+class GiveWay(BaseException):
+    """Between two units of work: hand the delivery back, to be resumed."""
+
+
+class Attempt:
+    # What most attempts never change is kept on the class: making one is on the hot path.
+    batch: "list[Attempt] | None" = None  # those that share its call and its fate, itself included
+    unit: Unit | None = None
+    task: "Task[Any] | None" = None
+    started = 0.0
+    deadline = math.inf
+    timed_out = False
+    outage = False
+    dead_backend: int | None = None
+
+    duration = 0.0
+    outcome = Outcome.DONE
+    detail: str | None = None
+    traceback: str | None = None
+    error: BaseException | None = None
+    delay = 0.0
+    doubtful = False
+    recorded = False
+
+    def __init__(self, of: "Slice", row: Any, work: Any) -> None:
+        self.slice = of
+        self.priority: int
+        self.subject: int
+        self.failures: int
+        self.strikes: int
+        self.key: str | None
+        self.waited: float
+        self.priority, self.subject, self.failures, crashes, self.strikes, self.key, self.waited = row
+        self.number: int = self.failures + crashes + 1
+        self.work = work
+        self.retry = of.handler.retry
+        self.is_async = of.handler.is_async
+
+    def again(self) -> "Attempt":
+        """The same attempt, as if it had not started."""
+        crashes = self.number - self.failures - 1
+        row = self.priority, self.subject, self.failures, crashes, self.strikes, self.key, self.waited
+        return Attempt(self.slice, row, self.work)
+
+    def call(self, function: Callable[..., Any], *args: object) -> Any:
+        """Call the user's function, `def` or `async def`."""
+        result = function(*args)
+        if result is None or not isawaitable(result):
+            return result
+        if not self.is_async:
+            getattr(result, "close", bool)()
+            raise PermanentError(f"{function!r} returned an awaitable, but is not declared with `async def`.")
+        return await_(result)
+
+    def open_unit(self) -> Unit:
+        if self.unit is None:
+            self.unit = self.slice.executor.new_unit(self)
+        return self.unit
+
+    def close_unit(self) -> None:
+        """Rolls back whatever is not committed."""
+        unit, self.unit = self.unit, None
+        if unit is not None:
+            if unit.connection is not None and unit.connection.invalidated:
+                self.dead_backend = unit.connection.backend_pid
+            self.outage |= unit.broken
+            unit.close()
+
+    def checkpoint(self, write: Callable[[Connection], T], *, progressed: bool = True) -> T:
+        """Commit the unit so far together with `write`, and go on. Progress renews the retries and the time."""
+
+        def fenced(connection: Connection) -> T:
+            if not settling.fence(connection, self.slice.held, self.subject, progressed=progressed):
+                raise ClaimLost
+            return write(connection)
+
+        result = self.open_unit().commit(fenced)
+        if progressed:
+            self.failures, self.number = 0, 1
+            self.restart_time_limit()
+        return result
+
+    def note(self, write: Callable[[Connection], T], *, progressed: bool = False) -> T:
+        """Commit `write` alone, and keep no connection."""
+        self.close_unit()
+        try:
+            return self.checkpoint(write, progressed=progressed)
+        finally:
+            self.close_unit()
+
+    def restart_time_limit(self) -> None:
+        self.extend_time_limit()
+        self.timed_out = False
+
+    def extend_time_limit(self) -> None:
+        self.deadline = time.perf_counter() + self.retry.time_limit
+
+    def finish(self, last: Callable[[Connection], object] | None = None) -> None:
+        """Commit the unit together with the mark that this attempt, and its batch, has ended."""
+        self.duration = time.perf_counter() - self.started
+        together = self.share_outcome()
+
+        def mark(connection: Connection) -> None:
+            if len(settling.settle(connection, self.slice.held, together)) < len(together):
+                raise ClaimLost
+            if last is not None:
+                last(connection)
+
+        self.open_unit().commit(mark)
+        for attempt in together:
+            attempt.recorded = True
+
+    def share_outcome(self) -> "list[Attempt]":
+        if self.batch is None:
+            return [self]
+        for other in self.batch:
+            other.duration, other.outcome, other.recorded = self.duration, self.outcome, self.recorded
+            if self.outcome is not Outcome.DONE:
+                other.detail, other.delay = self.detail, self.delay
+        return self.batch
+
+    def in_own_unit(self, body: Callable[[], T], *, is_async: bool) -> T:
+        """Run a part of a sync handler in a unit of its own, on the event loop if it is async."""
+
+        def run() -> T:
+            self.is_async = is_async
+            try:
+                return body()
+            finally:
+                self.close_unit()
+                self.is_async = False
+
+        self.close_unit()
+        return self.slice.executor.loop.run(run) if is_async else run()
+
+    def give_way(self, *, to_urgent_work: bool) -> None:
+        """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""
+        if self.slice.executor.stopping or (to_urgent_work and self.slice.must_give_way()):
+            raise GiveWay

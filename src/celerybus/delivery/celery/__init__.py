@@ -1,0 +1,1 @@
+"""All that knows Celery's and kombu's insides."""

@@ -1,0 +1,63 @@
+"""Attaches a bus to a Celery app, leaving the application's tasks, queues, routes and schedule as they are."""
+
+import atexit
+from collections.abc import Callable
+from typing import Any
+
+from celery import signals
+
+from celerybus.delivery.celery.queues import Connection, queue_named
+from celerybus.delivery.runtime import Runtime
+from celerybus.errors import BusError
+from celerybus.priorities import LEVELS
+
+_STOCK_SCHEDULER = "celery.beat:PersistentScheduler"
+
+
+class Attachment:
+    def __init__(self, runtime: Runtime, start_ticking: Callable[[], Callable[[], None]]) -> None:
+        """`start_ticking` is called in a beat, and returns how to stop."""
+        self._runtime, self._app, self._start_ticking = runtime, runtime.app, start_ticking
+        self._steps_added = False
+        if getattr(self._app, "celerybus", None) is not None:
+            raise BusError("This Celery app already has a Bus.")
+        self._app.amqp.Connection = Connection
+        self._app.on_after_configure.connect(self._choose_scheduler)
+        if self._app.configured:
+            self._choose_scheduler()
+        signals.import_modules.connect(self._on_start, sender=self._app)
+        signals.beat_init.connect(self._on_beat)
+
+    def _choose_scheduler(self, **_: object) -> None:
+        if self._app.conf.beat_scheduler == _STOCK_SCHEDULER:
+            self._app.conf.beat_scheduler = "celerybus.delivery.celery.beat:scheduler"
+
+    def _on_start(self, **_: object) -> None:
+        """In a worker or a beat, as it imports the application's tasks."""
+        from celerybus.delivery.celery.tasks import Tasks
+        from celerybus.delivery.celery.worker import add_steps
+
+        if self._steps_added:
+            return
+        try:
+            for name in self._app.loader.default_modules:  # `imports` may hold handlers too
+                self._app.loader.import_task_module(name)
+            self._runtime.discover()
+            self._runtime.database  # noqa: B018 - its URL is checked now
+        except BusError as error:
+            if error.__cause__ is not None:
+                raise  # the application's own traceback is wanted
+            raise SystemExit(f"celerybus: {error}") from None
+        self._steps_added = True
+        for level in LEVELS:
+            self._app.amqp.queues.select_add(queue_named(self._app, level.queue))
+        self._tasks = Tasks(self._runtime)
+        self._tasks.register()
+        add_steps(self._runtime, self._tasks)
+
+    def _on_beat(self, sender: Any, **_: object) -> None:
+        if sender.app is self._app:
+            try:
+                atexit.register(self._start_ticking())
+            except BusError as error:
+                raise SystemExit(f"celerybus: {error}") from None  # Celery would log anything less, and go on

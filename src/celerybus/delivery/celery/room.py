@@ -1,0 +1,75 @@
+"""Keeps room in a worker's pool while slow handlers fill it, since nothing can pre-empt a running one."""
+
+import time
+from typing import Any
+
+from celery.worker import state
+
+from celerybus.delivery.celery.queues import TASK_PREFIX
+from celerybus.delivery.routine import log
+
+LOOK_PERIOD = 0.1
+MOST_SPARE = 8
+
+_STALLED = 0.35  # a turn is over long before, unless one call is slow
+_REMEMBER_SLOW = 5.0
+_KEEP_SPARE = 30.0
+
+
+class Room:
+    """When every place is stalled the pool gets a spare one, which slow handlers are kept out of."""
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self._regular = 0
+        self._spare = 0
+        self._slow_at: dict[str, float] = {}
+
+    def _can_grow(self) -> bool:
+        # With a single place, one at a time is what was asked for.
+        pool = self._consumer.pool
+        growable = hasattr(pool, "executor") or hasattr(pool, "grow")
+        return growable and self._regular > 1 and not getattr(self._consumer.controller, "autoscaler", None)
+
+    def refuses(self, task: str) -> bool:
+        if not self._spare:
+            return False
+        slow = {name for name, at in self._slow_at.copy().items() if time.monotonic() - at < _REMEMBER_SLOW}
+        held = [request.name for request in tuple(state.reserved_requests) if request.name in slow]
+        return task in held and len(held) >= self._regular
+
+    def look(self) -> None:
+        if not state.active_requests and not self._spare:
+            return
+        self._regular = self._consumer.pool.num_processes - self._spare
+        stalled = [
+            request.name
+            for request in tuple(state.active_requests)
+            if request.time_start and time.time() - request.time_start > _STALLED
+        ]
+        ours = [name for name in stalled if name.startswith(TASK_PREFIX)]
+        self._slow_at.update(dict.fromkeys(ours, time.monotonic()))
+        if len(stalled) >= self._regular + self._spare:
+            if self._spare < min(len(ours), MOST_SPARE) and self._can_grow() and state.should_stop is None:
+                log.info(
+                    "Every place in the pool is held by slow work (%s); adding a spare one.",
+                    ", ".join(set(ours)),
+                )
+                self._resize(+1)
+        elif (
+            self._spare and not state.reserved_requests and time.monotonic() - max(self._slow_at.values()) > _KEEP_SPARE
+        ):
+            self._resize(-1)
+
+    def _resize(self, by: int) -> None:
+        pool = self._consumer.pool
+        if hasattr(pool, "executor"):
+            pool.limit = pool.executor._max_workers = pool.limit + by
+        elif by > 0:
+            pool.grow(1)
+            pool.maintain_pool()
+        else:
+            pool.shrink(1)
+        self._spare += by
+        self._consumer._update_prefetch_count(by)
+        self._consumer.qos.update()

@@ -1,0 +1,115 @@
+"""Makes one handler's slices in one process, each as large as recent run times allow."""
+
+import time
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+from sqlalchemy import Connection
+
+from celerybus.delivery.handler import Handler
+from celerybus.delivery.slice import Slice
+from celerybus.store import claims, fan_out, settling, wake_ups
+from celerybus.store.bookmarks import Bookmark
+from celerybus.store.processes import SUSPECT
+from celerybus.store.wake_ups import Lane, WakeUp
+
+if TYPE_CHECKING:
+    from celerybus.delivery.executor import Executor
+
+SLICE_SECONDS = 0.02
+LARGEST_SLICE = 1000
+
+_FASTEST_GROWTH = 8
+_SUSPECT_PATIENCE = 0.25
+
+
+class Claimer:
+    def __init__(self, executor: "Executor", handler: Handler) -> None:
+        self._executor, self._handler = executor, handler
+        self._bookmarks: defaultdict[int, Bookmark] = defaultdict(Bookmark)
+        self._size = 1
+        self.seconds_each: float | None = None
+
+    def learn(self, of: Slice) -> None:
+        """Quick to shrink, and slower to grow."""
+        if of.calls:
+            latest = of.busy / of.calls
+            self.seconds_each = max(latest, ((self.seconds_each or latest) + latest) / 2, 1e-6)
+            fitting = int(SLICE_SECONDS / self.seconds_each)
+            self._size = max(1, min(fitting, max(self._size, of.calls * _FASTEST_GROWTH), LARGEST_SLICE))
+
+    def claim(
+        self, level: int, turn_began: float, *, answering: WakeUp | None = None, size: int | None = None
+    ) -> Slice:
+        """The slice may be empty. When answering a wake-up, this publishes a successor if work is left."""
+        executor, handler = self._executor, self._handler
+        made = Slice(executor, handler, Lane(handler.id, level), wake_ups.new_token(), turn_began)
+        executor.presence.require_fresh()
+        executor.watchdog.watch(made)
+        try:
+            with executor.database.transaction() as connection:
+                if answering:
+                    wake_ups.answer(connection, answering)
+                found = self._claim(connection, made, size)
+                rows = self._apart_from_suspects(connection, made, found)
+                loaded = handler.load(connection, [row[1] for row in rows]) if rows else ()
+                successor = wake_ups.reserve(connection, [made.lane]) if answering and found.more and rows else []
+            executor.waker.publish(successor)
+            if found.overtaken:
+                with executor.database.transaction() as connection:
+                    woken = wake_ups.reserve(connection, fan_out.these(connection, found.overtaken))
+                executor.waker.publish(woken)
+            if found.retry_in is not None:
+                executor.waker.later(made.lane, found.retry_in)
+            made.more, made.claimed_at = found.more, time.monotonic()
+            made.fill(rows, {work[0]: work for work in loaded})
+        except BaseException:
+            executor.abandon(made)  # the commit may have gone through
+            raise
+        return made
+
+    def _claim(self, connection: Connection, made: Slice, size: int | None) -> claims.Claim:
+        handler, flow = self._handler, self._handler.flow
+        size = flow.batch_size or size or self._size
+        if flow.rate and not flow.batch_size:  # what is given back has spent its share of the rate
+            size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
+        bookmark = self._bookmarks[made.lane.level]
+        with bookmark.scan() as after:
+            one_by_one = not handler.is_async or flow.batch_size is not None
+            found = claims.claim(
+                connection,
+                claims.Request(
+                    made.lane,
+                    made.held.token,
+                    self._executor.process.id,
+                    size,
+                    flow,
+                    handler.patterns,
+                    one_by_one,
+                    after,
+                ),
+            )
+        # A key that is unblocked comes back behind any bookmark, and must not wait.
+        if len(found.rows) == size and found.more and not flow.keyed:
+            bookmark.position = found.rows[-1][:2]
+        return found
+
+    def _apart_from_suspects(self, connection: Connection, made: Slice, found: claims.Claim) -> Sequence[Any]:
+        """After a crash its deliveries run singly, so that only the one that kills its process is charged."""
+        rows = found.rows
+        least = SUSPECT if self._handler.is_async else 1  # running async ones singly is slow, so they wait
+        first = next((place for place, row in enumerate(rows) if row[4] >= least), None)
+        if first is None:
+            return rows
+        kept = rows[: first or 1]
+        self._size = 1
+        self._bookmarks.clear()
+        found.more |= len(kept) < len(rows)
+        if kept[0][4] >= SUSPECT:
+            made.holds_suspect = self._executor.suspect.acquire(blocking=False)
+            if not made.holds_suspect:
+                kept, found.more, found.retry_in = [], False, _SUSPECT_PATIENCE
+        if len(kept) < len(rows):
+            settling.give_back(connection, made.held, [row[1] for row in rows[len(kept) :]])
+        return kept

@@ -1,0 +1,101 @@
+"""In a worker's main process: fans new events out, and wakes whatever is due."""
+
+import time
+from collections import Counter
+from typing import TYPE_CHECKING
+
+from celerybus.delivery.routine import Routine
+from celerybus.priorities import Priority
+from celerybus.store import deliveries, fan_out, wake_ups
+from celerybus.store.bookmarks import START, Bookmark
+from celerybus.store.wake_ups import Lane
+
+if TYPE_CHECKING:
+    from celerybus.delivery.runtime import Runtime
+
+SWEEP_PERIOD = 0.25
+
+# Younger than this, a wake-up may just be on its way into or out of the broker.
+_OVERDUE_WAKE_UP = 1.0
+_SHORTEST_PAUSE = 0.01
+_LONGEST_PAUSE = 2.0
+
+
+class Dispatcher:
+    """Fan-out holds no place in the pool, so it goes on while every process is busy."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime, self._database, self._waker = runtime, runtime.database, runtime.waker
+        self._bookmark = Bookmark()
+        self._announced = True
+        self._backlog = False
+        self._next_sweep = 0.0
+        self.routine = Routine("dispatcher", self._step)
+
+    def announce(self) -> None:
+        """An emitter says that there are new events."""
+        self._announced = True
+        self.routine.poke()
+
+    def _step(self) -> float:
+        if self._announced or self._backlog:
+            self.fan_out()
+        if time.monotonic() >= self._next_sweep:
+            self.sweep()
+        return 0.0 if self._backlog else max(0.0, self._next_sweep - time.monotonic())
+
+    def fan_out(self) -> None:
+        announced, self._announced = self._announced, False
+        if announced and self._bookmark.position != START:  # what is more urgent lies before the bookmark
+            self._fan_out_batch(START, self._bookmark.position[0] - 1)
+        with self._bookmark.scan() as after:
+            last = self._fan_out_batch(after, Priority.LOWEST)
+        self._bookmark.position = last or START
+        self._backlog = last is not None or after != START
+
+    def _fan_out_batch(self, after: tuple[int, int], up_to: int) -> tuple[int, int] | None:
+        with self._database.transaction() as connection:
+            fanned = fan_out.next_batch(connection, after, up_to)
+            reserved = wake_ups.reserve(connection, fanned.lanes)
+        self._waker.publish(reserved)
+        return fanned.last
+
+    def sweep(self) -> None:
+        began = time.monotonic()
+        survey, due, on_their_way = self._look()
+        looking_took = time.monotonic() - began
+        if survey.next_due_in is not None and survey.next_due_in <= 0:
+            with self._database.transaction() as connection:
+                deliveries.promote(connection)
+            survey, due, on_their_way = self._look()
+        self._backlog |= survey.events_wait
+        self._waker.now(due - on_their_way.keys())
+        self._replace_lost({lane: age for lane, age in on_their_way.items() if lane in due})
+
+        # Looking gets slow where an open transaction keeps dead rows, and must not crowd out the work.
+        pause = min(max(SWEEP_PERIOD, 20 * looking_took), _LONGEST_PAUSE)
+        if survey.next_due_in is not None:
+            pause = min(pause, max(survey.next_due_in, _SHORTEST_PAUSE, 5 * looking_took))
+        self._next_sweep = time.monotonic() + pause
+
+    def _look(self) -> tuple[deliveries.Survey, set[Lane], dict[Lane, float]]:
+        with self._database.transaction(writes=False) as connection:
+            survey = deliveries.survey(connection)
+            if not survey.deliveries_wait:
+                return survey, set(), {}
+            known = [handler.id for handler in self._runtime.handlers]
+            return survey, deliveries.due_lanes(connection, known), wake_ups.ages(connection)
+
+    def _replace_lost(self, ages: dict[Lane, float]) -> None:
+        """A wake-up may wait long in a starved queue. It is only lost if the queue is too short to hold it."""
+        overdue = [lane for lane, age in ages.items() if age > _OVERDUE_WAKE_UP]
+        expected = Counter(lane.level for lane in ages)
+        short = set()
+        for level in {lane.level for lane in overdue}:
+            waiting = self._waker.publisher.waiting_at(level)
+            if waiting is not None and waiting < expected[level]:
+                short.add(level)
+        if lost := [lane for lane in overdue if lane.level in short]:
+            with self._database.transaction() as connection:
+                fresh = wake_ups.replace(connection, lost)
+            self._waker.publish(fresh)

@@ -1,0 +1,111 @@
+"""What the delivery layer needs to know of a subscriber, channel, job or workflow."""
+
+import inspect
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from sqlalchemy import Connection
+
+from celerybus.causes import Cause
+from celerybus.errors import BusError
+from celerybus.options import Common, Retry
+from celerybus.store.handlers import Description
+from celerybus.store.tables import Kind
+
+if TYPE_CHECKING:
+    from celerybus.delivery.attempt import Attempt
+
+
+def is_async(function: object) -> bool:
+    function = inspect.unwrap(function, stop=inspect.iscoroutinefunction)  # type: ignore[arg-type]
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
+def check_signature(function: object, what: str, *parameters: str) -> None:
+    if not callable(function):
+        raise BusError(f"The {what} must be a function, not {function!r}.")
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise BusError(f"The {what} must not be a generator: its body would never run.")
+    try:
+        inspect.signature(function).bind(*parameters)
+    except TypeError:
+        raise BusError(f"The {what} must take ({', '.join(parameters)}).") from None
+
+
+class Handler(ABC):
+    kind: ClassVar[Kind]
+    records_each: ClassVar[bool] = False  # whether an attempt's end is recorded before the next one starts
+
+    patterns: Collection[str] = ()
+
+    def __init__(self, function: Callable[..., Any], options: Common) -> None:
+        self.function = function
+        self.options = options
+        self.name = options.name
+        self.flow = options.flow
+        self.is_async = is_async(function)
+        # Set when the handlers are recorded:
+        self.id = 0
+        self.retry = Retry()
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+    def prepare(self, default: Retry) -> None:
+        """Called once all packages are imported. Raises a BusError for a mistake that must stop the start."""
+        self.retry = default.overridden(self.options.retry)
+
+    def describe(self) -> Description:
+        return Description(self.kind, self.name, self.options.aliases, self.options.priority)
+
+    @abstractmethod
+    def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
+        """What `run` needs of each subject, with the subject first. It becomes `attempt.work`."""
+
+    @abstractmethod
+    def run(self, attempt: "Attempt") -> None:
+        """Returning commits. For an async handler this runs in a greenlet on the event loop."""
+
+    @abstractmethod
+    def identify(self, work: Any) -> dict[str, str | None]:
+        """The ids for an attempt's log line, `event_id` among them."""
+
+    def cause_of(self, work: Any) -> Cause:
+        """What led to this work, for whatever it goes on to emit, send or start."""
+        return Cause.load(work.cause)
+
+    def stored_texts(self, work: Any) -> Iterator[str]:
+        """The payloads whose secrets must be kept out of errors."""
+        yield from ()
+
+
+class Registry:
+    def __init__(self) -> None:
+        self._by_name: dict[tuple[Kind, str], Handler] = {}
+        self._by_function: dict[int, Handler] = {}
+
+    def __iter__(self) -> Iterator[Handler]:
+        return iter(dict.fromkeys(self._by_name.values()))
+
+    def get(self, kind: Kind, name: str) -> Handler | None:
+        return self._by_name.get((kind, name))
+
+    def of_function(self, function: object) -> Handler | None:
+        return self._by_function.get(id(function))
+
+    def add(self, handler: Handler) -> None:
+        names = (handler.name, *handler.options.aliases)
+        for name in names:
+            if other := self.get(handler.kind, name):
+                raise BusError(
+                    f"Two {handler.kind}s are named {name!r}: {_place(other)} and {_place(handler)}. "
+                    "Give one of them another name=."
+                )
+        self._by_name.update({(handler.kind, name): handler for name in names})
+        self._by_function[id(handler.function)] = handler
+
+
+def _place(handler: Handler) -> str:
+    function = handler.function
+    return f"{function.__module__}.{getattr(function, '__qualname__', type(function).__name__)}"

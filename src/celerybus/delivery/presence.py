@@ -1,0 +1,65 @@
+"""A process's heartbeat."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from sqlalchemy import exc
+
+from celerybus.delivery.routine import Routine
+from celerybus.store import processes
+from celerybus.store.database import Database, is_silence
+from celerybus.store.processes import HEARTBEAT, LEASE, Process
+from celerybus.store.wake_ups import new_token
+
+
+def this_process(role: str, *, parent_id: int | None = None, queues: str | None = None) -> Process:
+    return Process(new_token(), role, socket.gethostname(), os.getpid(), parent_id, queues)
+
+
+class Presence:
+    def __init__(self, database: Database, process: Process, on_silence: Callable[[], None] = lambda: None) -> None:
+        """`on_silence` is called when the database has stopped answering on this process's connections."""
+        self._database, self.process, self._on_silence = database, process, on_silence
+        self._last_beat = self._connected_since = -LEASE
+        self._after_silence = False
+        self.routine = Routine("heartbeat", self._beat)
+
+    @property
+    def _is_fresh(self) -> bool:
+        return time.monotonic() - self._last_beat < LEASE / 2
+
+    @property
+    def may_judge_others(self) -> bool:
+        """After an outage everyone looks dead, until they have had a whole lease to say otherwise."""
+        return self._is_fresh and time.monotonic() - self._connected_since > LEASE
+
+    def require_fresh(self) -> None:
+        """A process that others may take for dead must not claim."""
+        if not self._is_fresh:
+            self._beat()
+
+    def _beat(self) -> float:
+        began = time.monotonic()
+        try:
+            with self._database.transaction(patience=LEASE / 2) as connection:
+                if self._after_silence:
+                    processes.end_transactions(connection, self.process.id)
+                processes.beat(connection, self.process)
+        except exc.DBAPIError as error:
+            self._last_beat = -LEASE
+            if is_silence(error):
+                self._after_silence = True
+                self._on_silence()
+            raise
+        if not self._is_fresh:
+            self._connected_since = time.monotonic()
+        self._last_beat, self._after_silence = began, False
+        return HEARTBEAT
+
+    def leave(self) -> None:
+        self.routine.stop()
+        with suppress(exc.SQLAlchemyError), self._database.transaction(patience=2) as connection:
+            processes.leave(connection, [self.process.id])

@@ -1,0 +1,143 @@
+"""What the layers above share: the settings, the database and the handlers. Each is made on first use."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
+
+from sqlalchemy import Connection, exc
+
+from celerybus.delivery.bell import Bell
+from celerybus.delivery.discovery import import_packages
+from celerybus.delivery.handler import Registry
+from celerybus.delivery.routine import log
+from celerybus.delivery.services import Services
+from celerybus.delivery.waker import Waker
+from celerybus.errors import BusError
+from celerybus.events import Catalog
+from celerybus.settings import Settings
+from celerybus.store import handlers, sqlite
+from celerybus.store.callers import Callers
+from celerybus.store.database import Database, brief, is_outage, is_refusal
+from celerybus.store.wake_ups import Lane
+
+if TYPE_CHECKING:
+    from celerybus.delivery.reporting import Failure
+    from celerybus.delivery.sessions import Sessions
+
+T = TypeVar("T")
+
+
+class Runtime:
+    def __init__(self, app: Any, session_factory: object = None) -> None:
+        self.app = app
+        self.session_factory = session_factory
+        self.catalog = Catalog()
+        self.handlers = Registry()
+        self.services = Services()
+        self.failure_hooks: list[Callable[[Failure], object]] = []
+        self._waker: Waker | None = None
+        self._making = threading.Lock()
+        sqlite.savepoint_guards[self] = Runtime._is_on_our_sqlite
+        _runtimes.add(self)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings.read(self.app.conf, self.app.namespace)
+
+    @cached_property
+    def database(self) -> Database:
+        url = self.settings.database_url
+        if not url and self.session_factory is not None:
+            from celerybus.delivery.sessions import sessionmaker_in
+
+            url = getattr(sessionmaker_in(self.session_factory).kw.get("bind"), "url", None)
+        return Database(url)
+
+    @cached_property
+    def callers(self) -> Callers:
+        return Callers(self.database)
+
+    @cached_property
+    def sessions(self) -> "Sessions":
+        from celerybus.delivery.sessions import Sessions
+
+        return Sessions(self.session_factory, self.database, self.callers)
+
+    @cached_property
+    def bell(self) -> Bell:
+        return Bell()
+
+    @property
+    def waker(self) -> Waker:
+        if self._waker is None:
+            from celerybus.delivery.celery.publisher import Publisher
+
+            with self._making:
+                self._waker = self._waker or Waker(self.database, Publisher(self.app), self.bell)
+        return self._waker
+
+    def write(self, to: Callable[[Connection], tuple[T, Lane | None]], connection: Connection) -> T:
+        """Insert new work, and have it woken once its transaction commits."""
+        answer, lane = to(connection)
+        if lane is not None:
+            self.waker.after_commit(connection, lane)
+        return answer
+
+    def discover(self) -> None:
+        """Import `bus_packages` and check the handlers. Needs no server."""
+        import_packages(self.settings.packages)
+        for handler in self.handlers:
+            handler.prepare(self.settings.retry)
+
+    def record(self) -> None:
+        """Create or upgrade the tables, and record the handlers and their subscriptions."""
+        known = list(self.handlers)
+        with self.database.unhurried() as connection:
+            ids = handlers.record(connection, [handler.describe() for handler in known])
+        for handler, handler_id in zip(known, ids, strict=True):
+            handler.id = handler_id
+
+    def record_or_explain(self, *, waiting: bool = False) -> None:
+        """A worker or beat waits, since it may well start before its database does."""
+        while True:
+            try:
+                return self.record()
+            except exc.SQLAlchemyError as error:
+                if not waiting or not is_outage(error) or is_refusal(error):
+                    raise BusError(f"Cannot use the database ({self.database}): {brief(error)}") from None
+                log.warning("Waiting for the database (%s): %s", self.database, brief(error))
+                time.sleep(1)
+
+    def close(self) -> None:
+        """End this process's background thread and connections."""
+        if self._waker is not None:
+            self._waker.stop()
+        if "database" in vars(self):
+            self.database.close()
+
+    def _is_on_our_sqlite(self, connection: Connection) -> bool:
+        try:
+            return self.database.is_sqlite and self.callers.is_ours(connection)
+        except BusError:
+            return False  # bad settings are reported by the bus's own calls, not by a stranger's savepoint
+
+    def _after_fork(self) -> None:
+        _inherited.append(self._waker)
+        self._waker, self._making = None, threading.Lock()
+        self.services.forget_instances()
+
+
+_runtimes: WeakSet[Runtime] = WeakSet()
+_inherited: list[object] = []  # kept, so that the garbage collector never closes the parent's connections
+
+
+def _in_child() -> None:
+    for runtime in list(_runtimes):
+        runtime._after_fork()
+
+
+os.register_at_fork(after_in_child=_in_child)

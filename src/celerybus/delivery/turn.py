@@ -1,0 +1,32 @@
+"""A turn: what a sync handler's Celery task does with one wake-up."""
+
+import time
+from typing import TYPE_CHECKING
+
+from celerybus.delivery.handler import Handler
+from celerybus.store.wake_ups import WakeUp
+
+if TYPE_CHECKING:
+    from celerybus.delivery.executor import Executor
+
+TURN_SECONDS = 0.1
+
+
+def take_turn(executor: "Executor", handler: Handler, wake_up: WakeUp) -> None:
+    """Run slices until the lane is empty, more important work waits, or others should have their turn."""
+    began = time.monotonic()
+    claimer = executor.claimer(handler)
+    answering: WakeUp | None = wake_up
+    while True:
+        current = claimer.claim(wake_up.lane.level, began, answering=answering)
+        answering = None
+        try:
+            current.run()
+        finally:
+            executor.close(current)
+        # What has just ended may have freed a key or a place under a limit.
+        if not (current.more or (handler.flow.exclusive and current.size)):
+            return
+        if current.must_give_way() or executor.stopping or time.monotonic() - began > TURN_SECONDS:
+            executor.waker.now([wake_up.lane])
+            return

@@ -1,0 +1,125 @@
+"""Publishes wake-ups. They are only hints: the sweeper makes up for any that is lost."""
+
+import threading
+import time
+from collections.abc import Collection, Iterable
+from typing import Protocol
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import Connection, RootTransaction, event
+
+from celerybus.delivery.bell import Bell
+from celerybus.delivery.routine import Routine
+from celerybus.store import handlers, wake_ups
+from celerybus.store.database import Database
+from celerybus.store.wake_ups import Lane, WakeUp
+
+# Stands in for a lane where new events wait to be fanned out.
+NEW_EVENTS = Lane(0, 0)
+
+_BURST_PAUSE = 0.01
+_COMMIT_POLL = 0.0005
+_SWEEPER_SUFFICES = 1.0
+
+
+class Publisher(Protocol):
+    """None of these raises, or waits long, when the broker is away."""
+
+    def wake(self, kind: str, name: str, wake_up: WakeUp) -> None: ...
+    def announce_events(self) -> None: ...
+    def waiting_at(self, level: int) -> int | None: ...
+
+
+class Waker:
+    def __init__(self, database: Database, publisher: Publisher, bell: Bell) -> None:
+        self._database, self.publisher, self._bell = database, publisher, bell
+        self._owners: dict[int, tuple[str, str]] = {}
+        self._due: dict[Lane, float] = {}
+        self._committing: list[tuple[RootTransaction | None, set[Lane]]] = []
+        self._uncommitted: WeakKeyDictionary[Connection, set[Lane]] = WeakKeyDictionary()
+        self._changing = threading.Lock()
+        self._flushing = threading.Lock()
+        self._routine: Routine | None = None
+
+    def publish(self, reserved: Iterable[WakeUp]) -> None:
+        for wake_up in sorted(reserved, key=lambda wake_up: wake_up.lane.level):
+            if owner := self._owner(wake_up.lane.handler_id):
+                self.publisher.wake(*owner, wake_up)
+                self._bell.ring(wake_up.lane.level)
+
+    def _owner(self, handler_id: int) -> tuple[str, str] | None:
+        if handler_id not in self._owners:
+            with self._database.transaction(writes=False) as connection:
+                self._owners |= handlers.kinds_and_names(connection)
+        return self._owners.get(handler_id)
+
+    def forget_names(self) -> None:
+        self._owners = {}
+
+    def now(self, lanes: Collection[Lane]) -> None:
+        if NEW_EVENTS in lanes:
+            self.publisher.announce_events()
+        if lanes := [lane for lane in lanes if lane != NEW_EVENTS]:
+            with self._database.transaction() as connection:
+                reserved = wake_ups.reserve(connection, lanes)
+            self.publish(reserved)
+
+    def later(self, lane: Lane, delay: float = 0.0) -> None:
+        """From a background thread, so the caller never waits for the broker."""
+        if delay < _SWEEPER_SUFFICES:
+            at = time.monotonic() + delay
+            with self._changing:
+                sooner = at < self._due.get(lane, at + 1)
+                if sooner:
+                    self._due[lane] = at
+            if sooner:
+                self._poke()
+
+    def after_commit(self, connection: Connection, lane: Lane) -> None:
+        lanes = self._uncommitted.get(connection)
+        if lanes is None:
+            lanes = self._uncommitted[connection] = set()
+            event.listen(connection, "commit", self._on_commit)
+        lanes.add(lane)
+
+    def _on_commit(self, connection: Connection) -> None:
+        """SQLAlchemy tells of a commit only before it, so the thread waits for the transaction to end."""
+        if lanes := self._uncommitted[connection]:
+            self._uncommitted[connection] = set()
+            with self._changing:
+                self._committing.append((connection.get_transaction(), lanes))
+            self._poke()
+
+    def _poke(self) -> None:
+        if self._routine is None:
+            with self._changing:
+                self._routine = self._routine or Routine("waker", self._step).start()
+        self._routine.poke()
+
+    def flush(self) -> None:
+        """Publish what is due."""
+        with self._flushing:
+            moment = time.monotonic()
+            with self._changing:
+                lanes = {lane for lane, at in self._due.items() if at <= moment}
+                self._due = {lane: at for lane, at in self._due.items() if at > moment}
+                committing, self._committing = self._committing, []
+                for transaction, theirs in committing:
+                    if transaction is not None and transaction.is_active:
+                        self._committing.append((transaction, theirs))
+                    else:
+                        lanes |= theirs
+            self.now(lanes)
+
+    def _step(self) -> float | None:
+        self.flush()
+        with self._changing:
+            waits = [at - time.monotonic() for at in self._due.values()]
+            committing = len(self._committing)
+        if min(waits, default=1) <= 0 or committing > 1:  # more came meanwhile: let the burst gather
+            time.sleep(_BURST_PAUSE)
+        return _COMMIT_POLL if committing else min((max(wait, 0) for wait in waits), default=None)
+
+    def stop(self) -> None:
+        if self._routine:
+            self._routine.stop()

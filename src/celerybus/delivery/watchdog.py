@@ -1,0 +1,129 @@
+"""Watches a process's slices: enforces time limits, and has a slow slice give back what it has not started."""
+
+import ctypes
+import os
+import signal
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING
+
+from celerybus.delivery import verdicts
+from celerybus.delivery.attempt import Attempt
+from celerybus.delivery.routine import Routine, log
+from celerybus.delivery.slice import Slice
+from celerybus.outcomes import TimeLimitExceeded
+
+if TYPE_CHECKING:
+    from celerybus.delivery.executor import Executor
+
+SLOW_SLICE = 0.1
+
+# How long a handler may go on past its time limit, blocked or swallowing the interrupt, before it is given up.
+GRACE = 2.0
+
+_PERIOD = 0.05
+_SIGNAL = signal.SIGVTALRM  # applications use SIGALRM, and Celery the user signals
+
+
+class Watchdog:
+    """Two threads, because giving back waits for the database, whose lock a hung handler may be holding."""
+
+    def __init__(self, executor: "Executor") -> None:
+        self._executor = executor
+        self.slices: set[Slice] = set()
+        self._last_watched = 0.0
+        self._given_up: set[Attempt] = set()
+        self._timer = Routine("watchdog", self._look).start()
+        self._clerk = Routine("watchdog's clerk", self._tidy).start()
+
+    def watch(self, claimed: Slice) -> None:
+        self.slices.add(claimed)
+        resting, self._last_watched = time.monotonic() - self._last_watched > 1, time.monotonic()
+        if resting:
+            self._timer.poke()
+
+    def stop(self) -> None:
+        self._timer.stop()
+        self._clerk.stop()
+
+    @contextmanager
+    def minding_this_thread(self) -> Iterator[None]:
+        """Only the main thread can be interrupted in a system call, or while it keeps the GIL to itself."""
+        if threading.current_thread() is not threading.main_thread():
+            yield
+            return
+        signal.signal(_SIGNAL, self._on_signal)
+        signal.setitimer(signal.ITIMER_VIRTUAL, 1, 1)
+        try:
+            yield
+        finally:
+            signal.setitimer(signal.ITIMER_VIRTUAL, 0)
+
+    def _overdue(self) -> list[Attempt]:
+        moment = time.perf_counter()
+        return [attempt for each in self.slices.copy() for attempt in each.running.copy() if attempt.deadline < moment]
+
+    def _on_signal(self, *_: object) -> None:
+        for attempt in self._overdue():
+            if attempt.task is None and attempt.slice.thread == threading.get_ident():
+                attempt.timed_out = True
+                raise TimeLimitExceeded
+
+    def _look(self) -> float | None:
+        for attempt in self._overdue():
+            if not attempt.timed_out:
+                self._interrupt(attempt)
+        if any(time.monotonic() - each.claimed_at > SLOW_SLICE for each in self.slices.copy()):
+            self._clerk.poke()
+        return _PERIOD if self.slices or time.monotonic() - self._last_watched < 2 else None
+
+    def _interrupt(self, attempt: Attempt) -> None:
+        attempt.timed_out = True
+        if (task := attempt.task) is not None:
+            self._executor.loop.call(lambda: attempt.deadline < time.perf_counter() and task.cancel())
+            return
+        if (unit := attempt.unit) and unit.connection:
+            threading.Thread(target=unit.connection.cancel_statement, daemon=True).start()
+        if attempt.slice.thread == threading.main_thread().ident:
+            signal.pthread_kill(attempt.slice.thread, _SIGNAL)
+        elif attempt.deadline < time.perf_counter():
+            thread, error = ctypes.c_ulong(attempt.slice.thread), ctypes.py_object(TimeLimitExceeded)
+            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+
+    def _tidy(self) -> None:
+        overdue = self._overdue()
+        self._given_up.intersection_update(overdue)
+        for attempt in overdue:
+            if time.perf_counter() > attempt.deadline + GRACE and attempt not in self._given_up:
+                self._given_up.add(attempt)
+                self._give_up(attempt)
+        for each in self.slices.copy():
+            if time.monotonic() - each.claimed_at > SLOW_SLICE and each.size and (each.waiting or each.ended):
+                each.record(giving_back=each.has_begun)
+                if each.more:
+                    self._executor.waker.now([each.lane])
+
+    def _give_up(self, hung: Attempt) -> None:
+        """Record the time limit in the handler's place, which also stops it from ever committing."""
+        if (unit := hung.unit) and unit.connection:
+            unit.connection.cut()
+        for each in hung.batch or [hung]:
+            ending = each.again()
+            ending.timed_out, ending.retry, ending.duration = (
+                True,
+                hung.retry,
+                time.perf_counter() - hung.started,
+            )
+            verdicts.judge(ending, TimeLimitExceeded())
+            hung.slice.ended.append(ending)
+        if not self._executor.is_replaceable:
+            hung.slice.record(giving_back=True)
+            return
+        # The process must end even if the handler holds the lock that recording needs.
+        recording = threading.Thread(target=hung.slice.record, kwargs={"giving_back": True}, daemon=True)
+        recording.start()
+        recording.join(GRACE)
+        log.error("The %s does not stop at its time limit, so its process ends.", hung.slice.handler)
+        os._exit(os.EX_SOFTWARE)

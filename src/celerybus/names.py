@@ -1,0 +1,104 @@
+"""The rules for names, patterns and keys, and the making of ids."""
+
+import hashlib
+import os
+import re
+import time
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any
+from uuid import UUID
+
+from celerybus.errors import BusError
+
+MAX_NAME = 200
+MAX_KEY = 500
+
+_WORD = r"[\w:/-]+"
+_NAME = re.compile(rf"{_WORD}(\.{_WORD})*")
+_PATTERN = re.compile(rf"({_WORD}|\*)(\.({_WORD}|\*))*")
+_UNSTORABLE = re.compile("[\0\ud800-\udfff]")
+
+Key = str | int | UUID
+
+
+def _shown(value: object) -> str:
+    return f"{value!r:.80}"
+
+
+def checked_name(value: object, what: str) -> str:
+    if not isinstance(value, str) or len(value) > MAX_NAME or not _NAME.fullmatch(value):
+        raise BusError(
+            f"{_shown(value)} is not a valid {what} name: use words of letters, digits, '_' and '-', "
+            f"joined by dots, at most {MAX_NAME} characters in all."
+        )
+    return str(value)
+
+
+def checked_pattern(value: object) -> str:
+    if not isinstance(value, str) or len(value) > MAX_NAME or not _PATTERN.fullmatch(value):
+        raise BusError(
+            f"{_shown(value)} is not a valid event name or pattern: "
+            "use a name such as 'order.placed', or '*' for whole words, as in 'order.*'."
+        )
+    return str(value)
+
+
+def is_wildcard(pattern: str) -> bool:
+    return "*" in pattern
+
+
+def specificity(pattern: str) -> tuple[bool, int]:
+    return not is_wildcard(pattern), len(pattern)
+
+
+@lru_cache(maxsize=65_536)
+def matches(pattern: str, name: str) -> bool:
+    """A `*` stands for one word or more."""
+    return re.fullmatch(re.escape(pattern).replace(r"\*", ".+"), name) is not None
+
+
+def checked_key(value: object, what: str) -> str:
+    """Ids are equal whether they are given as text, an integer or a UUID."""
+    if isinstance(value, bool) or not isinstance(value, Key):
+        raise BusError(f"{what} must be a string, an integer or a UUID, not {type(value).__name__}.")
+    text = str(value)
+    if not 0 < len(text) <= MAX_KEY:
+        raise BusError(f"{what} must have 1 to {MAX_KEY} characters, not {len(text)}.")
+    if _UNSTORABLE.search(text):
+        raise BusError(f"{what} must not hold a NUL character or a lone surrogate.")
+    return text
+
+
+def key_from(value: object) -> str:
+    """Any value as a key that an index can hold."""
+    text = str(value)
+    return text if len(text) <= MAX_NAME and not _UNSTORABLE.search(text) else digest(text)
+
+
+def references_in(fields: Mapping[Any, Any]) -> list[str]:
+    """The values of a payload's `id` and `*_id` fields."""
+    found = {
+        key_from(value)
+        for name, value in fields.items()
+        if type(name) is str and (name == "id" or name.endswith(("_id", "Id"))) and _is_id(value)
+    }
+    return list(found)
+
+
+def _is_id(value: object) -> bool:
+    return isinstance(value, str | UUID) or (type(value) is int and value.bit_length() <= 128)
+
+
+def storable(text: str) -> str:
+    """The text with what a database column cannot hold replaced."""
+    return _UNSTORABLE.sub("\ufffd", text)
+
+
+def digest(*parts: object) -> str:
+    return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
+
+
+def new_id(prefix: str) -> str:
+    # Time comes first so that the id's index grows at its end. Nothing relies on this order.
+    return f"{prefix}_{time.time_ns() // 1000:013x}{os.urandom(8).hex()}"

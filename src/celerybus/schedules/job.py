@@ -1,0 +1,81 @@
+"""A job as a handler."""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from datetime import tzinfo
+from typing import Any, Literal, get_args
+
+from pydantic_core import to_json
+from sqlalchemy import Connection
+
+from celerybus import payloads
+from celerybus.delivery.attempt import Attempt
+from celerybus.delivery.handler import Handler, check_signature
+from celerybus.durations import Duration
+from celerybus.errors import BusError
+from celerybus.options import Common, NamedOptions, Retry, count, flag
+from celerybus.priorities import Priority
+from celerybus.schedules.context import JobContext
+from celerybus.schedules.timetable import timetable
+from celerybus.store import ticks
+from celerybus.store.handlers import Description
+from celerybus.store.tables import Kind
+
+CatchUp = Literal["latest", "all", "none"]
+
+TIME_LIMIT = 3600.0
+
+
+class JobOptions(NamedOptions, total=False):
+    every: Duration
+    timezone: str | tzinfo
+    catch_up: CatchUp
+    overlap: bool
+    max_runs: int | None
+
+
+class Job(Handler):
+    kind = Kind.JOB
+
+    def __init__(self, function: Callable[..., Any], cron: str | None, options: Mapping[str, Any]) -> None:
+        name = getattr(function, "__name__", None)
+        super().__init__(function, Common.of(self.kind, name, options, JobOptions.__annotations__))
+        check_signature(function, str(self), "ctx")
+        self.timetable = timetable(cron, options.get("every"), options.get("timezone", "UTC"))
+        self.catch_up: CatchUp = options.get("catch_up", "latest")
+        if self.catch_up not in get_args(CatchUp):
+            raise BusError(f"catch_up must be 'latest', 'all' or 'none', not {self.catch_up!r}.")
+        self.overlap = flag(options.get("overlap", False), "overlap")
+        self.max_runs = None if options.get("max_runs") is None else count(options["max_runs"], "max_runs")
+        self.priority = self.options.priority or Priority.DEFAULT.value
+        self.flow = replace(self.flow, keyed=not self.overlap)
+
+    def prepare(self, default: Retry) -> None:
+        unset = default.time_limit == Retry().time_limit
+        super().prepare(replace(default, time_limit=TIME_LIMIT) if unset else default)
+
+    def describe(self) -> Description:
+        return replace(super().describe(), timetable=str(self.timetable))
+
+    def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
+        return ticks.load(connection, subjects)
+
+    def identify(self, work: Any) -> dict[str, str | None]:
+        return {"tick_id": work.id, "scheduled_for": work.scheduled_for.isoformat()}
+
+    def run(self, attempt: Attempt) -> None:
+        context = JobContext(attempt)
+        summary = context._call(self.function, context)
+        if summary is not None:
+            attempt.detail = _stored(summary)
+
+
+def _stored(summary: object) -> str:
+    """As JSON. The job's work is done, so nothing that it returns may make it fail."""
+    try:
+        stored = to_json(summary, fallback=repr, bytes_mode="base64", inf_nan_mode="strings")
+    except ValueError as error:
+        stored = to_json({"error": f"the summary cannot be stored: {type(error).__name__}"})
+    if len(stored) > payloads.MAX_BYTES:
+        stored = to_json({"error": f"the summary is larger than {payloads.MAX_BYTES:,} bytes"})
+    return stored.decode()

@@ -1,0 +1,89 @@
+"""In a beat: makes each tick's delivery, once however many beats are up."""
+
+from collections.abc import Callable
+from datetime import datetime, timedelta
+
+from sqlalchemy import Connection
+
+from celerybus.delivery.presence import Presence, this_process
+from celerybus.delivery.routine import Routine, log
+from celerybus.delivery.runtime import Runtime
+from celerybus.schedules.job import Job
+from celerybus.store import ticks, wake_ups
+from celerybus.store.wake_ups import Lane
+
+_ON_TIME = timedelta(seconds=60)
+_MOST_AT_ONCE = 200
+_LONGEST_SLEEP = 5.0
+
+
+def start_ticking(runtime: Runtime) -> Callable[[], None]:
+    """Returns how to stop."""
+    runtime.record_or_explain(waiting=True)
+    presence = Presence(runtime.database, this_process("beat"))
+    presence.routine.start()
+    routine = Routine("ticker", Ticker(runtime).tick).start()
+
+    def stop() -> None:
+        routine.stop()
+        presence.leave()
+
+    return stop
+
+
+class Ticker:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._jobs = {handler.id: handler for handler in runtime.handlers if isinstance(handler, Job)}
+        self._began: datetime | None = None
+
+    def tick(self) -> float:
+        """Make whatever is due, and return the seconds until more is."""
+        with self._runtime.database.transaction(writes=False) as connection:
+            standings = ticks.standing(connection, self._jobs)
+        wait = _LONGEST_SLEEP
+        for job_id, last_tick, made, now in standings:
+            job = self._jobs[job_id]
+            self._began = self._began or now
+            if job.max_runs is not None and made >= job.max_runs:
+                continue
+            due_in = 0.0 if last_tick is None else (job.timetable.after(last_tick) - now).total_seconds()
+            if due_in <= 0:
+                with self._runtime.database.transaction() as connection:
+                    reserved = wake_ups.reserve(connection, self._make_due(connection, job))
+                self._runtime.waker.publish(reserved)
+            wait = min(wait, max(due_in, 0.0))
+        return wait
+
+    def _make_due(self, connection: Connection, job: Job) -> set[Lane]:
+        _, last_tick, made, now = ticks.lock_standing(connection, job.id)
+        if last_tick is None:  # a new job, or a new timetable, begins with the next tick
+            ticks.advance(connection, job.id, now, 0)
+            return set()
+        due = _due(job, last_tick, now)
+        if not due or (job.max_runs is not None and made >= job.max_runs):
+            return set()
+
+        latest, superseded = due[-1], 0
+        if job.catch_up == "latest" and not job.overlap:
+            superseded = ticks.supersede_unstarted(connection, job.id)
+        if job.catch_up == "none":
+            missed = latest < max(self._began or now, now - _ON_TIME)
+            if missed or (not job.overlap and ticks.has_unfinished(connection, job.id)):
+                due = []
+        if job.max_runs is not None:
+            due = due[: job.max_runs - made + superseded]
+        ticks.advance(connection, job.id, latest, len(due) - superseded)
+        for moment in due:
+            log.info("Tick of job %s for %s.", job.name, moment.isoformat())
+        return {ticks.add(connection, job.id, moment, job.priority, overlap=job.overlap)[1] for moment in due}
+
+
+def _due(job: Job, last_tick: datetime, now: datetime) -> list[datetime]:
+    if job.catch_up != "all":
+        latest = job.timetable.latest(now)
+        return [latest] if latest > last_tick else []
+    due: list[datetime] = []
+    while len(due) < _MOST_AT_ONCE and (last_tick := job.timetable.after(last_tick)) <= now:
+        due.append(last_tick)
+    return due

@@ -1,0 +1,52 @@
+"""The `bus_` settings in a Celery configuration."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from celerybus.durations import seconds
+from celerybus.errors import BusError
+from celerybus.options import RETRY_OPTIONS, Retry, count, refuse_unknown
+
+_PREFIX = "bus_"
+_KNOWN = [_PREFIX + name for name in ("database_url", "packages", "retention", "async_connections", *RETRY_OPTIONS)]
+
+
+@dataclass(frozen=True, slots=True)
+class Settings:
+    database_url: Any = field(default=None, repr=False)
+    packages: tuple[str, ...] = ()
+    retention: float = 7 * 86_400.0
+    async_connections: int = 10
+    retry: Retry = field(default_factory=Retry)
+
+    @classmethod
+    def read(cls, conf: Mapping[str, Any], namespace: str | None = None) -> Self:
+        lead = f"{namespace.lower().rstrip('_')}_" if namespace else ""
+        ours = {
+            name: conf[key]
+            for key in reversed(list(conf))
+            if (name := str(key).lower().removeprefix(lead)).startswith(_PREFIX)
+        }
+        refuse_unknown(ours, _KNOWN, "a setting of celerybus")
+        given = {name.removeprefix(_PREFIX): value for name, value in ours.items()}
+        default = cls()
+        try:
+            return cls(
+                database_url=given.get("database_url"),
+                packages=_packages(given.get("packages", ())),
+                retention=seconds(given.get("retention", default.retention), "retention", positive=True),
+                async_connections=count(given.get("async_connections", default.async_connections), "async_connections"),
+                retry=default.retry.overridden(given),
+            )
+        except BusError as error:
+            raise BusError(f"{_PREFIX}{error}") from None
+
+
+def _packages(value: object) -> tuple[str, ...]:
+    names = [value] if isinstance(value, str) else value
+    if not isinstance(names, list | tuple) or not all(
+        isinstance(name, str) and all(part.isidentifier() for part in name.split(".")) for name in names
+    ):
+        raise BusError(f"packages must list the names of Python packages, not {value!r}.")
+    return tuple(names)

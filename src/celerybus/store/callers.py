@@ -1,0 +1,105 @@
+"""Finds the connection on which to write for a caller, and makes sure that it is on the bus's database."""
+
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from sqlalchemy import Connection, Engine, exc
+
+from celerybus.errors import BusError
+from celerybus.store import schema, sqlite
+from celerybus.store.database import Database, brief, is_outage
+
+
+class Callers:
+    def __init__(self, database: Database) -> None:
+        self.database = database
+        self._ours: WeakKeyDictionary[Engine, bool] = WeakKeyDictionary()
+        self.is_prepared = False  # the tables are known to be current
+
+    def connection_of(self, session: Any) -> Connection:
+        connection = session if isinstance(session, Connection) else self._from_session(session)
+        if not self.is_ours(connection):
+            theirs = connection.engine.url.set(query={}).render_as_string()
+            raise BusError(
+                f"session= is on another database ({theirs}) than the bus ({self.database}), "
+                "so the two could not commit together."
+            )
+        if not self.is_prepared:
+            self._check_schema(connection)
+        return connection
+
+    def _from_session(self, session: Any) -> Connection:
+        from sqlalchemy.orm import Session, scoped_session
+
+        if isinstance(session, scoped_session):
+            session = session()
+        if not isinstance(session, Session):
+            kind = type(session).__name__
+            hint = " Use the async form, such as `await bus.aemit(...)`." if "async" in kind.lower() else ""
+            raise BusError(f"session= takes a SQLAlchemy Session, scoped_session or Connection, not {kind}.{hint}")
+        for bind in dict.fromkeys(session.binds.values()):
+            if self.is_ours(connection := session.connection(bind_arguments={"bind": bind})):
+                return connection
+        try:
+            return session.connection()
+        except exc.UnboundExecutionError:
+            raise BusError(f"session= is not bound to the bus's database ({self.database}).") from None
+
+    def is_ours(self, connection: Connection) -> bool:
+        known = self._ours.get(connection.engine)
+        if known is None:
+            known = self._ours[connection.engine] = self._same_database(connection)
+        return known
+
+    def has_engine(self, engine: Engine) -> bool:
+        if engine.dialect.name != self.database.url.get_backend_name():
+            return False
+        if not engine.dialect.is_async:
+            with engine.connect() as connection:
+                return self.is_ours(connection)
+        with closing(Database(engine.url)) as theirs, theirs.engine.connect() as connection:
+            return self._same_database(connection)
+
+    def _same_database(self, connection: Connection) -> bool:
+        ours, theirs = self.database.url, connection.engine.url
+        if connection.dialect.name != ours.get_backend_name():
+            return False
+        if self.database.is_sqlite:
+            return sqlite.file_of(connection) == ours.database
+        if ours.host and (ours.host, ours.port, ours.database) == (theirs.host, theirs.port, theirs.database):
+            return True
+        from celerybus.store import postgres
+
+        # Two routes, such as a pooler and a direct one, may lead to one database.
+        with self.database.transaction() as own:
+            return postgres.identity(own) == postgres.identity(connection)
+
+    def _check_schema(self, connection: Connection) -> None:
+        if not self.database.is_sqlite:
+            schema.require_current(connection)
+        elif sqlite.in_transaction(connection):
+            # The caller may hold the write lock, so the tables are made in its transaction. It may also
+            # roll them back, so the check is not remembered.
+            schema.upgrade(connection)
+            return
+        elif not schema.is_current(connection):
+            with self.database.transaction() as own:
+                schema.upgrade(own)
+        self.is_prepared = True
+
+    @contextmanager
+    def own_transaction(self, *, writes: bool = True) -> Iterator[Connection]:
+        """For a call that was given no session."""
+        try:
+            if not self.is_prepared:
+                with self.database.engine.connect() as connection:
+                    self._check_schema(connection)
+            with self.database.transaction(writes=writes) as connection:
+                yield connection
+        except exc.SQLAlchemyError as error:
+            if not is_outage(error):
+                raise
+            hint = " If this code has written in a transaction, pass its session=." * ("locked" in brief(error))
+            raise BusError(f"The database ({self.database}) is not available: {brief(error)}.{hint}") from error

@@ -1,0 +1,128 @@
+"""Claiming due deliveries."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field
+from operator import itemgetter
+from typing import Any
+
+from sqlalchemy import Connection, Integer, Row, bindparam, exists, func, select, tuple_, update
+
+from celerybus.options import Flow
+from celerybus.store import fan_out, keys, limits, locks
+from celerybus.store.bookmarks import START
+from celerybus.store.deliveries import READY, RELEASED, UNCLAIMED, d
+from celerybus.store.sql import among, seconds_since, taken_by
+from celerybus.store.tables import deliveries, handlers
+from celerybus.store.wake_ups import Lane
+
+
+@dataclass(slots=True)
+class Request:
+    lane: Lane  # the handler's more urgent deliveries are taken too, and first
+    token: int
+    process_id: int
+    size: int
+    flow: Flow
+    patterns: Collection[str] = ()
+    one_by_one: bool = True  # whether the deliveries will run in turn, not side by side
+    after: tuple[int, int] = START
+
+
+@dataclass(slots=True)
+class Claim:
+    rows: Sequence[Row[*tuple[Any, ...]]] = ()  # in the order to run them
+    more: bool = False  # another claim would find work now
+    retry_in: float | None = None  # a rate limit or a batch's wait ends then
+    overtaken: list[int] = field(default_factory=list)  # events to fan out before these may run
+
+
+_PAUSED = exists().where(handlers.c.id == bindparam("handler"), handlers.c.paused)
+_DUE = (
+    select(deliveries)
+    .where(
+        d.handler_id == bindparam("handler"),
+        READY,
+        UNCLAIMED,
+        tuple_(d.priority, d.subject) > tuple_(bindparam("after_priority"), bindparam("after_subject")),
+        d.priority <= bindparam("level"),
+        ~_PAUSED,
+    )
+    .order_by(d.priority, d.subject)
+    .limit(bindparam("size", type_=Integer))
+)
+_CLAIM = (
+    update(deliveries)
+    .where(taken_by(_DUE))
+    .values(claim=bindparam("token"), process_id=bindparam("process"), counted=bindparam("count_it"))
+    .returning(d.priority, d.subject, d.failures, d.crashes, d.strikes, d.key, seconds_since(d.due_at))
+)
+_WAITS = _DUE.with_only_columns(seconds_since(d.due_at).label("waited"))
+_waits = _WAITS.subquery()
+_GATHERED = select(func.count(), func.max(_waits.c.waited))
+
+
+def claim(connection: Connection, request: Request) -> Claim:
+    flow, handler_id = request.flow, request.lane.handler_id
+    size = request.size
+    if flow.exclusive:
+        locks.lock(connection, handler_id)
+
+    if flow.concurrency is not None:
+        free = flow.concurrency - limits.running(connection, handler_id, one_by_one=request.one_by_one)
+        if free <= 0:
+            return Claim()
+        size = size if request.one_by_one else min(size, free)
+    window = limits.Window(connection, handler_id, flow.rate) if flow.rate else None
+    if window:
+        if window.room == 0:
+            return Claim(retry_in=window.opens_in)
+        size = size if flow.batch_size else min(size, window.room)
+    if flow.batch_wait:
+        gathered, waited = connection.execute(_GATHERED, _scan(request, request.after, size)).one()
+        if gathered < size and (waited or 0) < flow.batch_wait:
+            return Claim(more=request.after != START, retry_in=flow.batch_wait - waited if gathered else None)
+
+    found = _take(connection, request, size)
+    if flow.keyed and found.rows:
+        _keep_in_order(connection, request, found)
+    if window and found.rows:
+        window.spend(1 if flow.batch_size else len(found.rows))
+    return found
+
+
+def _scan(request: Request, after: tuple[int, int], size: int) -> dict[str, Any]:
+    handler_id, level = request.lane
+    return {
+        "handler": handler_id,
+        "level": int(level),
+        "after_priority": after[0],
+        "after_subject": after[1],
+        "size": size,
+    }
+
+
+def _take(connection: Connection, request: Request, size: int) -> Claim:
+    counted = request.flow.keyed or request.flow.concurrency is not None
+    owner = {"token": request.token, "process": request.process_id, "count_it": counted or None}
+    rows = connection.execute(_CLAIM, _scan(request, request.after, size) | owner).all()
+    rows = sorted(rows, key=_PLACE)
+    more = len(rows) == size and connection.scalar(_WAITS, _scan(request, _PLACE(rows[-1]), 1)) is not None
+    # A scan that began at a bookmark knows nothing of what lies before it.
+    return Claim(rows, more or request.after != START)
+
+
+_PLACE = itemgetter(0, 1)
+
+
+def _keep_in_order(connection: Connection, request: Request, found: Claim) -> None:
+    handler_id = request.lane.handler_id
+    subjects = [row.subject for row in found.rows]
+    # The outbox is read before the deliveries, so an event that moves from one to the other is not missed.
+    found.overtaken = fan_out.overtaken(connection, request.patterns, max(subjects)) if request.patterns else []
+    if found.overtaken:
+        connection.execute(
+            update(deliveries).where(d.handler_id == handler_id, among(d.subject, subjects)).values(RELEASED)
+        )
+        found.rows, found.more = (), True
+    elif parked := keys.park_out_of_turn(connection, handler_id, request.token, subjects):
+        found.rows = [row for row in found.rows if row.subject not in parked]

@@ -1,0 +1,152 @@
+"""Storing events, and reading them for subscribers."""
+
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from pydantic_core import to_json
+from sqlalchemy import Connection, Row, exc, func, select, text
+
+from celerybus.store import sqlite
+from celerybus.store.callers import Callers
+from celerybus.store.database import PATIENCE
+from celerybus.store.sql import SQLITE_NOW, among, clock, is_sqlite
+from celerybus.store.tables import events
+
+CHUNK = 500
+
+
+class NewEvent(NamedTuple):
+    id: str
+    name: str
+    payload: str
+    priority: int
+    priority_given: bool
+    delay: float | None
+    references: list[str]
+    metadata: str | None = None
+    idempotency_key: str | None = None
+    correlation_id: str | None = None
+    causation_id: str | None = None
+    cause: str | None = None
+    circling_from: str | None = None
+
+
+# Events travel as one JSON parameter, which every driver takes alike, however many there are.
+_COPIED = [name for name in NewEvent._fields if name in events.c]
+_PLACE = {name: place for place, name in enumerate(NewEvent._fields)}
+_COLUMNS = ", ".join([*_COPIED, "created_at"])
+
+_POSTGRESQL = f"""
+WITH given AS (SELECT value AS e, ordinality FROM jsonb_array_elements(CAST(:events AS jsonb)) WITH ORDINALITY),
+stored AS (
+    INSERT INTO bus_events ({_COLUMNS})
+    SELECT {", ".join(f"(e->>{_PLACE[name]})" + "::int" * (name == "priority") for name in _COPIED)},
+           statement_timestamp() + make_interval(secs => :offset)
+    FROM given ON CONFLICT DO NOTHING RETURNING seq, id, name, priority, created_at
+),
+both_ AS (SELECT stored.*, e FROM stored JOIN given ON e->>0 = id),
+indexed AS (
+    INSERT INTO bus_references SELECT jsonb_array_elements_text(e->{_PLACE["references"]}), seq FROM both_
+)
+INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at)
+SELECT seq, name, priority, (e->{_PLACE["priority_given"]})::bool,
+       created_at + make_interval(secs => (e->>{_PLACE["delay"]})::float8)
+FROM both_
+"""
+_ON_POSTGRESQL = text(_POSTGRESQL)
+_FOR_PSYCOPG = _POSTGRESQL.replace(":events", "%s").replace(":offset", "%s")
+
+_SQLITE_EVENT = (
+    f"INSERT INTO bus_events ({_COLUMNS}) VALUES ({'?, ' * len(_COPIED)}{SQLITE_NOW} + ?) ON CONFLICT DO NOTHING"
+)
+_SQLITE_OUTBOX = (
+    "INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at) "
+    "SELECT seq, name, priority, ?, created_at + ? FROM bus_events WHERE id = ?"
+)
+_SQLITE_REFERENCE = "INSERT INTO bus_references SELECT ?, seq FROM bus_events WHERE id = ?"
+
+
+def insert(connection: Connection, new: Sequence[NewEvent]) -> int:
+    """Returns how many were stored: one whose idempotency key is taken is not."""
+    try:
+        if is_sqlite(connection):
+            return _insert_on_sqlite(connection, new)
+        return sum(
+            connection.execute(
+                _ON_POSTGRESQL,
+                {"events": to_json(new[start : start + CHUNK]).decode(), "offset": clock.offset},
+                execution_options={"preserve_rowcount": True},
+            ).rowcount
+            for start in range(0, len(new), CHUNK)
+        )
+    except exc.StatementError as error:
+        error.hide_parameters = True  # a payload may hold a secret
+        raise
+
+
+def _insert_on_sqlite(connection: Connection, new: Sequence[NewEvent]) -> int:
+    run = connection.exec_driver_sql
+    alone = sqlite.commits_each_statement(connection) and not hasattr(connection, "holding")
+    if alone:
+        run("BEGIN IMMEDIATE")
+    run(_SQLITE_EVENT, [(*(event[_PLACE[name]] for name in _COPIED), clock.offset) for event in new])
+    if found := [(reference, event.id) for event in new for reference in event.references]:
+        run(_SQLITE_REFERENCE, found)
+    stored = run(_SQLITE_OUTBOX, [(event.priority_given, event.delay, event.id) for event in new]).rowcount
+    if alone:
+        run("COMMIT")
+    return stored
+
+
+def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
+    """Insert and commit in one round trip, straight on the driver: the commonest emit.
+
+    Returns None if that was not possible or its result is unknown. `insert` can then be called safely, because
+    an id that is already stored is passed over.
+    """
+    if callers.database.is_sqlite or len(new) > CHUNK or not callers.is_prepared:
+        return None
+    try:
+        pooled = callers.database.autocommit.raw_connection()
+    except Exception:
+        return None  # the usual path names the cause
+    driver: Any = pooled.driver_connection
+    driver.patience = PATIENCE
+    try:
+        return int(driver.execute(_FOR_PSYCOPG, (to_json(new).decode(), clock.offset)).rowcount)
+    except driver.Error:
+        pooled.invalidate()
+        return None
+    except BaseException:
+        pooled.invalidate()
+        raise
+    finally:
+        pooled.close()
+
+
+def id_for_key(connection: Connection, name: str, key: str) -> str | None:
+    query = select(events.c.id).where(events.c.name == name, events.c.idempotency_key == key)
+    found: str | None = connection.scalar(query)
+    return found
+
+
+def count_circling(connection: Connection, first_id: str) -> int:
+    return connection.execute(select(func.count()).where(events.c.circling_from == first_id)).scalar_one()
+
+
+_LOAD = select(
+    events.c.seq,
+    events.c.id,
+    events.c.name,
+    events.c.payload,
+    events.c.priority,
+    events.c.created_at,
+    events.c.metadata,
+    events.c.correlation_id,
+    events.c.causation_id,
+    events.c.cause,
+).where(among(events.c.seq, "seqs"))
+
+
+def load(connection: Connection, seqs: list[int]) -> Sequence[Row[*tuple[Any, ...]]]:
+    return connection.execute(_LOAD, {"seqs": seqs}).all()

@@ -1,0 +1,168 @@
+"""Turns events into deliveries, by the subscriptions that the database records."""
+
+from collections import defaultdict
+from collections.abc import Collection, Sequence
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, bindparam, delete, or_, select, tuple_
+
+from celerybus import payloads
+from celerybus.names import digest, key_from, matches, specificity
+from celerybus.priorities import Priority, delivery_priority, level_of
+from celerybus.store import debouncing, deliveries
+from celerybus.store.sql import among, now, taken_by, upsert
+from celerybus.store.tables import events, handlers, outbox, subscriptions, unwanted
+from celerybus.store.wake_ups import Lane
+
+BATCH = 1000
+
+o = outbox.c
+
+
+class Fanned(NamedTuple):
+    lanes: set[Lane]
+    last: tuple[int, int] | None  # where the scan stopped, if it stopped because the batch was full
+
+
+class Subscription(NamedTuple):
+    handler_id: int
+    pattern: str
+    key_field: str | None
+    priority: int | None
+    debounce: float | None
+    debounce_max: float | None
+
+
+_SUBSCRIPTIONS = select(
+    subscriptions.c.handler_id,
+    subscriptions.c.pattern,
+    subscriptions.c.key_field,
+    handlers.c.priority,
+    handlers.c.debounce,
+    handlers.c.debounce_max,
+).join_from(subscriptions, handlers, handlers.c.id == subscriptions.c.handler_id)
+
+_TAKEN = (o.event_seq, o.name, o.priority, o.priority_given)
+_NEXT = (
+    select(outbox)
+    .where(
+        o.due_at.is_(None),
+        tuple_(o.priority, o.event_seq) > tuple_(bindparam("after_priority"), bindparam("after_seq")),
+        o.priority <= bindparam("up_to"),
+    )
+    .order_by(o.priority, o.event_seq)
+    .limit(BATCH)
+)
+_TAKE = delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN)
+
+
+def next_batch(connection: Connection, after: tuple[int, int], up_to: int = Priority.LOWEST) -> Fanned:
+    """Fan out the most urgent events that wait, from a place in the queue up to a priority."""
+    place = {"after_priority": after[0], "after_seq": after[1], "up_to": int(up_to)}
+    taken = connection.execute(_TAKE, place).all()
+    last = max((priority, seq) for seq, _, priority, _ in taken) if len(taken) == BATCH else None
+    return Fanned(_deliver(connection, taken), last)
+
+
+def overtaken(connection: Connection, patterns: Collection[str], before: int) -> list[int]:
+    """Events for these patterns that were emitted before another, but being less urgent are not fanned out."""
+    wanted = or_(False, *(o.name.like(_like(pattern), escape="!") for pattern in patterns))
+    query = select(o.event_seq).where(o.event_seq < before, o.due_at.is_(None), wanted)
+    return list(connection.scalars(query.order_by(o.event_seq).limit(BATCH)))
+
+
+def these(connection: Connection, seqs: list[int]) -> set[Lane]:
+    """Waits for whoever else is fanning them out."""
+    chosen = select(outbox).where(among(o.event_seq, seqs)).order_by(o.event_seq)
+    return _deliver(
+        connection,
+        connection.execute(delete(outbox).where(taken_by(chosen, wait=True)).returning(*_TAKEN)).all(),
+    )
+
+
+def _like(pattern: str) -> str:
+    return pattern.replace("_", "!_").replace("*", "%")
+
+
+def subscriptions_to(name: str, recorded: Sequence[Subscription]) -> Collection[Subscription]:
+    """One for each subscriber that wants the event: its most specific."""
+    matching = [subscription for subscription in recorded if matches(subscription.pattern, name)]
+    matching.sort(key=lambda subscription: specificity(subscription.pattern))
+    return {subscription.handler_id: subscription for subscription in matching}.values()
+
+
+def recorded_subscriptions(connection: Connection) -> list[Subscription]:
+    return [Subscription(*row) for row in connection.execute(_SUBSCRIPTIONS)]
+
+
+def _deliver(connection: Connection, taken: Sequence[Row[*tuple[Any, ...]]]) -> set[Lane]:
+    if not taken:
+        return set()
+    alike: defaultdict[tuple[str, int, bool], list[int]] = defaultdict(list)
+    for seq, name, priority, priority_given in taken:
+        alike[name, priority, priority_given].append(seq)
+
+    recorded = recorded_subscriptions(connection)
+    plain: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    keyed: list[tuple[Subscription, int, list[int]]] = []
+    for (name, priority, priority_given), seqs in sorted(alike.items()):
+        wanting = subscriptions_to(name, recorded)
+        if not wanting:
+            _note_unwanted(connection, name, len(seqs))
+        for subscription in wanting:
+            at = delivery_priority(priority, priority_given, subscription.priority)
+            if subscription.key_field is None:
+                plain[subscription.handler_id, at] += seqs
+            else:
+                keyed.append((subscription, at, seqs))
+
+    for (handler_id, priority), seqs in plain.items():
+        deliveries.add_many(connection, handler_id, priority, seqs)
+    return {Lane(handler_id, level_of(priority)) for handler_id, priority in plain} | _deliver_keyed(connection, keyed)
+
+
+def _deliver_keyed(connection: Connection, keyed: list[tuple[Subscription, int, list[int]]]) -> set[Lane]:
+    if not keyed:
+        return set()
+    stored = payloads_of(connection, {seq for _, _, seqs in keyed for seq in seqs})
+    lanes = set()
+    # In order of handler, because debouncing takes the handler's lock.
+    for subscription, priority, seqs in sorted(keyed, key=lambda group: group[0].handler_id):
+        keys = {seq: key_of(stored[seq], subscription.key_field) for seq in seqs}
+        deliveries.add_many(connection, subscription.handler_id, priority, keys)
+        if subscription.debounce is None:
+            lanes.add(Lane(subscription.handler_id, level_of(priority)))
+        else:
+            debouncing.debounce(
+                connection,
+                subscription.handler_id,
+                keys.values(),
+                subscription.debounce,
+                subscription.debounce_max,
+            )
+    return lanes
+
+
+def payloads_of(connection: Connection, seqs: Collection[int]) -> dict[int, str]:
+    rows = connection.execute(select(events.c.seq, events.c.payload).where(among(events.c.seq, seqs)))
+    return {row.seq: row.payload for row in rows}
+
+
+def key_of(payload: str, key_field: str | None) -> str | None:
+    if not key_field:
+        return key_field
+    try:
+        value = payloads.decode(payload).get(key_field)
+    except Exception:
+        return None  # an unreadable payload must fail its own delivery, not the fan-out of a whole batch
+    if hasattr(value, "get_secret_value"):
+        return digest(value.get_secret_value())
+    return None if value is None else key_from(value)
+
+
+def _note_unwanted(connection: Connection, name: str, count: int) -> None:
+    connection.execute(
+        upsert(connection, unwanted)
+        .values(name=name, events=count, last_at=now())
+        .on_conflict_do_update(index_elements=["name"], set_={"events": unwanted.c.events + count, "last_at": now()})
+    )

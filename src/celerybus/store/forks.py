@@ -1,0 +1,91 @@
+"""Keeps connections from crossing a fork."""
+
+import os
+import threading
+from weakref import WeakSet
+
+from sqlalchemy import Engine
+from sqlalchemy.pool import ConnectionPoolEntry, QueuePool
+
+_LONGEST_WAIT = 35.0  # longer than SQLite waits for a lock
+
+
+class _Gate:
+    """SQLite keeps its locks in process memory, so a child that inherits an open file believes it holds them.
+
+    A fork therefore waits until other threads have returned their connections, and closes them all.
+    """
+
+    def __init__(self) -> None:
+        self.changed = threading.Condition()
+        self.holders: dict[object, int] = {}
+        self.forking = False
+
+    def enter(self, record: object) -> None:
+        with self.changed:
+            if threading.get_ident() not in self.holders.values():
+                self.changed.wait_for(lambda: not self.forking)
+            self.holders[record] = threading.get_ident()
+
+    def leave(self, record: object) -> None:
+        with self.changed:
+            self.holders.pop(record, None)
+            self.changed.notify_all()
+
+    def close(self) -> None:
+        me = threading.get_ident()
+        with self.changed:
+            self.forking = True
+            self.changed.wait_for(lambda: set(self.holders.values()) <= {me}, _LONGEST_WAIT)
+        for engine in list(_gated):
+            engine.dispose()
+
+    def open(self) -> None:
+        with self.changed:
+            self.forking = False
+            self.changed.notify_all()
+
+
+_gate = _Gate()
+_gated: WeakSet[Engine] = WeakSet()
+_engines: WeakSet[Engine] = WeakSet()
+_inherited: list[object] = []  # kept, so that the garbage collector never closes the parent's connections
+
+
+def renew_after_fork(engine: Engine) -> Engine:
+    _engines.add(engine)
+    return engine
+
+
+def close_before_fork(engine: Engine) -> Engine:
+    """For an SQLite engine on a `GatedPool`."""
+    _gated.add(engine)
+    return renew_after_fork(engine)
+
+
+class GatedPool(QueuePool):
+    def _do_get(self) -> ConnectionPoolEntry:
+        ticket = object()
+        _gate.enter(ticket)
+        try:
+            record = super()._do_get()
+            _gate.enter(record)
+            return record
+        finally:
+            _gate.leave(ticket)
+
+    def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
+        with _gate.changed:
+            super()._do_return_conn(record)
+            _gate.leave(record)
+
+
+def _in_child() -> None:
+    global _gate
+    _gate = _Gate()
+    for engine in list(_engines):
+        _inherited.append(engine.pool)
+        engine.dispose(close=False)
+
+
+os.register_at_fork(before=lambda: _gate.close(), after_in_parent=lambda: _gate.open(), after_in_child=_in_child)

@@ -1,0 +1,97 @@
+"""The connection that a handler works on."""
+
+import sqlite3
+from contextlib import suppress
+from typing import Any
+
+from sqlalchemy import Connection, Engine, RootTransaction, exc
+
+from celerybus.store import sqlite
+from celerybus.store.sql import is_sqlite
+
+_KEPT = "celerybus_kept"
+
+
+class HeldConnection(Connection):
+    """Holds back commits until the engine lets one through, together with its own mark.
+
+    To the handler's code, commit and rollback behave as usual: a commit sets a savepoint, and a later rollback
+    returns to it. SQLAlchemy has no public hook that can replace a commit, hence the private methods.
+    """
+
+    def __init__(self, engine: Engine) -> None:
+        super().__init__(engine)
+        self.holding = True
+        self.broken = False  # the database went away, and with it whatever was written
+        self._has_kept = False
+        self.driver: Any = self.connection.driver_connection
+        self.backend_pid: int | None = None
+        if is_sqlite(self):
+            sqlite.lock_before_writes(self)
+        else:
+            self.backend_pid = getattr(getattr(self.driver, "info", None), "backend_pid", None)
+            if getattr(self.driver, "autocommit", False):
+                self.execution_options(isolation_level="READ COMMITTED")
+
+    def _begin_impl(self, transaction: RootTransaction) -> None:
+        # An application's "begin" listener would start SQLite's transaction too early.
+        if not is_sqlite(self):
+            super()._begin_impl(transaction)
+
+    def _commit_impl(self) -> None:
+        if not self.holding:
+            super()._commit_impl()
+            self._has_kept = False
+        elif not is_sqlite(self) or sqlite.in_transaction(self):
+            self._run(f"SAVEPOINT {_KEPT}")
+            self._has_kept = True
+
+    def _rollback_impl(self) -> None:
+        if self.holding and self._has_kept and not self.invalidated:
+            self._run(f"ROLLBACK TO SAVEPOINT {_KEPT}")
+        else:
+            super()._rollback_impl()
+
+    def _run(self, statement: str) -> None:
+        try:
+            self.connection.cursor().execute(statement)
+        except BaseException as error:
+            self._handle_dbapi_exception(error, statement, None, None, None)
+
+    def _handle_dbapi_exception(self, e: BaseException, *args: Any, **kwargs: Any) -> Any:
+        try:
+            super()._handle_dbapi_exception(e, *args, **kwargs)
+        finally:
+            out_of_service = str(getattr(e, "sqlstate", None) or getattr(e, "pgcode", None)).startswith(
+                ("53100", "57P", "25006")  # a full disk, a shutdown, a standby
+            )
+            self.broken |= isinstance(e, Exception) and (self.invalidated or out_of_service or sqlite.is_outage(e))
+
+    def discard(self) -> None:
+        """Roll back everything since the last real commit, what the handler "committed" too."""
+        had_kept, self._has_kept = self._has_kept, False
+        self.rollback()
+        if had_kept and not self.invalidated:
+            super()._rollback_impl()
+
+    def release(self) -> None:
+        try:
+            self.discard()
+        except exc.SQLAlchemyError:
+            self.invalidate()
+        self.close()
+
+    def cancel_statement(self) -> None:
+        """From any thread. A statement would otherwise go on, with its locks, after its client has left."""
+        with suppress(Exception):
+            if isinstance(self.driver, sqlite3.Connection):
+                self.driver.interrupt()
+            else:
+                self.driver.cancel()
+
+    def cut(self) -> None:
+        """From any thread: make the server end the transaction."""
+        if not is_sqlite(self):
+            from celerybus.store import postgres
+
+            postgres.cut(self.driver)

@@ -1,0 +1,88 @@
+"""The notification log."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+from sqlalchemy import Connection, Executable, Float, Row, bindparam, select, update
+
+from celerybus.store import deliveries
+from celerybus.store.sql import among, now, upsert_for
+from celerybus.store.tables import notifications
+from celerybus.store.wake_ups import Lane
+
+n = notifications.c
+
+
+@dataclass(slots=True)
+class NewNotification:
+    id: str
+    handler_id: int
+    priority: int
+    cause: str
+    causation_id: str | None
+    channel: str
+    recipient: str
+    template: str
+    resource_id: str | None
+    data: str
+    sealed: str | None
+    replay_key: str | None
+    once_key: str | None
+    once_per: float | None
+    expires_in: float | None
+
+
+@cache
+def _insert(dialect: str) -> Executable:
+    return (
+        upsert_for(dialect, notifications)
+        .values(
+            status="pending",
+            created_at=now(),
+            once_until=now(bindparam("once_per", type_=Float)),
+            expires_at=now(bindparam("expires_in", type_=Float)),
+        )
+        .on_conflict_do_nothing()
+        .returning(n.seq)
+    )
+
+
+_END_WINDOW = update(notifications).where(n.once_key == bindparam("key"), n.once_until <= now()).values(once_key=None)
+
+
+def insert(connection: Connection, new: NewNotification) -> Lane | None:
+    """Returns the lane to wake, or None if a unique key says that it is a repeat."""
+    if new.once_key is not None:
+        connection.execute(_END_WINDOW, {"key": new.once_key})
+    seq = connection.scalar(_insert(connection.dialect.name), {name: getattr(new, name) for name in new.__slots__})
+    return None if seq is None else deliveries.add(connection, new.handler_id, seq, new.priority)
+
+
+_LOAD = select(notifications).where(among(n.seq, "seqs"))
+
+
+def load(connection: Connection, seqs: list[int]) -> Sequence[Row[*tuple[Any, ...]]]:
+    return connection.execute(_LOAD, {"seqs": seqs}).all()
+
+
+# Finding it "sending" means that an earlier attempt never reported back.
+_BEGIN = (
+    update(notifications)
+    .where(n.seq == bindparam("this"), n.expires_at.is_(None) | (n.expires_at > now()))
+    .values(status="sending", attempts=n.attempts + 1, doubtful=n.doubtful | (n.status == "sending"))
+    .returning(n.doubtful)
+)
+
+
+def begin_sending(connection: Connection, seq: int) -> bool | None:
+    """Returns whether an earlier attempt is in doubt, or None if the notification has expired."""
+    doubtful: bool | None = connection.scalar(_BEGIN, {"this": seq})
+    return doubtful
+
+
+def search(connection: Connection, limit: int | None, **equal: str | None) -> Sequence[Row[*tuple[Any, ...]]]:
+    """Newest first."""
+    wanted = [n[column] == value for column, value in equal.items() if value is not None]
+    return connection.execute(select(notifications).where(*wanted).order_by(n.seq.desc()).limit(limit)).all()

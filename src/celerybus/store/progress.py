@@ -1,0 +1,82 @@
+"""Keeps the status of a notification, tick or run in step with its delivery, whoever changes that."""
+
+from collections.abc import Collection
+from typing import Any
+
+from sqlalchemy import Connection, case, select, update
+
+from celerybus.outcomes import FINAL, Outcome
+from celerybus.store.deliveries import SCHEDULED, d
+from celerybus.store.sql import among, now
+from celerybus.store.tables import SUBJECTS, Kind, State, deliveries, notifications, runs, steps
+
+EXPIRED = "expired before it could be sent"
+
+_SUCCESS = {Kind.CHANNEL: "sent", Kind.JOB: "succeeded", Kind.WORKFLOW: "succeeded"}
+_UNDER_WAY: dict[Kind, Any] = {
+    Kind.CHANNEL: "pending",
+    Kind.JOB: "pending",
+    Kind.WORKFLOW: case((runs.c.undo_reason.is_(None), "running"), else_="compensating"),
+}
+
+
+def reflect(
+    connection: Connection,
+    kind: Kind,
+    subjects: Collection[int],
+    outcome: Outcome,
+    detail: str | None,
+    *,
+    doubtful: bool = False,
+) -> None:
+    if kind is Kind.SUBSCRIBER:
+        return
+    table = SUBJECTS[kind]
+    values: dict[str, Any] = {"status": _status(kind, outcome, detail, doubtful)}
+    if outcome is not Outcome.POSTPONED:
+        values["error"] = None if outcome is Outcome.DONE else detail
+    if outcome in FINAL:
+        values["finished_at"] = now()
+    if outcome is Outcome.DONE and kind is not Kind.WORKFLOW:
+        values["provider_id" if kind is Kind.CHANNEL else "summary"] = detail
+    if kind is Kind.CHANNEL:
+        cut_short = (notifications.c.status == "sending") & (doubtful or outcome is Outcome.CRASHED)
+        values["doubtful"] = notifications.c.doubtful | cut_short
+        if outcome in FINAL:
+            values["sealed"] = None
+    connection.execute(update(table).where(among(table.c.seq, subjects)).values(values))
+    if kind is Kind.WORKFLOW and outcome is Outcome.POSTPONED:
+        _wake_if_cancelled(connection, subjects)
+
+
+def _status(kind: Kind, outcome: Outcome, detail: str | None, doubtful: bool) -> Any:
+    match outcome:
+        case Outcome.DONE:
+            return _SUCCESS[kind]
+        case Outcome.UNDONE:
+            return "compensated"
+        case Outcome.SKIPPED if kind is Kind.CHANNEL and detail == EXPIRED:
+            return "expired"
+        case Outcome.FAILED if kind is Kind.WORKFLOW and doubtful:
+            return "held"
+        case Outcome.SKIPPED | Outcome.DISCARDED | Outcome.FAILED:
+            return outcome.value
+    return _UNDER_WAY[kind]
+
+
+def reopen(connection: Connection, kind: Kind, subjects: Collection[int]) -> None:
+    """After a person has retried their deliveries."""
+    if kind is not Kind.SUBSCRIBER:
+        table = SUBJECTS[kind]
+        connection.execute(update(table).where(among(table.c.seq, subjects)).values(status=_UNDER_WAY[kind]))
+
+
+def _wake_if_cancelled(connection: Connection, subjects: Collection[int]) -> None:
+    """A run that was cancelled just as it went to sleep must not sleep on."""
+    asleep = select(steps.c.run_seq).where(steps.c.run_seq == runs.c.seq, steps.c.status == "sleeping").exists()
+    cancelled = select(runs.c.handler_id, runs.c.seq).where(
+        among(runs.c.seq, subjects), runs.c.undo_reason.is_not(None), asleep
+    )
+    for handler_id, seq in connection.execute(cancelled).all():
+        this = (d.handler_id == handler_id) & (d.subject == seq)
+        connection.execute(update(deliveries).where(this, SCHEDULED).values(state=State.READY, due_at=now()))

@@ -1,0 +1,141 @@
+"""Workflows' runs and their steps."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+from enum import StrEnum
+from functools import cache
+from typing import NamedTuple
+
+from sqlalchemy import Connection, Executable, Float, bindparam, delete, func, select, update
+
+from celerybus.store import deliveries, tables
+from celerybus.store.deliveries import UNCLAIMED, d
+from celerybus.store.sql import among, now, seconds_since, upsert_for
+from celerybus.store.tables import State, runs, steps
+from celerybus.store.wake_ups import Lane
+
+r, s = runs.c, steps.c
+
+
+class StepStatus(StrEnum):
+    DONE = "done"
+    COMPENSATED = "compensated"
+    FAILED = "failed"
+    UNKNOWN = "unknown"  # a provider may have acted
+    SLEEPING = "sleeping"
+
+
+@dataclass(slots=True)
+class NewRun:
+    id: str
+    handler_id: int
+    priority: int
+    cause: str
+    causation_id: str | None
+    arguments: str
+    key: str | None
+    once: bool
+
+
+@cache
+def _insert(dialect: str) -> Executable:
+    return (
+        upsert_for(dialect, runs).values(status="running", created_at=now()).on_conflict_do_nothing().returning(r.seq)
+    )
+
+
+_HOLDER = select(r.id).where(
+    r.handler_id == bindparam("handler"), r.key == bindparam("wanted"), r.once | r.finished_at.is_(None)
+)
+
+
+def insert(connection: Connection, new: NewRun) -> tuple[str, Lane | None]:
+    """Returns the id of the run, or of the one that already holds its key, and the lane to wake."""
+    while True:  # the holder may finish between the two statements
+        seq = connection.scalar(_insert(connection.dialect.name), {name: getattr(new, name) for name in new.__slots__})
+        if seq is not None:
+            return new.id, deliveries.add(connection, new.handler_id, seq, new.priority)
+        if holder := connection.scalar(_HOLDER, {"handler": new.handler_id, "wanted": new.key}):
+            return holder, None
+
+
+class StoredStep(NamedTuple):
+    name: str
+    fingerprint: str
+    status: str
+    result: str | None = None  # of a failed step: its traceback
+    ago: float = 0.0  # negative while a sleep lasts
+
+
+class StoredRun(NamedTuple):
+    seq: int
+    id: str
+    cause: str | None
+    causation_id: str | None
+    arguments: str | None
+    undo_reason: str | None
+    steps: dict[int, StoredStep]  # by position
+
+
+_LOAD = select(r.seq, r.id, r.cause, r.causation_id, r.arguments, r.undo_reason).where(among(r.seq, "seqs"))
+_STEPS = select(s.run_seq, s.position, s.name, s.fingerprint, s.status, s.result, seconds_since(s.at)).where(
+    among(s.run_seq, "seqs")
+)
+
+
+def load(connection: Connection, seqs: list[int]) -> list[StoredRun]:
+    recorded: defaultdict[int, dict[int, StoredStep]] = defaultdict(dict)
+    for seq, position, *step in connection.execute(_STEPS, {"seqs": seqs}):
+        recorded[seq][position] = StoredStep._make(step)
+    return [StoredRun._make([*row, recorded[row.seq]]) for row in connection.execute(_LOAD, {"seqs": seqs})]
+
+
+@cache
+def _save_step(dialect: str) -> Executable:
+    saving = upsert_for(dialect, steps).values(at=now(bindparam("delay", type_=Float)))
+    return saving.on_conflict_do_update(
+        index_elements=["run_seq", "position"],
+        set_={name: saving.excluded[name] for name in ("status", "result", "at")},
+    )
+
+
+def save_step(connection: Connection, seq: int, position: int, step: StoredStep) -> None:
+    name, fingerprint, status, result, ago = step
+    values = {"name": name, "fingerprint": fingerprint, "status": status, "result": result, "delay": -ago}
+    connection.execute(_save_step(connection.dialect.name), {"run_seq": seq, "position": position, **values})
+
+
+_THIS = r.seq == bindparam("this")
+_UNDO_REASON = select(r.undo_reason).where(_THIS).with_for_update(key_share=True)
+_BEGIN_UNDO = (
+    update(runs)
+    .where(_THIS, r.finished_at.is_(None))
+    .values(status="compensating", undo_reason=func.coalesce(r.undo_reason, bindparam("reason")))
+)
+_FORGET_SLEEP = delete(steps).where(s.run_seq == bindparam("this"), s.status == StepStatus.SLEEPING)
+
+
+def undo_reason(connection: Connection, seq: int) -> str | None:
+    """Locks the run, so the answer holds until this transaction ends."""
+    reason: str | None = connection.scalar(_UNDO_REASON, {"this": seq})
+    return reason
+
+
+def begin_undo(connection: Connection, seq: int, reason: str) -> None:
+    connection.execute(_BEGIN_UNDO, {"this": seq, "reason": reason})
+    connection.execute(_FORGET_SLEEP, {"this": seq})
+
+
+def cancel(connection: Connection, run_id: str) -> bool:
+    """Have an unfinished run undo itself, after the step that it may be in."""
+    run = connection.execute(select(r.seq, r.handler_id).where(r.id == run_id)).first()
+    if run is None:
+        return False
+    this = (d.handler_id == run.handler_id) & (d.subject == run.seq)
+    # The delivery is locked before the run, as a worker does.
+    if connection.scalar(select(d.subject).where(this).with_for_update()) is None:
+        return False
+    connection.execute(_BEGIN_UNDO, {"this": run.seq, "reason": "cancelled"})
+    awake = {"state": State.READY, "due_at": now(), "failures": 0, "crashes": 0}
+    connection.execute(update(tables.deliveries).where(this, UNCLAIMED).values(awake))
+    return True

@@ -1,0 +1,79 @@
+"""Bounds the wake-ups in the broker to one for each lane: a handler at one level."""
+
+import random
+from collections.abc import Collection
+from functools import cache
+from typing import NamedTuple
+
+from sqlalchemy import Connection, Executable, bindparam, delete, select, update
+
+from celerybus.store.sql import now, seconds_since, upsert_for
+from celerybus.store.tables import wake_ups
+
+
+class Lane(NamedTuple):
+    handler_id: int
+    level: int
+
+
+class WakeUp(NamedTuple):
+    lane: Lane
+    token: int
+
+
+def new_token() -> int:
+    return _tokens.getrandbits(52)  # exact in any JSON reader
+
+
+_tokens = random.SystemRandom()  # an application may seed the shared generator
+
+
+@cache
+def _reserve(dialect: str) -> Executable:
+    # The empty update locks the row, so a task that answers the earlier wake-up waits for our commit, and
+    # then sees the work that we add.
+    return (
+        upsert_for(dialect, wake_ups)
+        .values(sent_at=now())
+        .on_conflict_do_update(index_elements=["handler_id", "level"], set_={"token": wake_ups.c.token})
+        .returning(wake_ups.c.handler_id, wake_ups.c.level, wake_ups.c.token)
+    )
+
+
+def reserve(connection: Connection, lanes: Collection[Lane]) -> list[WakeUp]:
+    """The wake-ups to publish once this commits: one for each of the lanes that has none on its way."""
+    if not lanes:
+        return []
+    token = new_token()
+    rows = connection.execute(
+        _reserve(connection.dialect.name),
+        [{"handler_id": lane.handler_id, "level": lane.level, "token": token} for lane in sorted(lanes)],
+    )
+    return [WakeUp(Lane(handler_id, level), token) for handler_id, level, kept in rows if kept == token]
+
+
+_THIS = (wake_ups.c.handler_id == bindparam("handler")) & (wake_ups.c.level == bindparam("at_level"))
+_ANSWER = delete(wake_ups).where(_THIS, wake_ups.c.token == bindparam("given"))
+_REPLACE = update(wake_ups).where(_THIS).values(token=bindparam("given"), sent_at=now())
+_AGES = select(wake_ups.c.handler_id, wake_ups.c.level, seconds_since(wake_ups.c.sent_at))
+
+
+def _parameters(wake_up: WakeUp) -> dict[str, int]:
+    return {"handler": wake_up.lane.handler_id, "at_level": wake_up.lane.level, "given": wake_up.token}
+
+
+def answer(connection: Connection, wake_up: WakeUp) -> None:
+    """A wake-up that has been replaced frees no place, so doubles die out instead of multiplying."""
+    connection.execute(_ANSWER, _parameters(wake_up))
+
+
+def replace(connection: Connection, lanes: Collection[Lane]) -> list[WakeUp]:
+    fresh = [WakeUp(lane, new_token()) for lane in sorted(lanes)]
+    if fresh:
+        connection.execute(_REPLACE, [_parameters(wake_up) for wake_up in fresh])
+    return fresh
+
+
+def ages(connection: Connection) -> dict[Lane, float]:
+    """How many seconds each outstanding wake-up has been on its way."""
+    return {Lane(handler_id, level): age for handler_id, level, age in connection.execute(_AGES)}

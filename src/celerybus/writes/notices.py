@@ -1,0 +1,179 @@
+"""Notifications on their way into the log, and back out of it."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from email.utils import parseaddr
+from typing import Any, Required, TypedDict
+
+from pydantic import BaseModel
+from sqlalchemy import Connection
+
+from celerybus import payloads, tracing
+from celerybus.delivery.handler import Registry
+from celerybus.durations import Duration, seconds
+from celerybus.errors import BusError, did_you_mean
+from celerybus.names import Key, checked_key, checked_name, digest, new_id
+from celerybus.notification import Attachment, Notification
+from celerybus.options import count, flag, refuse_unknown
+from celerybus.priorities import checked_priority
+from celerybus.store import handlers, notifications
+from celerybus.store.tables import Kind
+from celerybus.store.wake_ups import Lane
+from celerybus.writes.base import Origin
+
+MAX_ATTACHED_BYTES = 40 * 1024 * 1024  # as stored: a third more than the files
+
+
+class NotifyOptions(TypedDict, total=False):
+    to: Required[str]
+    channel: Required[str]
+    template: Required[str]
+    data: Mapping[str, Any] | BaseModel | None
+    attachments: Sequence[Attachment]
+    resource_id: Key | None
+    once: bool
+    once_per: Duration | None
+    expires_in: Duration | None
+    priority: int | None
+    idempotency_key: Key | None
+
+
+class NotificationFilters(TypedDict, total=False):
+    resource_id: Key | None
+    template: str | None
+    to: str | None
+    channel: str | None
+    status: str | None
+    event_id: str | None
+    limit: int | None
+
+
+class Notice:
+    def __init__(self, registry: Registry, options: Mapping[str, Any], origin: Origin | None) -> None:
+        refuse_unknown(options, NotifyOptions.__annotations__, "an option of notify")
+        given = {name: value for name, value in options.items() if value is not None}
+        if missing := sorted(NotifyOptions.__required_keys__ - given.keys()):
+            raise BusError(f"notify needs {' and '.join(f'{name}=' for name in missing)}.")
+        origin = origin or Origin()
+        self._registry = registry
+        channel, template = (
+            checked_name(given["channel"], "channel"),
+            checked_name(given["template"], "template"),
+        )
+        recipient = _recipient(given["to"])
+        resource_id = checked_key(given["resource_id"], "resource_id") if "resource_id" in given else None
+        data, sealed = _contents(given.get("data", {}), given.get("attachments", ()))
+        what = (channel, template, _same_person(recipient), resource_id)
+
+        once = flag(given.get("once", False), "once")
+        once_per = seconds(given["once_per"], "once_per", positive=True) if "once_per" in given else None
+        if once and once_per:
+            raise BusError("Give either once=True or once_per=, not both.")
+        if once and resource_id is None:
+            raise BusError("once=True needs a resource_id, or the recipient could never get this template again.")
+        replay_key: str | None
+        if "idempotency_key" in given:
+            replay_key = digest(what, checked_key(given["idempotency_key"], "idempotency_key"))
+        else:
+            replay_key = origin.replay_key(what, digest(sealed or data)) if origin.place else None
+
+        self._channel = registry.get(Kind.CHANNEL, channel)
+        inherited = (self._channel and self._channel.options.priority) or origin.priority
+        self._new = notifications.NewNotification(
+            id=new_id("ntf"),
+            handler_id=0,
+            priority=checked_priority(given.get("priority", inherited)),
+            cause=replace(origin.cause, trace=tracing.current()).dump(),
+            causation_id=origin.cause.id,
+            channel=channel,
+            recipient=recipient,
+            template=template,
+            resource_id=resource_id,
+            data=data,
+            sealed=sealed,
+            replay_key=replay_key,
+            once_key=digest(what) if once or once_per else None,
+            once_per=once_per,
+            expires_in=seconds(given["expires_in"], "expires_in", positive=True) if "expires_in" in given else None,
+        )
+
+    def foreseen(self) -> None:
+        return None
+
+    def to(self, connection: Connection) -> tuple[None, Lane | None]:
+        self._new.handler_id = self._channel_id(connection)
+        return None, notifications.insert(connection, self._new)
+
+    def _channel_id(self, connection: Connection) -> int:
+        name = self._new.channel
+        if self._channel is not None:
+            return self._channel.id or handlers.find_or_add(
+                connection, Kind.CHANNEL, name, self._channel.options.aliases
+            )
+        if (recorded := handlers.find(connection, Kind.CHANNEL, name)) is not None:
+            return recorded
+        known = [known for kind, known in handlers.kinds_and_names(connection).values() if kind == Kind.CHANNEL]
+        raise BusError(
+            f"There is no channel named {name!r}.{did_you_mean(name, known)} "
+            "A channel that this process does not import is known once a worker or `migrate` has run."
+        )
+
+
+def _recipient(to: object) -> str:
+    recipient = checked_key(to.strip() if isinstance(to, str) else to, "to")
+    if len(recipient.splitlines()) > 1:
+        raise BusError("to must not hold a line break.")
+    return recipient
+
+
+def _same_person(recipient: str) -> str:
+    """`Ada <Ada@Example.com>` and `ada@example.com` are one mailbox."""
+    is_address = "@" in recipient and "://" not in recipient
+    return (parseaddr(recipient)[1] or recipient).lower() if is_address else recipient
+
+
+def _contents(data: object, attachments: Any) -> tuple[str, str | None]:
+    if not isinstance(data, Mapping | BaseModel):
+        raise BusError(f"A notification's data must be a mapping or a model, not {type(data).__name__}.")
+    if not isinstance(attachments, list | tuple) or not all(
+        isinstance(each, Attachment) and isinstance(each.content, bytes) for each in attachments
+    ):
+        raise BusError("attachments must be a list of Attachment(filename, content), with bytes for content.")
+    whole = payloads.encode(data, "The notification's data")
+    masked = payloads.masked(whole)
+    if masked == whole and not attachments:
+        return whole, None
+    return (
+        masked,
+        f"[{whole},{payloads.encode(list(attachments), 'The attached content', limit=MAX_ATTACHED_BYTES)}]",
+    )
+
+
+def from_row(row: Any, *, unsealed: bool = False) -> Notification:
+    data, attachments = payloads.decode(row.sealed) if unsealed and row.sealed else (payloads.decode(row.data), ())
+    return Notification(
+        id=row.id,
+        to=row.recipient,
+        channel=row.channel,
+        template=row.template,
+        data=data,
+        attachments=tuple(Attachment(**each) for each in attachments),
+        created_at=row.created_at,
+        resource_id=row.resource_id,
+        event_id=row.causation_id,
+        status=row.status,
+        attempts=row.attempts,
+        doubtful=row.doubtful,
+        error=row.error,
+        provider_id=row.provider_id,
+        sent_at=row.finished_at if row.status == "sent" else None,
+    )
+
+
+def search(connection: Connection, filters: Mapping[str, Any]) -> list[Notification]:
+    refuse_unknown(filters, NotificationFilters.__annotations__, "a filter of notifications")
+    given = {name: value for name, value in filters.items() if value is not None}
+    limit = count(given.pop("limit"), "limit") if "limit" in given else None
+    columns = {"to": "recipient", "event_id": "causation_id"}
+    equal = {columns.get(name, name): checked_key(value, name) for name, value in given.items()}
+    return [from_row(row) for row in notifications.search(connection, limit, **equal)]

@@ -1,0 +1,119 @@
+"""One deployment of a scenario: a database, a broker, real `celery` processes, and a bus to emit on."""
+
+import json
+from contextlib import ExitStack
+from pathlib import Path
+
+from sqlalchemy import create_engine, func, select
+from sqlalchemy.orm import Session
+
+from celerybus.store import tables
+from celerybus.store.urls import database_url
+from harness import celery_beat, celery_worker, wait_until
+from tests.support.scenario import effects, make_bus, metadata
+
+ROOT = Path(__file__).parents[2]
+QUICK_RETRIES = {"bus_retry_backoff": 0.02, "bus_retry_backoff_max": 0.2}
+
+
+class Site:
+    def __init__(self, folder, database, broker):
+        self.folder, self.database_url, self.broker_url = folder, database, broker
+        self.is_sqlite = database.startswith("sqlite")
+        self.conf = {"broker_url": broker, "bus_database_url": database, **QUICK_RETRIES}
+        options = {"connect_args": {"timeout": 30}} if self.is_sqlite else {"pool_pre_ping": True}
+        self.engine = create_engine(database_url(database), **options)  # as an application's own
+        self.processes = []
+        self._scenario = None
+        self._cleanup = ExitStack()
+        self._cleanup.callback(self.engine.dispose)
+
+    def deploy(self, scenario, *, migrate=True, **conf):
+        """Returns a bus in this process. Workers and beats that are started from now on run this scenario."""
+        self._scenario = scenario
+        self.conf |= conf
+        metadata.create_all(self.engine)
+        self.bus = bus = make_bus(scenario, self.conf)
+        self._cleanup.callback(bus.runtime.close)
+        if migrate:
+            bus.migrate()
+        return bus
+
+    @property
+    def env(self):
+        return {
+            "BUS_SCENARIO": f"{self._scenario.__module__}:{self._scenario.__name__}",
+            "BUS_CONF": json.dumps(self.conf),
+            "BUS_FOLDER": str(self.folder),
+            "PYTHONPATH": str(ROOT),
+            "CELERY_BROKER_URL": None,
+        }
+
+    def worker(self, *flags, concurrency=2, ready=True, env=None):
+        quick = ("--without-mingle", "--without-gossip", "-l", "info", "-c", str(concurrency))
+        worker = self.keep(celery_worker("tests.support.app", self.folder, self.env | (env or {}), *quick, *flags))
+        if ready:
+            worker.wait_for_log(" ready.")
+        return worker
+
+    def beat(self, *flags, env=None):
+        return self.keep(celery_beat("tests.support.app", self.folder, self.env | (env or {}), "-l", "info", *flags))
+
+    def keep(self, process):
+        """It is killed when the test ends, and its log is shown if the test fails."""
+        self.processes.append(process)
+        self._cleanup.callback(process.kill)
+        return process
+
+    def session(self):
+        return Session(self.engine)
+
+    def open(self, gate):
+        (self.folder / f"{gate}.gate").touch()
+
+    def notes(self, what=None):
+        path = self.folder / "notes"
+        lines = path.read_text().split("\n")[:-1] if path.exists() else []
+        return [note for note in map(json.loads, lines) if what in (None, note["what"])]
+
+    def rows(self, query):
+        with self.engine.connect() as connection:
+            return connection.execute(query).all()
+
+    def count(self, table, *where):
+        return self.rows(select(func.count()).select_from(table).where(*where))[0][0]
+
+    def effects(self):
+        return [row.what for row in self.rows(select(effects).order_by(effects.c.id))]
+
+    def _of_handler(self, table, name):
+        query = select(table, tables.handlers.c.name).join(tables.handlers, tables.handlers.c.id == table.c.handler_id)
+        return query if name is None else query.where(tables.handlers.c.name == name)
+
+    def attempts(self, name=None):
+        return self.rows(self._of_handler(tables.attempts, name).order_by(tables.attempts.c.finished_at))
+
+    def outcomes(self, name=None):
+        return [attempt.outcome for attempt in self.attempts(name)]
+
+    def deliveries(self, name=None):
+        """Those that are unfinished or failed."""
+        return self.rows(self._of_handler(tables.deliveries, name))
+
+    def wait_until(self, condition, timeout=60, what="the condition"):
+        return wait_until(condition, timeout, what)
+
+    def wait_for_notes(self, what, number=1, timeout=60):
+        self.wait_until(lambda: len(self.notes(what)) >= number, timeout, f"{number} of {what!r}")
+        return self.notes(what)
+
+    def settle(self, timeout=60):
+        """Wait until every event is fanned out, and every delivery is over or failed."""
+        events = select(func.count()).select_from(tables.outbox).scalar_subquery()
+        unfinished = select(func.count()).where(tables.deliveries.c.state != "failed").scalar_subquery()
+        self.wait_until(lambda: self.rows(select(events + unfinished))[0][0] == 0, timeout, "all work to end")
+
+    def close(self):
+        self._cleanup.close()
+        for process in self.processes:
+            print(f"--- {' '.join(process.command[-9:])}\n{process.log[-8000:]}")
