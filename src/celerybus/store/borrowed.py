@@ -1,0 +1,146 @@
+"""For the pytest plugin: many connections on one that a test holds, whose transactions are savepoints in its own."""
+
+import asyncio
+import copy
+import re
+from collections.abc import Callable
+from itertools import count
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection, Engine, NullPool
+from sqlalchemy.util import await_, greenlet_spawn
+from sqlalchemy.util.concurrency import in_greenlet
+
+from celerybus.errors import BusError
+from celerybus.store import sqlite
+from celerybus.store.sql import is_sqlite
+
+T = TypeVar("T")
+
+_BEGIN = re.compile(r"\s*BEGIN\b", re.IGNORECASE)
+_READ = re.compile(r"\s*(SELECT|PRAGMA)\b", re.IGNORECASE)
+
+
+class Lender:
+    def __init__(self, connection: Connection, loop: asyncio.AbstractEventLoop | None = None) -> None:
+        """`loop` is where an async driver's connection lives."""
+        self.connection, self._loop = connection, loop
+        self.driver: Any = connection.connection.dbapi_connection
+        self.savepoints: list[str] = []
+        self.numbers = count()
+        if connection.dialect.detect_autocommit_setting(self.driver) and not self._has_begun():
+            raise BusError("The test's connection commits each statement, so nothing could be rolled back.")
+        if is_sqlite(connection) and not self._has_begun():
+            self.run("BEGIN")  # the driver would wait for the first write, and a savepoint is not one
+
+    def _has_begun(self) -> bool:
+        return is_sqlite(self.connection) and sqlite.in_transaction(self.connection)
+
+    def engine(self, *, is_async: bool) -> Engine:
+        """Sync and async code alike can use it, whichever kind the driver is."""
+        dialect = copy.copy(self.connection.dialect)
+        dialect.is_async = is_async
+        creator: Any = lambda: Borrowed(self)  # noqa: E731
+        return Engine(NullPool(creator), dialect, self.connection.engine.url)
+
+    def call(self, work: Callable[[], T]) -> T:
+        if self._loop is None:
+            return work()
+        if asyncio._get_running_loop() is not self._loop:
+            return asyncio.run_coroutine_threadsafe(greenlet_spawn(work), self._loop).result()
+        if not in_greenlet():
+            raise BusError("The test's connection is async, so use the async forms, such as `await testbus.adrain()`.")
+        return work()
+
+    def run(self, statement: str) -> None:
+        def execute() -> None:
+            cursor = self.driver.cursor()
+            cursor.execute(statement)
+            cursor.close()
+
+        self.call(execute)
+
+
+class Borrowed:
+    """A driver's connection, to SQLAlchemy. Only a write opens its savepoint, so a reader's rollback undoes nothing."""
+
+    in_transaction = True
+    autocommit = False
+
+    def __init__(self, lender: Lender) -> None:
+        self.lender = lender
+        self._savepoint: str | None = None
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self.lender.driver, name)
+
+    def cursor(self, *_: object, **__: object) -> "_Cursor":
+        return _Cursor(self)
+
+    def perform(self, statement: str, execute: Callable[[], object]) -> None:
+        lender = self.lender
+        if _BEGIN.match(statement):
+            return
+        alone = self._savepoint not in lender.savepoints and _READ.match(statement)
+        if self._savepoint not in lender.savepoints:  # a read needs one too: on PostgreSQL its error would end all
+            self._savepoint = f"celerybus_test_{next(lender.numbers)}"
+            lender.run(f"SAVEPOINT {self._savepoint}")
+            lender.savepoints.append(self._savepoint)
+        try:
+            lender.call(execute)
+        except Exception:
+            if alone:
+                self.rollback()
+            raise
+        if alone:
+            self.commit()
+
+    def commit(self) -> None:
+        savepoints = self.lender.savepoints
+        if self._savepoint in savepoints:
+            is_innermost = savepoints[-1] == self._savepoint
+            savepoints.remove(self._savepoint)
+            if is_innermost:  # otherwise releasing it would release another connection's too
+                self.lender.run(f"RELEASE SAVEPOINT {self._savepoint}")
+
+    def rollback(self) -> None:
+        savepoints = self.lender.savepoints
+        if self._savepoint in savepoints:
+            del savepoints[savepoints.index(self._savepoint) + 1 :]
+            self.lender.run(f"ROLLBACK TO SAVEPOINT {self._savepoint}")
+            self.commit()
+
+    close = rollback
+
+
+class _Cursor:
+    def __init__(self, connection: Borrowed) -> None:
+        self._connection = connection
+        self._cursor = connection.lender.call(connection.lender.driver.cursor)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._cursor, name)
+
+    def execute(self, statement: str, *args: object) -> None:
+        self._connection.perform(statement, lambda: self._cursor.execute(statement, *args))
+        _seem_async()
+
+    def executemany(self, statement: str, *args: object) -> None:
+        self._connection.perform(statement, lambda: self._cursor.executemany(statement, *args))
+        _seem_async()
+
+    def close(self) -> None:
+        if in_greenlet() or asyncio._get_running_loop() is None:
+            self._connection.lender.call(self._cursor.close)
+
+    async def _async_soft_close(self) -> None:
+        """SQLAlchemy calls this on an async driver's cursor."""
+
+
+def _seem_async() -> None:
+    """An AsyncConnection refuses a driver that awaits nothing. This lets no other task in between."""
+
+    async def nothing() -> None: ...
+
+    if in_greenlet():
+        await_(nothing())

@@ -1,0 +1,62 @@
+"""What the pytest plugin asks of the tables."""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Row, select
+
+from celerybus.priorities import delivery_priority
+from celerybus.store import deliveries, events, fan_out, sql, tables
+
+
+class RunState(NamedTuple):
+    id: str
+    status: str
+    steps: list[tuple[str, str]]  # each one's name and status, in order
+
+
+def now(connection: Connection) -> datetime:
+    return connection.execute(select(sql.now())).scalar_one()
+
+
+def all_events(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
+    """Oldest first."""
+    seqs = list(connection.scalars(select(tables.events.c.seq)))
+    return sorted(events.load(connection, seqs), key=lambda row: row.seq)
+
+
+def delayed_events(connection: Connection) -> set[int]:
+    return set(connection.scalars(select(tables.outbox.c.event_seq).where(tables.outbox.c.due_at.is_not(None))))
+
+
+def deliver_again(connection: Connection, rows: Sequence[Any], handler_ids: Collection[int]) -> int:
+    """Returns the number of new deliveries. One that is still unfinished is left as it is."""
+    recorded = [each for each in fan_out.recorded_subscriptions(connection) if each.handler_id in handler_ids]
+    return sum(
+        deliveries.add_many(
+            connection,
+            subscription.handler_id,
+            delivery_priority(row.priority, False, subscription.priority),
+            {row.seq: fan_out.key_of(row.payload, subscription.key_field)},
+        )
+        for row in rows
+        for subscription in fan_out.subscriptions_to(row.name, recorded)
+    )
+
+
+def summary_of(connection: Connection, tick_id: str) -> str | None:
+    summary: str | None = connection.scalar(select(tables.ticks.c.summary).where(tables.ticks.c.id == tick_id))
+    return summary
+
+
+def runs_of(connection: Connection, handler_id: int) -> list[RunState]:
+    r = tables.runs.c
+    rows = connection.execute(select(r.seq, r.id, r.status).where(r.handler_id == handler_id).order_by(r.seq)).all()
+    return [RunState(row.id, row.status, steps_of(connection, row.seq)) for row in rows]
+
+
+def steps_of(connection: Connection, run_seq: int) -> list[tuple[str, str]]:
+    s = tables.steps.c
+    rows = connection.execute(select(s.name, s.status).where(s.run_seq == run_seq).order_by(s.position))
+    return [(row.name, row.status) for row in rows]

@@ -1,0 +1,33 @@
+"""Stands between a channel's handler and its provider."""
+
+from collections.abc import Callable
+from inspect import isawaitable
+from typing import Any
+
+from sqlalchemy.util import await_
+
+from celerybus.channels.templates import Rendered, Templates
+from celerybus.delivery.handler import is_async
+from celerybus.notification import Notification
+
+
+class Recorder:
+    def __init__(self, real: Callable[[Notification], object], sent: list[Notification]) -> None:
+        self.real, self._sent = real, sent
+        self.provider: Callable[[Notification], Any] | None = None
+
+    @property
+    def is_async(self) -> bool:
+        return self.provider is not None and is_async(self.provider)
+
+    def render(self, notification: Notification) -> Rendered | None:
+        templates = getattr(self.real, "templates", None)
+        return templates.render(notification.template, notification.data) if isinstance(templates, Templates) else None
+
+    def __call__(self, notification: Notification) -> object:
+        self.render(notification)
+        provider_id = self.provider(notification) if self.provider else None
+        if isawaitable(provider_id):
+            provider_id = await_(provider_id)
+        self._sent.append(notification)
+        return provider_id

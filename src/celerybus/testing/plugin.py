@@ -1,0 +1,41 @@
+"""The pytest plugin. It imports nothing of the engine until a test asks for `testbus`."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+import pytest
+
+if TYPE_CHECKING:
+    from celerybus.bus import Bus
+    from celerybus.testing.testbus import TestBus
+
+
+def pytest_addoption(parser: pytest.Parser) -> None:
+    parser.addini("celerybus_app", "The Celery app that has the bus, as for `celery -A`.", default="app")
+
+
+@pytest.fixture
+def testbus(pytestconfig: pytest.Config) -> Iterator["TestBus"]:
+    """The application's bus on a fresh database, with no broker, worker or real channel."""
+    from celerybus.testing.testbus import TestBus
+
+    with TestBus(_find_bus(pytestconfig.getini("celerybus_app"))) as made:
+        yield made
+
+
+def _find_bus(name: str) -> "Bus":
+    from celery.app.utils import find_app
+    from celery.utils.imports import import_from_cwd
+
+    from celerybus.bus import Bus
+    from celerybus.errors import BusError
+
+    advice = "Name its Celery app in the pytest option celerybus_app, as you would after `celery -A`."
+    try:
+        app = find_app(name, imp=import_from_cwd)
+    except (ImportError, AttributeError) as error:
+        raise BusError(f"Cannot load the application {name!r}: {error}. {advice}") from error
+    bus = app if isinstance(app, Bus) else getattr(app, "celerybus", None)
+    if not isinstance(bus, Bus):
+        raise BusError(f"The application {name!r} has no Bus. {advice}")
+    return bus

@@ -1,0 +1,101 @@
+"""Takes a bus off its database, broker and providers for one test, and puts it back."""
+
+import asyncio
+from contextlib import ExitStack, closing
+from tempfile import TemporaryDirectory
+from typing import Any
+from unittest.mock import patch
+
+from sqlalchemy import URL, Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
+
+from celerybus.delivery.handler import Handler
+from celerybus.delivery.runtime import Runtime
+from celerybus.delivery.services import Services
+from celerybus.errors import BusError, did_you_mean
+from celerybus.notification import Notification
+from celerybus.store.borrowed import Lender
+from celerybus.store.database import Database
+from celerybus.store.sql import clock
+from celerybus.store.tables import Kind
+from celerybus.testing.channels import Recorder
+from celerybus.testing.databases import BorrowedDatabase, TemporaryDatabase, TestDatabase
+from celerybus.testing.diversion import Diversion, TestCallers
+from celerybus.testing.worker import SilentWaker, Worker
+
+Place = Connection | AsyncConnection | Engine | AsyncEngine | URL | str | None
+
+
+class Sandbox:
+    def __init__(self, runtime: Runtime, place: Place, loop: asyncio.AbstractEventLoop | None) -> None:
+        if isinstance(vars(runtime).get("database"), TestDatabase):
+            raise BusError("This bus is already in a TestBus. To give it a connection, override the `testbus` fixture.")
+        self.runtime = runtime
+        self.sent: list[Notification] = []
+        self.recorders: dict[str, Recorder] = {}
+        self._known: set[Handler] = set()
+        runtime.discover()
+        self._undo = undo = ExitStack()
+        try:
+            self.database = database = self._open(place, loop)
+            services = Services()
+            services.factories.update(runtime.services.factories)
+            callers = TestCallers(database, Diversion(runtime, database, undo))
+            undo.enter_context(patch.object(clock, "offset", 0.0))
+            undo.enter_context(patch.dict(vars(runtime), database=database, callers=callers, services=services))
+            vars(runtime).pop("sessions", None)
+            runtime._waker = waker = SilentWaker(runtime)
+            self.worker = Worker(runtime, waker)
+            undo.callback(self.worker.test_loop.close)
+            self.take_in_handlers()
+        except BaseException:
+            self.close()
+            raise
+
+    def _open(self, place: Any, loop: asyncio.AbstractEventLoop | None) -> TestDatabase:
+        enter = self._undo.enter_context
+        if place is None:
+            return enter(closing(TemporaryDatabase(enter(TemporaryDirectory(prefix="celerybus-")))))
+        if isinstance(place, AsyncConnection) and loop is None:
+            raise BusError("With an AsyncConnection, use `async with TestBus(bus, connection)`.")
+        if isinstance(place, Connection | AsyncConnection):
+            if not place.in_transaction():
+                raise BusError("Begin the transaction that the test rolls back before giving its connection.")
+            lender = Lender(place) if isinstance(place, Connection) else Lender(place._proxied, loop)
+        elif isinstance(place, Engine) and not place.dialect.is_async:
+            lender = Lender(self._rolled_back(place))
+        elif isinstance(place, AsyncEngine | URL | str):
+            lender = Lender(self._rolled_back(enter(closing(Database(getattr(place, "url", place)))).engine))
+        else:
+            raise BusError(f"TestBus takes a database's URL, Engine or Connection, not {type(place).__name__}.")
+        self._undo.callback(lender.savepoints.clear)  # a session that is closed later has nothing left to undo
+        return BorrowedDatabase(lender)
+
+    def _rolled_back(self, engine: Engine) -> Connection:
+        connection = self._undo.enter_context(engine.connect())
+        self._undo.callback(connection.begin().rollback)
+        return connection
+
+    def take_in_handlers(self) -> None:
+        """A test may declare more as it goes."""
+        if new := [handler for handler in self.runtime.handlers if handler not in self._known]:
+            for handler in new:
+                handler.prepare(self.runtime.settings.retry)
+                self._undo.enter_context(patch.dict(vars(handler)))
+                if handler.kind is Kind.CHANNEL:
+                    handler.function = self.recorders[handler.name] = Recorder(handler.function, self.sent)
+            self.runtime.record()
+            self._known.update(new)
+
+    def handler(self, kind: Kind, given: object) -> Handler:
+        """By its name or its function."""
+        self.take_in_handlers()
+        alike = {handler.name: handler for handler in self.runtime.handlers if handler.kind is kind}
+        for name, handler in alike.items():
+            if given == name or given is handler.function:
+                return handler
+        name = str(getattr(given, "__name__", given))
+        raise BusError(f"There is no {kind} named {name!r}.{did_you_mean(name, alike)}")
+
+    def close(self) -> None:
+        self._undo.close()
