@@ -1,0 +1,63 @@
+"""Celery's own ways to run a worker."""
+
+import pytest
+from sqlalchemy import select
+
+from celerybus.store import tables
+from tests.faults.workload import (
+    assert_effects,
+    assert_no_attempt_was_spent,
+    emit_numbers,
+    steady,
+    stream,
+    worked,
+)
+from tests.support.scenario import note
+
+pytestmark = pytest.mark.slow
+
+
+def ticking(bus):
+    @bus.job(every=0.3)
+    def tick(ctx):
+        note("tick", due=ctx.scheduled_for.timestamp())
+
+
+@pytest.mark.parametrize("pool", ["prefork", "solo"])
+def test_a_worker_with_an_embedded_beat_ticks(site, pool):
+    site.deploy(ticking)
+    worker = site.worker("-B", "-P", pool)
+    ticks = [each["due"] for each in site.wait_for_notes("tick", 3)]
+    assert len(set(ticks)) == len(ticks)
+    assert worker.stop() == 0
+    assert site.rows(select(tables.processes.c.role)) == []
+
+
+def test_children_that_are_recycled_finish_their_async_work_first(site):
+    bus = site.deploy(steady)
+    worker = site.worker("--max-tasks-per-child", "2")
+    emit_numbers(bus, "hold.async", [0])
+    site.wait_for_notes("held_async")
+    children = set()
+    with stream(bus) as emitted:
+        site.wait_until(lambda: children.update(worker.children()) or len(children) >= 4, what="new children")
+        site.open("go")
+        site.wait_until(lambda: children.update(worker.children()) or len(children) >= 8, what="more new children")
+    site.settle()
+    assert_effects(site, ["held_async 0", *worked(emitted)])
+    assert_no_attempt_was_spent(site)
+    assert "died or froze" not in worker.log
+
+
+def test_an_autoscaled_pool_grows_for_our_work_and_shrinks_at_no_cost(site):
+    bus = site.deploy(steady)
+    worker = site.worker("--autoscale", "3,1", env={"AUTOSCALE_KEEPALIVE": "1"})
+    emit_numbers(bus, "hold", range(3))
+    assert len({each["pid"] for each in site.wait_for_notes("held", 3)}) == 3
+    site.open("go")
+    site.settle()
+    with stream(bus, burst=1) as emitted:
+        worker.wait_until(lambda: len(worker.children()) < 3, 60, "the pool to shrink")
+    site.settle()
+    assert_effects(site, ["held 0", "held 1", "held 2", *worked(emitted)])
+    assert_no_attempt_was_spent(site)
