@@ -1,0 +1,1 @@
+"""Whatever changes data: a workflow, or a single step where one transaction is enough."""
