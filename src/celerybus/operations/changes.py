@@ -1,0 +1,142 @@
+"""The operations that change something."""
+
+from collections.abc import Mapping
+from datetime import timedelta
+from typing import Any, Unpack
+
+from celerybus.durations import Duration, seconds
+from celerybus.errors import BusError, did_you_mean
+from celerybus.names import checked_key
+from celerybus.operations import status, stories
+from celerybus.operations.directory import Directory, NotFound
+from celerybus.operations.mending import DISCARDABLE, RETRIABLE, Mending, Progress, Selection
+from celerybus.operations.replays import Replay, Replaying
+from celerybus.operations.values import Count
+from celerybus.operations.views import Views
+from celerybus.priorities import Priority
+from celerybus.store import pruning, runs, schema, ticks
+from celerybus.store.operating import mending, paging, subjects, survey
+from celerybus.store.operating.access import current_time, explained
+from celerybus.store.tables import SUBJECTS, Kind
+from celerybus.writes.emits import EmitOptions
+
+_NOUNS = {Kind.SUBSCRIBER: "event", Kind.CHANNEL: "notification", Kind.JOB: "tick", Kind.WORKFLOW: "run"}
+
+
+class Operations(Views):
+    """All that an operator can see and do. Each bulk change has a `count_` twin that changes nothing."""
+
+    def count_retry(self, selection: Selection) -> Count:
+        return Mending(self._access, selection, RETRIABLE).count()
+
+    def retry(self, selection: Selection, progress: Progress | None = None) -> int:
+        return Mending(self._access, selection, RETRIABLE).apply(mending.retry, progress)
+
+    def count_discard(self, selection: Selection) -> Count:
+        return Mending(self._access, selection, DISCARDABLE).count()
+
+    def discard(self, selection: Selection, progress: Progress | None = None) -> int:
+        """A delivery that is running is left alone. A discarded run's finished steps are not undone."""
+        return Mending(self._access, selection, DISCARDABLE).apply(mending.discard, progress)
+
+    def count_replay(self, replay: Replay) -> int:
+        return Replaying(self.bus.runtime, self._access, replay).count()
+
+    def replay(self, replay: Replay, progress: Progress | None = None) -> int:
+        """Passes over events that are still on their way to the subscriber, or have failed there."""
+        return Replaying(self.bus.runtime, self._access, replay).apply(progress)
+
+    def pause(self, name: str, kind: str | None = None) -> bool:
+        """Its deliveries go on collecting, and no more are claimed. Returns False if it was paused already."""
+        with self._open(writes=True) as db:
+            return mending.set_paused(db.connection, db.find(name, kind).id, True)
+
+    def resume(self, name: str, kind: str | None = None) -> bool:
+        with self._open(writes=True) as db:
+            return mending.set_paused(db.connection, db.find(name, kind).id, False)
+
+    def trigger(self, job: str) -> str:
+        """Add a tick for now, and return its id. It needs no beat, and leaves the timetable as it is."""
+        with self._open(writes=True) as db:
+            row, now = db.find(job, Kind.JOB), current_time(db.connection)
+            # A job that may overlap takes no notice of the tick's key.
+            return ticks.add(db.connection, row.id, now, row.priority or Priority.DEFAULT.value, overlap=False)[0]
+
+    def cancel(self, run_id: str) -> None:
+        """Have an unfinished run undo its steps, after the one that it may be in."""
+        with self._open(writes=True) as db:
+            kind, row = stories.require(db, checked_key(run_id, "The id"))
+            if kind is not Kind.WORKFLOW:
+                raise BusError(f"{run_id} is not a run. Only runs are cancelled; other work is discarded.")
+            if not runs.cancel(db.connection, row.id):
+                raise BusError(f"The run {row.id} is already over ({row.status}).")
+
+    def count_prune(self, older_than: Duration | None = None) -> dict[str, int]:
+        """At most this many of each would go: whatever is unfinished, failed or holds a `once` key stays."""
+        with self._open() as db:
+            edge = current_time(db.connection) - timedelta(seconds=self._retention(older_than))
+            return {
+                noun: subjects.count_below(db.connection, kind, paging.seq_at(db.connection, SUBJECTS[kind], edge))
+                for kind, noun in _NOUNS.items()
+            }
+
+    def prune(self, older_than: Duration | None = None, progress: Progress | None = None) -> dict[str, int]:
+        """Delete finished work now, as workers do by themselves after `bus_retention`."""
+        retention, pruned = self._retention(older_than), dict.fromkeys(_NOUNS.values(), 0)
+        with self._open():
+            database = self._access.database
+        with explained(database):
+            for kind, number in pruning.prune(database, retention):
+                pruned[_NOUNS[kind]] += number
+                if progress:
+                    progress(number)
+        return pruned
+
+    def _retention(self, older_than: Duration | None) -> float:
+        return self.bus.runtime.settings.retention if older_than is None else seconds(older_than, "older_than")
+
+    def count_retire(self, name: str, pattern: str | None = None) -> Count:
+        """The deliveries that would be discarded."""
+        with self._open() as db:
+            handler = _retirable(db, name, pattern)
+            if pattern is not None:
+                return Count(0, {}, 0, current_time(db.connection))
+        return self.count_discard(_all_of(handler))
+
+    def retire(self, name: str, pattern: str | None = None, progress: Progress | None = None) -> int:
+        """End one subscription; or, without a pattern, all of a handler's, discarding its unfinished deliveries."""
+        with self._open(writes=True) as db:
+            handler = _retirable(db, name, pattern)
+            mending.unsubscribe(db.connection, handler.id, pattern)
+        return self.discard(_all_of(handler), progress) if pattern is None else 0
+
+    def emit(self, name: str, data: Mapping[str, Any] | None = None, **options: Unpack[EmitOptions]) -> str:
+        """Imports `bus_packages` first, so that the payload is checked against a declaration made there."""
+        self.bus.runtime.discover()
+        with explained(self._access.database):
+            return self.bus.emit(name, data, **options)
+
+    def migration_sql(self) -> str:
+        """The DDL for an empty database. Needs no server."""
+        return schema.upgrade_sql(self._access.database)
+
+
+def _all_of(handler: paging.AnyRow) -> Selection:
+    return Selection(handler=f"{handler.kind}:{handler.name}", states=DISCARDABLE)
+
+
+def _retirable(db: Directory, name: str, pattern: str | None) -> paging.AnyRow:
+    handler = db.find(name)
+    seen_at = handler.seen_at
+    if pattern is not None:
+        own = {row.pattern: row for row in survey.all_subscriptions(db.connection) if row.handler_id == handler.id}
+        if pattern not in own:
+            raise NotFound(f"{handler.name} does not subscribe to {pattern!r}.{did_you_mean(pattern, own)}")
+        seen_at = own[pattern].seen_at
+    working = any(process.role == "worker" for process in survey.live_processes(db.connection))
+    if working and status.is_recent(seen_at, current_time(db.connection)):
+        raise BusError(
+            f"A worker has had {handler.name}{f' on {pattern}' if pattern else ''} within the last "
+            f"{status.UNSEEN_FOR:g} s, and would record it again. Remove it from the code and deploy first, or pause it."
+        )
+    return handler

@@ -1,0 +1,127 @@
+"""Stored rows as values. This is the only way out for a payload, so the masking is here."""
+
+import re
+from collections import defaultdict
+from collections.abc import Sequence
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from celerybus import payloads
+from celerybus.operations.directory import Directory
+from celerybus.operations.values import EventRecord, NotificationRecord, RunRecord, Step, Subject, TickRecord
+from celerybus.store.operating import subjects
+from celerybus.store.operating.paging import AnyRow
+from celerybus.store.tables import Kind
+
+_URL_PASSWORD = re.compile(r"(://[^/:@]*:)[^/]*@")
+
+
+def shown(stored: str | None) -> Any:
+    """A stored payload as JSON's own types, without its secrets."""
+    if stored is None:
+        return None
+    try:
+        masked = payloads.masked(stored)
+    except ValueError:
+        return "(unreadable)"
+    try:
+        return from_json(to_json(payloads.decode(masked), bytes_mode="base64", inf_nan_mode="strings"))
+    except Exception:  # JSON has no form for it, so it keeps its tags
+        return masked
+
+
+def _recipient(row: AnyRow) -> str:
+    return _URL_PASSWORD.sub(rf"\1{payloads.MASK}@", row.recipient)
+
+
+def event(row: AnyRow) -> EventRecord:
+    return EventRecord(
+        row.id,
+        row.name,
+        row.created_at,
+        row.priority,
+        shown(row.payload),
+        shown(row.metadata) or {},
+        row.correlation_id or row.id,
+        row.causation_id,
+        row.idempotency_key,
+    )
+
+
+def notification(row: AnyRow) -> NotificationRecord:
+    return NotificationRecord(
+        row.id,
+        row.channel,
+        _recipient(row),
+        row.template,
+        row.resource_id,
+        row.status,
+        row.attempts,
+        row.doubtful,
+        row.error,
+        row.provider_id,
+        shown(row.data),
+        row.created_at,
+        row.finished_at,
+        row.causation_id,
+    )
+
+
+def tick(directory: Directory, row: AnyRow) -> TickRecord:
+    return TickRecord(
+        row.id,
+        directory.name_of(row.handler_id),
+        row.scheduled_for,
+        row.status,
+        row.error,
+        shown(row.summary),
+        row.created_at,
+        row.finished_at,
+        row.causation_id,
+    )
+
+
+def runs(directory: Directory, rows: Sequence[AnyRow]) -> list[RunRecord]:
+    steps: defaultdict[int, list[Step]] = defaultdict(list)
+    for step in subjects.steps_of(directory.connection, [row.seq for row in rows]):
+        result, traceback = (None, step.result) if step.status == "failed" else (shown(step.result), None)
+        steps[step.run_seq].append(Step(step.position, step.name, step.status, result, traceback, step.at))
+    return [
+        RunRecord(
+            row.id,
+            directory.name_of(row.handler_id),
+            row.key,
+            row.status,
+            row.error,
+            row.undo_reason,
+            shown(row.arguments),
+            steps[row.seq],
+            row.created_at,
+            row.finished_at,
+            row.causation_id,
+        )
+        for row in rows
+    ]
+
+
+def subject(directory: Directory, kind: Kind, row: AnyRow) -> Subject:
+    match kind:
+        case Kind.SUBSCRIBER:
+            return event(row)
+        case Kind.CHANNEL:
+            return notification(row)
+        case Kind.JOB:
+            return tick(directory, row)
+    return runs(directory, [row])[0]
+
+
+def in_brief(kind: Kind, row: AnyRow) -> str:
+    match kind:
+        case Kind.SUBSCRIBER:
+            return str(row.name)
+        case Kind.CHANNEL:
+            return f"{row.template} to {_recipient(row)}"
+        case Kind.JOB:
+            return f"tick of {row.scheduled_for:%Y-%m-%d %H:%M:%S} UTC"
+    return f"run for {row.key}" if row.key else "run"

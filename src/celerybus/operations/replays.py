@@ -1,0 +1,98 @@
+"""Replaying past events to one subscriber."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from celerybus.delivery.runtime import Runtime
+from celerybus.errors import BusError
+from celerybus.names import Key, checked_key, checked_pattern, key_from, matches
+from celerybus.operations import inputs, stories
+from celerybus.operations.directory import Directory, NotFound
+from celerybus.operations.mending import Progress
+from celerybus.priorities import checked_priority
+from celerybus.store import fan_out, handlers
+from celerybus.store.fan_out import Subscription
+from celerybus.store.handlers import Description
+from celerybus.store.operating import paging, replaying, subjects
+from celerybus.store.operating.access import Access
+from celerybus.store.tables import Kind, events
+
+
+@dataclass(frozen=True, slots=True, kw_only=True)
+class Replay:
+    """The retained events that a subscriber subscribes to, and that meet all of these conditions."""
+
+    subscriber: str
+    ids: Sequence[str] = ()
+    name: str | None = None  # or a pattern
+    reference: Key | None = None  # an id in the payload
+    since: inputs.When | None = None
+    until: inputs.When | None = None
+    missed: bool = False  # only those that it has never handled
+    priority: int | None = None
+
+
+class Replaying:
+    def __init__(self, runtime: Runtime, access: Access, wanted: Replay) -> None:
+        self._access = access
+        self._priority = None if wanted.priority is None else checked_priority(wanted.priority)
+        self._unrecorded: Description | None = None
+        pattern = checked_pattern(wanted.name or "*")
+        with access.transaction() as connection:
+            directory = Directory(connection)
+            handler_id, subscriptions = self._subscriptions(runtime, directory, wanted.subscriber)
+            since = inputs.moment(connection, wanted.since, "since")
+            self._replay = replaying.Replay(
+                handler_id,
+                {
+                    name: subscription
+                    for name in subjects.event_names(connection)
+                    if matches(pattern, name)
+                    for subscription in fan_out.subscriptions_to(name, subscriptions)
+                },
+                paging.lowest_since(connection, events, since),
+                paging.last_seq(connection, events),
+                since,
+                inputs.moment(connection, wanted.until, "until"),
+                [_event_seq(directory, each) for each in wanted.ids] or None,
+                None if wanted.reference is None else key_from(checked_key(wanted.reference, "The id")),
+                wanted.missed,
+            )
+
+    def _subscriptions(self, runtime: Runtime, directory: Directory, name: str) -> tuple[int, list[Subscription]]:
+        handler_id = handlers.find(directory.connection, Kind.SUBSCRIBER, name) or 0
+        recorded = [s for s in fan_out.recorded_subscriptions(directory.connection) if s.handler_id == handler_id]
+        if recorded:
+            return handler_id, recorded
+        runtime.discover()  # no worker has run it yet, but this code may have it
+        if (handler := runtime.handlers.get(Kind.SUBSCRIBER, name)) is None:
+            directory.find(name, Kind.SUBSCRIBER)
+            raise NotFound(f"The subscriber {name} has no subscription any more.")
+        self._unrecorded = new = handler.describe()
+        return handler_id, [Subscription(handler_id, *each, new.priority, None, None) for each in new.patterns.items()]
+
+    def count(self) -> int:
+        with self._access.transaction() as connection:
+            return replaying.count(connection, self._replay)
+
+    def apply(self, progress: Progress | None) -> int:
+        replay, total = self._replay, 0
+        if self._unrecorded is not None:
+            with self._access.transaction(writes=True) as connection:
+                replay = replay._replace(handler_id=handlers.record(connection, [self._unrecorded])[0])
+                replay = replay._replace(highest=paging.last_seq(connection, events))
+        after: int | None = 0
+        while after is not None:
+            with self._access.transaction(writes=True) as connection:
+                added, after = replaying.next_batch(connection, replay, after, self._priority)
+            total += added
+            if progress:
+                progress(added)
+        return total
+
+
+def _event_seq(directory: Directory, event_id: str) -> int:
+    kind, row = stories.require(directory, checked_key(event_id, "An id"))
+    if kind is not Kind.SUBSCRIBER:
+        raise BusError(f"{event_id} is not an event, and only events can be replayed.")
+    return int(row.seq)

@@ -1,0 +1,265 @@
+"""What the operations return: plain values, with every secret masked. Times are in UTC, durations in seconds."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from datetime import datetime
+from typing import Any, Generic, Literal, TypeVar
+
+from celerybus.store.tables import Kind
+
+T_co = TypeVar("T_co", covariant=True)
+
+UNFINISHED_STATES = ("waiting", "running", "retrying", "scheduled", "blocked", "failed")
+FINISHED_STATES = ("done", "skipped", "undone", "discarded")
+STATES = UNFINISHED_STATES + FINISHED_STATES
+NOTIFICATION_STATUSES = ("pending", "sending", "sent", "failed", "skipped", "expired", "discarded")
+RUN_STATUSES = ("running", "succeeded", "compensating", "compensated", "held", "failed", "skipped", "discarded")
+
+
+@dataclass(frozen=True)
+class Page(Generic[T_co]):
+    items: Sequence[T_co]  # newest first; a rare filter can give a short or empty page that still has a next
+    next: str | None  # pass it as `before` for the next page
+
+
+@dataclass(slots=True)
+class Backlog:
+    waiting: int = 0  # due, and not started
+    running: int = 0
+    retrying: int = 0  # failed an attempt, and waits for the next
+    scheduled: int = 0  # postponed, debounced or asleep
+    blocked: int = 0  # behind another with its key
+    failed: int = 0
+    oldest_wait: float | None = None
+    capped: bool = False  # the counting stopped early: there are at least this many
+
+
+@dataclass(frozen=True, slots=True)
+class HandlerStatus:
+    kind: Kind
+    name: str
+    paused: bool
+    live: bool  # a live worker has its code
+    seen_at: datetime | None
+    patterns: list[str]
+    timetable: str | None
+    backlog: Backlog
+    levels: dict[str, Backlog]  # only those where it has deliveries
+
+
+@dataclass(frozen=True, slots=True)
+class LevelStatus:
+    name: str  # critical, high, default, low or lowest
+    priority: int
+    workers: int
+    backlog: Backlog
+    events: Backlog  # not fanned out yet; the delayed ones are `scheduled`
+
+
+@dataclass(frozen=True, slots=True)
+class Process:
+    role: str  # worker or beat
+    host: str
+    pid: int
+    children: int
+    levels: list[str]
+    started_at: datetime
+    seen_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Unwanted:
+    name: str
+    events: int
+    last_at: datetime
+
+
+@dataclass(frozen=True, slots=True)
+class Problem:
+    severity: Literal["error", "warning"]
+    code: str
+    message: str
+
+
+@dataclass(frozen=True, slots=True)
+class Status:
+    at: datetime
+    healthy: bool  # no problem is an error
+    problems: list[Problem]
+    backlog: Backlog
+    levels: list[LevelStatus]
+    handlers: list[HandlerStatus]
+    processes: list[Process]
+    unwanted: list[Unwanted]
+
+
+@dataclass(frozen=True, slots=True)
+class EventRecord:
+    id: str
+    name: str
+    created_at: datetime
+    priority: int
+    data: Any
+    metadata: Any
+    correlation_id: str
+    causation_id: str | None
+    idempotency_key: str | None
+    kind: Literal["event"] = "event"
+
+
+@dataclass(frozen=True, slots=True)
+class NotificationRecord:
+    id: str
+    channel: str
+    to: str
+    template: str
+    resource_id: str | None
+    status: str
+    attempts: int
+    doubtful: bool  # an attempt was cut short while the provider had it
+    error: str | None
+    provider_id: str | None
+    data: Any
+    created_at: datetime
+    finished_at: datetime | None
+    causation_id: str | None
+    kind: Literal["notification"] = "notification"
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    position: int
+    name: str
+    status: str
+    result: Any
+    traceback: str | None
+    at: datetime  # when it reached this status, or when its sleep ends
+
+
+@dataclass(frozen=True, slots=True)
+class RunRecord:
+    id: str
+    workflow: str
+    key: str | None
+    status: str
+    error: str | None
+    undo_reason: str | None
+    arguments: Any
+    steps: list[Step]
+    created_at: datetime
+    finished_at: datetime | None
+    causation_id: str | None
+    kind: Literal["run"] = "run"
+
+
+@dataclass(frozen=True, slots=True)
+class TickRecord:
+    id: str
+    job: str
+    scheduled_for: datetime
+    status: str
+    error: str | None
+    summary: Any
+    created_at: datetime
+    finished_at: datetime | None
+    causation_id: str | None
+    kind: Literal["tick"] = "tick"
+
+
+Subject = EventRecord | NotificationRecord | RunRecord | TickRecord
+
+
+@dataclass(frozen=True, slots=True)
+class JobStatus:
+    name: str
+    timetable: str
+    paused: bool
+    live: bool
+    next_tick: datetime | None  # in the past if no beat has made it; None after the last of `max_runs`
+    last: TickRecord | None  # the latest that has been tried
+    backlog: Backlog
+
+
+@dataclass(frozen=True, slots=True)
+class Attempt:
+    number: int
+    outcome: str
+    finished_at: datetime
+    duration: float
+    detail: str | None
+    traceback: str | None
+
+
+@dataclass(frozen=True, slots=True)
+class Delivery:
+    id: str
+    kind: Kind
+    handler: str
+    state: str  # one of STATES
+    paused: bool
+    subject_id: str
+    subject: str  # the event's name, or a few words on the notification, tick or run
+    created_at: datetime  # the subject's
+    at: datetime  # when it finished or failed, or else when it is or was due
+    attempts: int
+    error: str | None  # the last; or why it was postponed, skipped or discarded
+    key: str | None
+    history: list[Attempt] = field(default_factory=list)  # filled only in a story, oldest first
+
+
+@dataclass(slots=True)
+class Story:
+    subject: Subject
+    deliveries: list[Delivery]
+    fanned_out: bool = True
+    delayed_until: datetime | None = None
+    caused: list["Story"] = field(default_factory=list)  # events, notifications and runs, oldest first
+    truncated: bool = False  # it caused more than is shown
+
+
+@dataclass(frozen=True, slots=True)
+class Matches:
+    events: list[EventRecord]
+    notifications: list[NotificationRecord]
+    runs: list[RunRecord]
+    ticks: list[TickRecord]
+    truncated: bool
+
+
+@dataclass(slots=True)
+class FailureGroup:
+    id: str  # for Selection(group=...)
+    kind: Kind
+    handler: str
+    error: str  # of its newest delivery; the others differ at most in ids and numbers
+    example: str  # that delivery's id
+    failed: int = 0
+    retrying: int = 0
+    first_failed_at: datetime | None = None
+    last_failed_at: datetime | None = None
+    capped: bool = False
+
+
+@dataclass(frozen=True, slots=True)
+class Sum:
+    """Attempts with one outcome. Each field that the sum is not split by is None."""
+
+    outcome: str
+    attempts: int
+    duration: float
+    waited: float
+    minute: datetime | None = None
+    level: str | None = None
+    kind: Kind | None = None
+    handler: str | None = None
+    bucket: int | None = None  # the place of their durations among DURATION_BOUNDS
+
+
+@dataclass(frozen=True, slots=True)
+class Count:
+    """What a retry or discard would touch."""
+
+    deliveries: int
+    by_handler: dict[str, int]
+    half_done_runs: int  # discarding these leaves their finished steps as they are; `cancel` undoes them
+    at: datetime  # as Selection(failed_by=...), this keeps later failures out of the change

@@ -1,0 +1,86 @@
+"""Finding deliveries: unfinished ones in their own table, and finished ones by their attempts."""
+
+from collections.abc import Collection, Sequence
+from datetime import datetime
+
+from sqlalchemy import BigInteger, Connection, literal, select
+
+from celerybus.outcomes import FINAL
+from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
+from celerybus.store.operating.paging import SCAN, AnyRow, Condition
+from celerybus.store.sql import among, constant
+from celerybus.store.tables import State, attempts, deliveries, handlers
+
+a = attempts.c
+
+TRIED = d.failures + d.crashes > 0
+
+# The states that an operator sees. Each unfinished delivery is in exactly one.
+UNFINISHED: dict[str, Condition] = {
+    "waiting": READY & UNCLAIMED,
+    "running": READY & ~UNCLAIMED,
+    "retrying": SCHEDULED & TRIED,
+    "scheduled": SCHEDULED & ~TRIED,
+    "blocked": d["key"].is_not(None) & (d.state != constant(State.FAILED)) & (d.state == constant(State.BLOCKED)),
+    "failed": FAILED,
+}
+
+
+def state_of(row: AnyRow) -> str:
+    if row.state == State.READY:
+        return "waiting" if row.claim is None else "running"
+    return "retrying" if row.state == State.SCHEDULED and row.failures + row.crashes else str(row.state)
+
+
+_ANY = select(d.subject).where(d.handler_id == handlers.c.id).limit(1).scalar_subquery()
+_BUSY = select(handlers.c.id).where(_ANY.is_not(None))
+
+
+def busy_handlers(connection: Connection) -> Sequence[int]:
+    """Those that have an unfinished or failed delivery."""
+    return connection.scalars(_BUSY).all()
+
+
+def unfinished_subjects(
+    connection: Connection, handler_id: int, state: str | None, before: int, since: datetime | None, limit: int
+) -> Sequence[int]:
+    query = select(d.subject).where(d.handler_id == handler_id, d.subject < literal(before, BigInteger))
+    if state is not None:
+        query = query.where(UNFINISHED[state])
+    if since is not None:
+        query = query.where(d.due_at >= since)
+    return connection.scalars(query.order_by(d.subject.desc()).limit(limit)).all()
+
+
+def attempted_subjects(
+    connection: Connection, handler_id: int, outcome: str | None, lowest: int, before: int, limit: int
+) -> tuple[Sequence[int], int | None]:
+    """Also returns the subject at which the search for an outcome gave up, if it did."""
+    query = select(a.subject).where(
+        a.handler_id == handler_id, a.subject.between(lowest, literal(before - 1, BigInteger))
+    )
+    query, stopped = query.order_by(a.subject.desc()), None
+    if outcome is not None:
+        stopped = connection.scalar(query.offset(SCAN).limit(1))
+        query = query.where(a.outcome == outcome, a.subject >= (stopped or 0))
+    found = connection.scalars(query.distinct().limit(limit)).all()
+    return found, stopped if len(found) < limit else None
+
+
+def unfinished(connection: Connection, handler_ids: Collection[int], subjects: Collection[int]) -> Sequence[AnyRow]:
+    query = select(deliveries).where(among(d.handler_id, handler_ids), among(d.subject, subjects))
+    return connection.execute(query).all()
+
+
+def endings(connection: Connection, handler_ids: Collection[int], subjects: Collection[int]) -> Sequence[AnyRow]:
+    """Oldest first: a replayed event has ended more than once."""
+    query = select(attempts).where(
+        among(a.handler_id, handler_ids), among(a.subject, subjects), a.outcome.in_(sorted(FINAL))
+    )
+    return connection.execute(query.order_by(a.finished_at)).all()
+
+
+def latest_attempts(connection: Connection, handler_id: int, subject: int, limit: int) -> Sequence[AnyRow]:
+    """Oldest first."""
+    query = select(attempts).where(a.handler_id == handler_id, a.subject == subject)
+    return connection.execute(query.order_by(a.finished_at.desc(), a.number.desc()).limit(limit)).all()[::-1]

@@ -1,0 +1,73 @@
+"""Giving past events to one subscriber."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+from datetime import datetime
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, Select, func, select
+
+from celerybus.priorities import delivery_priority
+from celerybus.store import deliveries, fan_out, locks
+from celerybus.store.deliveries import d
+from celerybus.store.fan_out import Subscription
+from celerybus.store.sql import among
+from celerybus.store.tables import attempts, events, outbox, references
+
+BATCH = 1000
+
+e = events.c
+
+
+class Replay(NamedTuple):
+    handler_id: int
+    by_name: Mapping[str, Subscription]
+    lowest: int
+    highest: int
+    since: datetime | None
+    until: datetime | None
+    seqs: Collection[int] | None
+    reference: str | None
+    missed: bool
+
+
+def _chosen(replay: Replay, after: int) -> Select[Any]:
+    def lacks(column: Any, *where: Any) -> Any:
+        return select(column).where(column == e.seq, *where).limit(1).scalar_subquery().is_(None)
+
+    query = select(e.seq, e.name, e.priority).where(
+        e.seq.between(max(after + 1, replay.lowest), replay.highest),
+        e.name.concat("").in_(list(replay.by_name)),  # spelt so that the walk is along `seq`, once
+        lacks(outbox.c.event_seq),  # the fan-out will deliver it, and expects to be the first to
+        lacks(d.subject, d.handler_id == replay.handler_id),
+    )
+    if replay.since is not None:
+        query = query.where(e.created_at >= replay.since)
+    if replay.until is not None:
+        query = query.where(e.created_at <= replay.until)
+    if replay.seqs is not None:
+        query = query.where(among(e.seq, replay.seqs))
+    if replay.reference is not None:
+        query = query.where(e.seq.in_(select(references.c.event_seq).where(references.c.reference == replay.reference)))
+    if replay.missed:
+        handled = (attempts.c.handler_id == replay.handler_id, attempts.c.outcome.in_(["done", "skipped"]))
+        query = query.where(lacks(attempts.c.subject, *handled))
+    return query
+
+
+def count(connection: Connection, replay: Replay) -> int:
+    return connection.execute(select(func.count()).select_from(_chosen(replay, 0).subquery())).scalar_one()
+
+
+def next_batch(connection: Connection, replay: Replay, after: int, priority: int | None) -> tuple[int, int | None]:
+    """Returns how many deliveries were added, and the `seq` to go on after."""
+    locks.lock(connection, locks.PRUNING, shared=True)
+    rows = connection.execute(_chosen(replay, after).order_by(e.seq).limit(BATCH)).all()
+    stored = fan_out.payloads_of(connection, [row.seq for row in rows if replay.by_name[row.name].key_field])
+    by_priority: defaultdict[int, dict[int, str | None]] = defaultdict(dict)
+    for seq, name, emitted_with in rows:
+        subscription = replay.by_name[name]
+        at = priority or delivery_priority(emitted_with, False, subscription.priority)
+        by_priority[at][seq] = fan_out.key_of(stored.get(seq, ""), subscription.key_field)
+    added = sum(deliveries.add_many(connection, replay.handler_id, at, keys) for at, keys in by_priority.items())
+    return added, rows[-1].seq if len(rows) == BATCH else None

@@ -1,0 +1,124 @@
+"""The present: handlers, their backlogs and errors, live processes, and the sums of attempts."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from sqlalchemy import Connection, Integer, Select, bindparam, case, func, select, union_all
+
+from celerybus.priorities import LEVELS
+from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
+from celerybus.store.operating.listing import TRIED, UNFINISHED
+from celerybus.store.operating.paging import AnyRow
+from celerybus.store.processes import LEASE
+from celerybus.store.sql import constant, now
+from celerybus.store.statistics import ALL_TIME
+from celerybus.store.tables import events, handlers, names, outbox, processes, statistics, subscriptions, unwanted
+
+o, s = outbox.c, statistics.c
+
+_CAP = bindparam("cap", type_=Integer)
+
+
+def all_handlers(connection: Connection) -> Sequence[AnyRow]:
+    return connection.execute(select(handlers).order_by(handlers.c.name)).all()
+
+
+def all_names(connection: Connection) -> Sequence[AnyRow]:
+    return connection.execute(select(names)).all()
+
+
+def all_subscriptions(connection: Connection) -> Sequence[AnyRow]:
+    return connection.execute(select(subscriptions).order_by(subscriptions.c.pattern)).all()
+
+
+def unwanted_names(connection: Connection) -> Sequence[AnyRow]:
+    return connection.execute(select(unwanted).order_by(unwanted.c.last_at.desc()).limit(200)).all()
+
+
+def live_processes(connection: Connection) -> Sequence[AnyRow]:
+    query = select(processes).where(processes.c.seen_at > now(-LEASE)).order_by(processes.c.started_at)
+    return connection.execute(query).all()
+
+
+def _tally(part: str, rows: Select[Any]) -> Select[Any]:
+    """Counts at most `cap` rows. `part` tells which counts share that cap."""
+    c = rows.limit(_CAP).subquery().c
+    counts = func.count().label("number"), func.min(c.due_at).label("oldest")
+    return select(constant(part).label("part"), c.handler_id, c.priority, c.state, *counts).group_by(
+        c.handler_id, c.priority, c.state
+    )
+
+
+def _rows(state: Any) -> Select[Any]:
+    return select(d.handler_id, d.priority, d.due_at, state.label("state"))
+
+
+_MINE = d.handler_id == bindparam("handler")
+_ready = _rows(case((UNCLAIMED, constant("waiting")), else_=constant("running"))).where(_MINE, READY)
+_OF_HANDLER = union_all(
+    *(
+        _tally(
+            level.name, _ready.where(d.priority > int(above), d.priority <= int(level)).order_by(d.priority, d.subject)
+        )
+        for above, level in zip((0, *LEVELS), LEVELS, strict=False)
+    ),
+    *(_tally(state, _rows(constant(state)).where(_MINE, UNFINISHED[state])) for state in ("blocked", "failed")),
+)
+# Only a worker makes a scheduled delivery ready. With none up, what has fallen due is waiting all the same.
+_later = case((d.due_at <= now(), constant("waiting")), (TRIED, constant("retrying")), else_=constant("scheduled"))
+_SCHEDULED = _tally("scheduled", _rows(_later).where(SCHEDULED).order_by(d.due_at))
+
+
+def backlog_of(connection: Connection, handler_id: int, cap: int) -> Sequence[AnyRow]:
+    return connection.execute(_OF_HANDLER, {"handler": handler_id, "cap": cap}).all()
+
+
+def scheduled_backlog(connection: Connection, cap: int) -> Sequence[AnyRow]:
+    return connection.execute(_SCHEDULED, {"cap": cap}).all()
+
+
+_new = (
+    select(o.priority, o.event_seq).where(o.due_at.is_(None)).order_by(o.priority, o.event_seq).limit(_CAP).subquery()
+)
+_firsts = (
+    select(_new.c.priority, func.count().label("number"), func.min(_new.c.event_seq).label("seq"))
+    .group_by(_new.c.priority)
+    .subquery()
+)
+_NEW_EVENTS = select(
+    constant("new").label("part"),
+    _firsts.c.priority,
+    constant("waiting").label("state"),
+    _firsts.c.number,
+    select(events.c.created_at).where(events.c.seq == _firsts.c.seq).scalar_subquery().label("oldest"),
+)
+_delay = case((o.due_at <= now(), constant("waiting")), else_=constant("scheduled")).label("state")
+_delayed = select(constant("").label("handler_id"), o.priority, o.due_at, _delay).where(o.due_at.is_not(None))
+_DELAYED_EVENTS = _tally("delayed", _delayed.order_by(o.due_at))
+
+
+def outbox_backlog(connection: Connection, cap: int) -> Sequence[AnyRow]:
+    return [row for query in (_NEW_EVENTS, _DELAYED_EVENTS) for row in connection.execute(query, {"cap": cap})]
+
+
+def errors_of(connection: Connection, handler_id: int, cap: int) -> Sequence[AnyRow]:
+    """A handler's failed and retrying deliveries, counted for each text of error."""
+    found: list[AnyRow] = []
+    for condition in (FAILED, UNFINISHED["retrying"]):
+        rows = select(d.state, d.error, d.subject, d.due_at).where(d.handler_id == handler_id, condition)
+        c = rows.limit(cap).subquery().c
+        sums = func.count().label("number"), func.min(c.due_at).label("first"), func.max(c.due_at).label("last")
+        query = select(c.state, c.error, func.max(c.subject).label("subject"), *sums).group_by(c.state, c.error)
+        found += connection.execute(query)
+    return found
+
+
+def sums_since(connection: Connection, minute: int, by: Sequence[str], handler_id: int | None) -> Sequence[AnyRow]:
+    groups = [s[name] for name in by]
+    sums = [func.sum(s[name]).label(name) for name in ("attempts", "duration", "waited")]
+    query = select(*groups, *sums).where(s.minute >= max(minute, ALL_TIME + 1)).group_by(*groups).order_by(*groups)
+    return connection.execute(query if handler_id is None else query.where(s.handler_id == handler_id)).all()
+
+
+def sums_of_all_time(connection: Connection) -> Sequence[AnyRow]:
+    return connection.execute(select(statistics).where(s.minute == ALL_TIME)).all()
