@@ -1,8 +1,10 @@
 """What an error means for a delivery."""
 
+import html
+import json
 import traceback
 from typing import NamedTuple
-from urllib.parse import quote
+from urllib.parse import quote, quote_plus
 
 from celerybus import payloads
 from celerybus.delivery.attempt import Attempt
@@ -89,6 +91,19 @@ def _message(error: BaseException) -> str:
         return "(its message cannot be shown)"
 
 
+def _spellings(secret: str) -> list[str]:
+    """As an error may quote it: from a literal, a request's body or a URL."""
+    literals = (repr(secret), json.dumps(secret), repr(secret.encode(errors="replace"))[1:])
+    urls = (quote(secret, safe=safe, errors="replace") for safe in ("", "/"))
+    return [
+        secret,
+        html.escape(secret),
+        quote_plus(secret, errors="replace"),
+        *urls,
+        *(each[1:-1] for each in literals),
+    ]
+
+
 def _safe(attempt: Attempt, text: str) -> str:
     handler = attempt.slice.handler
     secrets = {
@@ -97,7 +112,7 @@ def _safe(attempt: Attempt, text: str) -> str:
         if each.work is not None
         for stored in handler.stored_texts(each.work)
         for secret in payloads.secrets_in(stored)
-        for spelling in (secret, repr(secret)[1:-1], quote(secret, safe="", errors="replace"))
+        for spelling in _spellings(secret)
         if secret
     }
     for secret in sorted(secrets, key=len, reverse=True):

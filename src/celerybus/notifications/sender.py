@@ -43,4 +43,5 @@ class Sender(Handler):
             raise Skip(EXPIRED)
         sending = replace(notification, status="sending", attempts=notification.attempts + 1, doubtful=doubtful)
         provider_id = Context(attempt)._call(self.function, sending)
+        attempt.doubtful = True  # should it fail from here on, the provider has it all the same
         attempt.detail = None if provider_id is None else storable(str(provider_id))[:MAX_KEY]

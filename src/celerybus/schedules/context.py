@@ -2,7 +2,7 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, TypeVarTuple, overload
 
 from sqlalchemy import Row, Select
 from sqlalchemy.util import greenlet_spawn
@@ -11,8 +11,9 @@ from celerybus import payloads
 from celerybus.context import Context
 from celerybus.errors import BusError
 from celerybus.options import count
+from celerybus.outcomes import PermanentError
 from celerybus.store import ticks
-from celerybus.store.keyset import Keyset
+from celerybus.store.keyset import Keyset, Position
 
 if TYPE_CHECKING:
     from celerybus.delivery.attempt import Attempt
@@ -22,13 +23,29 @@ U = TypeVar("U")
 Ts = TypeVarTuple("Ts")
 
 
+class Bookmark(NamedTuple):
+    """How far earlier attempts have come."""
+
+    walk: int  # which of the job's loops, from 1
+    after: Position | None
+    fingerprint: str
+
+
+class LoopsChanged(BusError, PermanentError):
+    def __init__(self) -> None:
+        super().__init__(
+            "This attempt's ctx.pages loops are not those of the attempt that it resumes, so it would skip rows. "
+            "Make the same loops on every attempt, or discard this tick and run the job anew."
+        )
+
+
 class JobContext(Context):
     def __init__(self, attempt: "Attempt") -> None:
         super().__init__(attempt)
         self._walks = 0
         self._walking: Pages[Any] | None = None
         stored = attempt.work.bookmark
-        self._resume_walk, self._resume_after = payloads.decode(stored or "[0, null]")
+        self._bookmark = Bookmark(*payloads.decode(stored)) if stored else Bookmark(0, None, "")
 
     @property
     def scheduled_for(self) -> datetime:
@@ -41,11 +58,18 @@ class JobContext(Context):
     @overload
     def pages(self, query: Select[T, U, *Ts], *, size: int = ..., key: Any = ...) -> "Pages[Row[T, U, *Ts]]": ...
     def pages(self, query: Any, *, size: int = 1000, key: Any = None) -> "Pages[Any]":
-        """Walk a query in the order of its primary key, or of the unique column or columns in `key`.
+        """Walk a query in the order of its primary key, or of the column or columns in `key`.
 
         Each page commits when the next is asked for, and a retry resumes after the last that did.
         """
         return Pages(self, Keyset(query, key), count(size, "size"))
+
+    def _end(self) -> None:
+        """A resumed job may return before it is back in the loop that it had reached."""
+        if self._walks < self._bookmark.walk:
+            if self._walks:
+                raise LoopsChanged
+            self._attempt.close_unit()  # it found nothing left to do; what it did up to there is committed already
 
 
 class Pages(Generic[T]):
@@ -54,6 +78,7 @@ class Pages(Generic[T]):
     def __init__(self, context: JobContext, keyset: Keyset, size: int) -> None:
         self._context, self._attempt = context, context._attempt
         self._keyset, self._size = keyset, size
+        self._fingerprint = keyset.fingerprint()
 
     def __iter__(self) -> Iterator[Sequence[T]]:
         if self._attempt.is_async:
@@ -69,26 +94,31 @@ class Pages(Generic[T]):
         context = self._context
         context._walks += 1
         context._walking, number, after = self, context._walks, None
-        if number <= context._resume_walk:
+        bookmark = context._bookmark
+        if number <= bookmark.walk:
             self._attempt.open_unit().discard()  # what the job did before this point has been committed before
-            if number < context._resume_walk:
+            if number < bookmark.walk:
                 return
-            after = context._resume_after
+            if bookmark.fingerprint != self._fingerprint:
+                raise LoopsChanged
+            after = bookmark.after
         else:
             self._commit(number, None)
+        self._keyset.refuse_null_keys(context._open().open_unit().session)
 
         while True:
             page, last = self._keyset.page(context._open().open_unit().session, after, self._size)
             context._place, context._known_origin = (number, after), None
-            if not page:
+            if last is None:
                 return
-            yield page
+            if page:
+                yield page
             if context._walking is not self:
                 raise BusError("One ctx.pages loop cannot run inside another: it could not be resumed.")
             after = last
             self._commit(number, after)
             self._attempt.give_way(to_urgent_work=False)
 
-    def _commit(self, number: int, after: object) -> None:
-        bookmark = payloads.encode([number, after], "The page's key")
+    def _commit(self, number: int, after: Position | None) -> None:
+        bookmark = payloads.encode([number, after, self._fingerprint], "The page's key")
         self._attempt.checkpoint(lambda connection: ticks.save_bookmark(connection, self._attempt.subject, bookmark))

@@ -66,6 +66,7 @@ class Job(Handler):
     def run(self, attempt: Attempt) -> None:
         context = JobContext(attempt)
         summary = context._call(self.function, context)
+        context._end()
         if summary is not None:
             attempt.detail = _stored(summary)
 

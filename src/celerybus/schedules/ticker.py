@@ -47,6 +47,8 @@ class Ticker:
             self._began = self._began or now
             if job.max_runs is not None and made >= job.max_runs:
                 continue
+            if last_tick is not None and job.catch_up == "none":
+                last_tick = max(last_tick, self._began)  # an earlier tick is for a beat that was up at the time
             due_in = 0.0 if last_tick is None else (job.timetable.after(last_tick) - now).total_seconds()
             if due_in <= 0:
                 with self._runtime.database.transaction() as connection:
@@ -65,12 +67,12 @@ class Ticker:
             return set()
 
         latest, superseded = due[-1], 0
-        if job.catch_up == "latest" and not job.overlap:
+        if job.catch_up == "none" and latest < now - _ON_TIME:
+            due = []
+        elif job.catch_up != "all":
             superseded = ticks.supersede_unstarted(connection, job.id)
-        if job.catch_up == "none":
-            missed = latest < max(self._began or now, now - _ON_TIME)
-            if missed or (not job.overlap and ticks.has_unfinished(connection, job.id)):
-                due = []
+        if job.catch_up == "none" and not job.overlap and ticks.has_unfinished(connection, job.id):
+            due = []
         if job.max_runs is not None:
             due = due[: job.max_runs - made + superseded]
         ticks.advance(connection, job.id, latest, len(due) - superseded)

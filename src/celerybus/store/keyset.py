@@ -2,52 +2,88 @@
 
 from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
+from uuid import UUID
 
-from sqlalchemy import Enum, Select, literal, tuple_
+from sqlalchemy import BindParameter, ColumnClause, Select, literal, or_, select, tuple_, type_coerce
+from sqlalchemy.sql import visitors
+from sqlalchemy.types import UserDefinedType
 
 from celerybus.errors import BusError
+from celerybus.names import digest
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
+Position = list[Any]
+
+
+class _AsStored(UserDefinedType[Any]):
+    """A key goes back to the database as it came. Converted, SQLite's '12:00:00' would return as '12:00:00.000000'."""
+
+    cache_ok = True
+
 
 class Keyset:
+    """A page is all the rows between two keys, so a key that is not unique skips nothing."""
+
     def __init__(self, query: object, key: Any) -> None:
         if not isinstance(query, Select):
             raise BusError(f"ctx.pages takes a select(), not {type(query).__name__}.")
         self._key = _primary_key(query) if key is None else list(key) if isinstance(key, list | tuple) else [key]
+        if not self._key or not all(hasattr(column, "label") for column in self._key):
+            raise BusError(f"key= takes a column, such as Order.id, or a list of them, not {key!r}.")
         # SQLAlchemy has no public way to read these clauses back.
         if query._has_row_limiting_clause:
             raise BusError("ctx.pages sets the query's limit itself: pass size=, and leave the loop to stop early.")
         ordered_by = [str(clause).removesuffix(" ASC") for clause in query._order_by_clauses]
         if ordered_by and ordered_by != [str(column.expression) for column in self._key]:
-            raise BusError("ctx.pages orders the query by its key. Remove order_by(), or pass unique columns as key=.")
+            raise BusError("ctx.pages orders the query by its key. Remove order_by(), or pass its columns as key=.")
         described = query.column_descriptions
-        self._width = len(described)
-        self._has_entities = any(each.get("entity") is each["expr"] for each in described)
-        labelled = (column.label(None) for column in self._key)
-        self._query = query.order_by(None).order_by(*self._key).add_columns(*labelled)
+        self._selects_one_thing = len(described) == 1
+        self._selects_objects = self._selects_one_thing and described[0].get("entity") is described[0]["expr"]
+        self._query = query.order_by(None).order_by(*self._key)
 
-    def page(self, session: "Session", after: Sequence[Any] | None, size: int) -> tuple[Sequence[Any], list[Any]]:
-        """The rows after a key, as objects or values if the query selects one thing, and the last row's key."""
-        query = self._query.limit(size)
-        if after is not None:
-            bounds = (literal(value, column.type) for column, value in zip(self._key, after, strict=True))
-            query = query.where(tuple_(*self._key) > tuple_(*bounds))
-        result = session.execute(query)
-        fetched = (result.unique() if self._has_entities and self._width == 1 else result).freeze()
-        rows = fetched().all()
-        if not rows:
-            return [], []
-        last = list(rows[-1][self._width :])
-        if any(value is None for row in (rows[0], rows[-1]) for value in row[self._width :]):
-            raise BusError("ctx.pages met a row whose key is NULL. Pass unique, non-null columns as key=.")
-        # An enum is stored by its name, which is also how its column takes it back.
-        last = [
-            getattr(value, "name", value) if isinstance(column.type, Enum) else value
-            for column, value in zip(self._key, last, strict=True)
-        ]
-        return [row[0] for row in rows] if self._width == 1 else fetched().columns(*range(self._width)).all(), last
+    def fingerprint(self) -> str:
+        """Tells one loop from another, by its key and filter. Times and lists may differ from attempt to attempt."""
+        where = self._query.whereclause
+        parts = list(visitors.iterate(where)) if where is not None else []
+        return digest(
+            [str(column.expression) for column in self._key],
+            [part.name for part in parts if isinstance(part, ColumnClause)],
+            [part.value for part in parts if isinstance(part, BindParameter) and type(part.value) in (str, int, UUID)],
+        )
+
+    def refuse_null_keys(self, session: "Session") -> None:
+        """No comparison would ever find such a row."""
+        with_null = self._query.order_by(None).where(or_(*(column.is_(None) for column in self._key)))
+        if session.scalar(select(literal(1)).select_from(self._keys_of(with_null, 1)[0].table)):
+            raise BusError("ctx.pages met a row whose key is NULL. Pass columns that never are as key=.")
+
+    def page(self, session: "Session", after: Position | None, size: int) -> tuple[Sequence[Any], Position | None]:
+        """The rows after a key, as objects or values if the query selects one thing, and the key that they end at."""
+        key = tuple_(*self._key)
+        query = self._query if after is None else self._query.where(key > _bound(after))
+        keys = self._keys_of(query, size)
+        as_stored = (type_coerce(column, _AsStored()) for column in keys)
+        found = session.execute(select(*as_stored).order_by(*(column.desc() for column in keys)).limit(1)).first()
+        if found is None:
+            return [], None
+        last = list(found)
+        if last == after or None in last:
+            raise BusError("ctx.pages cannot get past a key that is NULL or inexact. Pass other columns as key=.")
+        result = session.execute(query.where(key <= _bound(last)))
+        if self._selects_objects:  # a join may give each of them several times
+            return result.scalars().unique(id).all(), last
+        return result.scalars().all() if self._selects_one_thing else result.all(), last
+
+    def _keys_of(self, query: Select[Any], size: int) -> list[Any]:
+        labelled = [column.label(f"page_key_{place}") for place, column in enumerate(self._key)]
+        first_rows = query.add_columns(*labelled).limit(size).subquery()
+        return [first_rows.c[column.name] for column in labelled]
+
+
+def _bound(position: Position) -> Any:
+    return tuple_(*(literal(value, _AsStored()) for value in position))
 
 
 def _primary_key(query: Select[Any]) -> list[Any]:
@@ -58,5 +94,5 @@ def _primary_key(query: Select[Any]) -> list[Any]:
         or query._group_by_clauses
         or (query._distinct and not all(map(query.selected_columns.contains_column, key)))
     ):
-        raise BusError("ctx.pages cannot tell this query's rows apart by a primary key. Pass unique columns as key=.")
+        raise BusError("ctx.pages cannot tell this query's rows apart by a primary key. Pass columns as key=.")
     return key

@@ -40,13 +40,24 @@ def reflect(
     if outcome is Outcome.DONE and kind is not Kind.WORKFLOW:
         values["provider_id" if kind is Kind.CHANNEL else "summary"] = detail
     if kind is Kind.CHANNEL:
-        cut_short = (notifications.c.status == "sending") & (doubtful or outcome is Outcome.CRASHED)
-        values["doubtful"] = notifications.c.doubtful | cut_short
-        if outcome in FINAL:
-            values["sealed"] = None
+        values |= _of_a_send(outcome, detail, doubtful)
     connection.execute(update(table).where(among(table.c.seq, subjects)).values(values))
     if kind is Kind.WORKFLOW and outcome is Outcome.POSTPONED:
         _wake_if_cancelled(connection, subjects)
+
+
+def _of_a_send(outcome: Outcome, detail: str | None, doubtful: bool) -> dict[str, Any]:
+    n = notifications.c
+    # These call no provider, so "sending" is left over from an attempt that never reported back.
+    never_reported = outcome in (Outcome.CRASHED, Outcome.DISCARDED) or detail == EXPIRED
+    cut_short = outcome is not Outcome.DONE and (doubtful or never_reported)
+    in_doubt = n.doubtful | ((n.status == "sending") & cut_short)
+    values: dict[str, Any] = {"doubtful": in_doubt}
+    if outcome in FINAL:
+        values["sealed"] = None
+    if outcome in FINAL and outcome is not Outcome.DONE:  # what surely never went out must not stop the next
+        values["once_key"] = case((in_doubt, n.once_key))
+    return values
 
 
 def _status(kind: Kind, outcome: Outcome, detail: str | None, doubtful: bool) -> Any:

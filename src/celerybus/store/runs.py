@@ -21,8 +21,12 @@ class StepStatus(StrEnum):
     DONE = "done"
     COMPENSATED = "compensated"
     FAILED = "failed"
+    STARTED = "started"  # only a step that would hold the run is recorded before it ends
     UNKNOWN = "unknown"  # a provider may have acted
     SLEEPING = "sleeping"
+
+
+IN_DOUBT = (StepStatus.STARTED, StepStatus.UNKNOWN)
 
 
 @dataclass(slots=True)
@@ -103,6 +107,15 @@ def save_step(connection: Connection, seq: int, position: int, step: StoredStep)
     name, fingerprint, status, result, ago = step
     values = {"name": name, "fingerprint": fingerprint, "status": status, "result": result, "delay": -ago}
     connection.execute(_save_step(connection.dialect.name), {"run_seq": seq, "position": position, **values})
+
+
+def step_status(connection: Connection, seq: int, position: int) -> str | None:
+    status: str | None = connection.scalar(select(s.status).where(s.run_seq == seq, s.position == position))
+    return status
+
+
+def forget_step(connection: Connection, seq: int, position: int) -> None:
+    connection.execute(delete(steps).where(s.run_seq == seq, s.position == position))
 
 
 _THIS = r.seq == bindparam("this")

@@ -1,5 +1,6 @@
 """What a workflow is given."""
 
+import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, get_args, overload
 
@@ -8,8 +9,10 @@ from pydantic import BaseModel
 from celerybus.context import Context
 from celerybus.durations import Duration, seconds
 from celerybus.errors import BusError
+from celerybus.names import storable
 from celerybus.options import RetryOptions, refuse_unknown
 from celerybus.workflows.execution import Execution
+from celerybus.workflows.signals import for_a_fix
 from celerybus.workflows.step import Step
 from celerybus.workflows.typed import name_of
 from celerybus.writes.emits import Data, EmitOptions
@@ -36,7 +39,7 @@ class Run:
 
     @property
     def id(self) -> str:
-        return self._execution.stored.id
+        return self._execution.run_id
 
     @overload
     def step(
@@ -61,9 +64,10 @@ class Run:
 
         If a later step fails for good, `compensate(ctx, result)` is called.
         """
-        with self._execution.for_a_fix():
-            step = self._checked(function, args, options.pop("compensate", None), options)
-        return self._execution.step(step)
+        with self._execution.called():
+            with for_a_fix():
+                step = self._checked(function, args, options.pop("compensate", None), options)
+            return self._execution.step(step)
 
     def _checked(self, function: Any, args: tuple[Any, ...], compensate: Any, options: Mapping[str, Any]) -> Step:
         refuse_unknown(options, StepOptions.__annotations__, "an option of a step (its arguments go by position)")
@@ -72,16 +76,31 @@ class Run:
         on_unknown = options.get("on_unknown", "compensate")
         if on_unknown not in get_args(OnUnknown):
             raise BusError(f"on_unknown must be 'compensate' or 'hold', not {on_unknown!r}.")
-        name = str(options.get("name") or name_of(function))
-        return Step(name, function, args, compensate, self._execution.retry.overridden(options), on_unknown == "hold")
+        given_name = options.get("name")
+        name = storable(str(given_name or name_of(function)))
+        _check_call(function, f"step {name}", f"ctx and {len(args)} more", len(args) + 1)
+        if compensate is not None:  # found now, and not on the day that it is needed
+            _check_call(compensate, f"compensation of {name}", "ctx and the step's result", 2)
+        retry = self._execution.retry.overridden(options)
+        return Step(name, function, args, compensate, retry, holds=on_unknown == "hold", is_named=bool(given_name))
 
     def sleep(self, duration: Duration) -> None:
         """Wait without holding a process."""
-        with self._execution.for_a_fix():
-            length = seconds(duration, "A sleep")
-        self._execution.sleep(length)
+        with self._execution.called():
+            with for_a_fix():
+                length = seconds(duration, "A sleep")
+            self._execution.sleep(length)
 
     def emit(self, event: BaseModel | str, data: Data | None = None, **options: Unpack[EmitOptions]) -> None:
         """Emit when the run succeeds, and never if it does not."""
-        with self._execution.for_a_fix():
+        with self._execution.called(), for_a_fix():
             self._execution.emit_on_success(event, data, options)
+
+
+def _check_call(function: Any, what: str, takes: str, arguments: int) -> None:
+    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
+        raise BusError(f"The {what} must not be a generator: its body would never run.")
+    try:
+        inspect.signature(function, follow_wrapped=False).bind(*range(arguments))
+    except TypeError as error:
+        raise BusError(f"The {what} is called with {takes}: {error}.") from None

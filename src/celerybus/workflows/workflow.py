@@ -2,6 +2,8 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from datetime import date
+from enum import Enum
 from typing import Any
 
 from sqlalchemy import Connection
@@ -51,10 +53,20 @@ class Workflow(Startable):
         for name, value in bound.arguments.items():
             bound.arguments[name] = self._each(name, value, lambda *given: typed.round_trip(*given)[1])
         arguments = payloads.encode(bound.arguments, f"The arguments of the {self}")
-        bound.apply_defaults()
+        return arguments, self._key_of(bound)
+
+    def _key_of(self, bound: inspect.BoundArguments) -> str | None:
         if self._key is not None:
-            return arguments, checked_key(bound.arguments[self._key], f"The key {self._key!r} of the {self}")
-        return arguments, digest(arguments) if self.once else None
+            bound.apply_defaults()
+            value = bound.arguments[self._key]
+            value = value.value if isinstance(value, Enum) else value
+            return checked_key(str(value) if type(value) is date else value, f"The key {self._key!r} of the {self}")
+        if not self.once:
+            return None
+        # A default is the same argument whether it is spelt out or not.
+        parameters = self._signature.parameters
+        given = {name: value for name, value in bound.arguments.items() if value != parameters[name].default}
+        return digest(payloads.encode(_sorted(given)))
 
     def _each(self, name: str, value: Any, convert: Callable[[Any, str, Any], Any]) -> Any:
         """The annotation of `*args` or `**kwargs` is for each of their values."""
@@ -91,3 +103,10 @@ class Workflow(Startable):
         bound = self._unpack(attempt.work.arguments)
         execution = Execution(attempt)
         execution.run(lambda: self.function(Run(execution), *bound.args, **bound.kwargs))
+
+
+def _sorted(value: object) -> object:
+    """Equal dicts give equal text, in whatever order they were built."""
+    if isinstance(value, dict):
+        return {key: _sorted(value[key]) for key in sorted(value, key=repr)}
+    return [_sorted(item) for item in value] if isinstance(value, list) else value

@@ -1,8 +1,8 @@
 """Notifications on their way into the log, and back out of it."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from email.utils import parseaddr
 from typing import Any, Required, TypedDict
 
 from pydantic import BaseModel
@@ -22,6 +22,11 @@ from celerybus.store.wake_ups import Lane
 from celerybus.writes.base import Origin
 
 MAX_ATTACHED_BYTES = 40 * 1024 * 1024  # as stored: a third more than the files
+
+# Strict, because a chat handle or a list of addresses that was taken for one mailbox would stop another's mail.
+_ADDRESS = r'[^\s@<>,;:"/]+@[\w-]+(?:\.[\w-]+)+'
+_MAILBOX = re.compile(rf'(?P<bare>{_ADDRESS})|(?:"[^"]*"\s*|[^@<>"]*)<(?P<named>{_ADDRESS})>')
+_STATUSES = ("pending", "sending", "sent", "failed", "expired", "skipped", "discarded")
 
 
 class NotifyOptions(TypedDict, total=False):
@@ -128,8 +133,8 @@ def _recipient(to: object) -> str:
 
 def _same_person(recipient: str) -> str:
     """`Ada <Ada@Example.com>` and `ada@example.com` are one mailbox."""
-    is_address = "@" in recipient and "://" not in recipient
-    return (parseaddr(recipient)[1] or recipient).lower() if is_address else recipient
+    mailbox = _MAILBOX.fullmatch(recipient)
+    return (mailbox["named"] or mailbox["bare"]).lower() if mailbox else recipient
 
 
 def _contents(data: object, attachments: Any) -> tuple[str, str | None]:
@@ -174,6 +179,10 @@ def search(connection: Connection, filters: Mapping[str, Any]) -> list[Notificat
     refuse_unknown(filters, NotificationFilters.__annotations__, "a filter of notifications")
     given = {name: value for name, value in filters.items() if value is not None}
     limit = count(given.pop("limit"), "limit") if "limit" in given else None
+    if "status" in given:
+        refuse_unknown([str(given["status"])], _STATUSES, "a status of a notification")
+    if "to" in given:
+        given["to"] = _recipient(given["to"])
     columns = {"to": "recipient", "event_id": "causation_id"}
     equal = {columns.get(name, name): checked_key(value, name) for name, value in given.items()}
     return [from_row(row) for row in notifications.search(connection, limit, **equal)]

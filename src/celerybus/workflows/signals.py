@@ -1,0 +1,27 @@
+"""What ends an attempt at a run, besides a step's own error."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from celerybus.delivery.attempt import ClaimLost, GiveWay
+from celerybus.errors import BusError
+from celerybus.outcomes import PermanentError
+
+
+class MustUndo(BaseException):
+    """The run has failed for good or was cancelled, and its finished steps are to be compensated."""
+
+
+class NeedsAFix(BusError, PermanentError):
+    """A mistake in the code fails the run as it stands, to be retried after a fix. It undoes nothing."""
+
+
+NOT_A_FAILURE = (MustUndo, NeedsAFix, ClaimLost, GiveWay)
+
+
+@contextmanager
+def for_a_fix() -> Iterator[None]:
+    try:
+        yield
+    except BusError as error:
+        raise NeedsAFix(str(error)).with_traceback(error.__traceback__) from None

@@ -1,0 +1,47 @@
+"""Compensates a run's finished steps, last first, and ends it."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+from celerybus import payloads
+from celerybus.delivery.attempt import Attempt
+from celerybus.outcomes import Outcome, Skip
+from celerybus.store import runs
+from celerybus.store.runs import StepStatus
+from celerybus.workflows.journal import Entry, Journal
+from celerybus.workflows.step import Step, StepContext
+
+SKIPPED = "skipped: "  # begins the reason of a run that is undone without having failed
+
+
+def undo(attempt: Attempt, journal: Journal, finished: Sequence[tuple[Step, Entry]]) -> None:
+    attempt.close_unit()
+    attempt.retry = attempt.slice.handler.retry
+    reason = journal.undo_reason or ""
+    if any(record.status == StepStatus.SLEEPING for record in journal.run.steps.values()):
+        attempt.note(lambda connection: runs.begin_undo(connection, journal.run.seq, reason))
+    for step, entry in reversed(finished):
+        if step.compensate is not None and entry.record.status == StepStatus.DONE:
+            result = step.result_from(entry.record.result)  # the workflow may have changed the one that it was given
+            step.in_unit(
+                attempt, step.compensate, partial(_compensate, attempt, journal, step.compensate, entry, result)
+            )
+
+    attempt.outcome = Outcome.SKIPPED if reason.startswith(SKIPPED) else Outcome.UNDONE
+    attempt.detail = reason.removeprefix(SKIPPED)
+    for record in journal.run.steps.values():
+        if record.status == StepStatus.FAILED and record.result:
+            attempt.traceback = payloads.decode(record.result)
+        elif record.status in runs.IN_DOUBT:
+            attempt.detail += f"; {record.name} was not undone, and its outcome is unknown"
+    attempt.finish()
+
+
+def _compensate(attempt: Attempt, journal: Journal, function: Callable[..., Any], entry: Entry, result: object) -> None:
+    context = StepContext(attempt, f"{entry.key}-undo")
+    try:
+        context._call(function, context, result)
+    except Skip:  # there is nothing to undo; the earlier steps still are
+        attempt.close_unit()
+    journal.commit(entry.having(StepStatus.COMPENSATED, entry.record.result))
