@@ -116,6 +116,12 @@ class Operations(Views):
         with explained(self._access.database):
             return self.bus.emit(name, data, **options)
 
+    def migrate(self) -> None:
+        self.bus.runtime.discover()
+        with explained(self._access.database), self._access.database.unhurried(writes=False):
+            pass  # so that a database which is away raises Unavailable, as it does everywhere else here
+        self.bus.migrate()
+
     def migration_sql(self) -> str:
         """The DDL for an empty database. Needs no server."""
         return schema.upgrade_sql(self._access.database)
@@ -137,6 +143,6 @@ def _retirable(db: Directory, name: str, pattern: str | None) -> paging.AnyRow:
     if working and status.is_recent(seen_at, current_time(db.connection)):
         raise BusError(
             f"A worker has had {handler.name}{f' on {pattern}' if pattern else ''} within the last "
-            f"{status.UNSEEN_FOR:g} s, and would record it again. Remove it from the code and deploy first, or pause it."
+            f"{status.UNSEEN_FOR:g} s, and would record it again. Deploy code without it first, or pause it."
         )
     return handler

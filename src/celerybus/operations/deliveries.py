@@ -10,7 +10,7 @@ from celerybus.operations import records
 from celerybus.operations.directory import Directory, delivery_id
 from celerybus.operations.values import FINISHED_STATES, UNFINISHED_STATES, Delivery, Page
 from celerybus.store.operating import listing, subjects
-from celerybus.store.operating.paging import END, AnyRow, Window, lowest_since
+from celerybus.store.operating.paging import AnyRow, Window, lowest_since
 from celerybus.store.tables import SUBJECTS, Kind
 
 Place = tuple[int, int]  # subject and handler
@@ -87,7 +87,8 @@ def _places(
     lowest = 0 if state in UNFINISHED_STATES else lowest_since(connection, SUBJECTS[kind], window.since)
     places, stopped = set(), _EXHAUSTED
     for owner in owners:
-        before, seqs = min(below[0] + (owner < below[1]), END), []
+        before = below[0] + (owner < below[1])
+        seqs: list[int] = []
         if state not in FINISHED_STATES and owner in busy:
             seqs += listing.unfinished_subjects(connection, owner, state, before, window.since, limit)
         if state not in UNFINISHED_STATES:

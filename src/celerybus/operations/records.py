@@ -12,6 +12,7 @@ from celerybus.operations.directory import Directory
 from celerybus.operations.values import EventRecord, NotificationRecord, RunRecord, Step, Subject, TickRecord
 from celerybus.store.operating import subjects
 from celerybus.store.operating.paging import AnyRow
+from celerybus.store.runs import StepStatus
 from celerybus.store.tables import Kind
 
 _URL_PASSWORD = re.compile(r"(://[^/:@]*:)[^/]*@")
@@ -85,7 +86,8 @@ def tick(directory: Directory, row: AnyRow) -> TickRecord:
 def runs(directory: Directory, rows: Sequence[AnyRow]) -> list[RunRecord]:
     steps: defaultdict[int, list[Step]] = defaultdict(list)
     for step in subjects.steps_of(directory.connection, [row.seq for row in rows]):
-        result, traceback = (None, step.result) if step.status == "failed" else (shown(step.result), None)
+        stored = shown(step.result)
+        result, traceback = (None, stored) if step.status == StepStatus.FAILED else (stored, None)
         steps[step.run_seq].append(Step(step.position, step.name, step.status, result, traceback, step.at))
     return [
         RunRecord(

@@ -11,6 +11,7 @@ from celerybus.store import keys, locks, progress, settling
 from celerybus.store.deliveries import FAILED, UNCLAIMED, d
 from celerybus.store.operating.listing import UNFINISHED
 from celerybus.store.operating.paging import AnyRow, Condition
+from celerybus.store.runs import IN_DOUBT, StepStatus
 from celerybus.store.sql import among, now
 from celerybus.store.tables import Kind, State, deliveries, handlers, steps, subscriptions
 
@@ -63,7 +64,7 @@ def discard(connection: Connection, kind: Kind, handler_id: int, subjects: Colle
 
 def count_half_done(connection: Connection, run_seqs: Collection[int]) -> int:
     """Runs with a step that has, or may have, taken effect."""
-    acted = among(steps.c.run_seq, run_seqs) & steps.c.status.in_(["done", "unknown"])
+    acted = among(steps.c.run_seq, run_seqs) & steps.c.status.in_([StepStatus.DONE, *IN_DOUBT])
     return connection.execute(select(func.count(steps.c.run_seq.distinct())).where(acted)).scalar_one()
 
 

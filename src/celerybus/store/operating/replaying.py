@@ -31,7 +31,7 @@ class Replay(NamedTuple):
     missed: bool
 
 
-def _chosen(replay: Replay, after: int) -> Select[Any]:
+def _chosen(replay: Replay, after: int) -> Select[int, str, int]:
     def lacks(column: Any, *where: Any) -> Any:
         return select(column).where(column == e.seq, *where).limit(1).scalar_subquery().is_(None)
 

@@ -48,9 +48,9 @@ def find_events(connection: Connection, window: Window, pattern: str | None, ref
 
 def _best_index(connection: Connection, kind: Kind, window: Window, indexes: list[Index], *more: Condition) -> Found:
     """Walks the first of the indexes that has a value, and filters by the others."""
-    first, *others = [index for index in indexes if index.value is not None] or [None]
-    filters = [index.column == index.value for index in others if index]
-    return newest(connection, SUBJECTS[kind], window, first, [*filters, *more])
+    given = [index for index in indexes if index.value is not None]
+    filters = [index.column == index.value for index in given[1:]]
+    return newest(connection, SUBJECTS[kind], window, given[0] if given else None, [*filters, *more])
 
 
 def find_notifications(

@@ -40,7 +40,7 @@ def live_processes(connection: Connection) -> Sequence[AnyRow]:
     return connection.execute(query).all()
 
 
-def _tally(part: str, rows: Select[Any]) -> Select[Any]:
+def _tally(part: str, rows: Select[*tuple[Any, ...]]) -> Select[*tuple[Any, ...]]:
     """Counts at most `cap` rows. `part` tells which counts share that cap."""
     c = rows.limit(_CAP).subquery().c
     counts = func.count().label("number"), func.min(c.due_at).label("oldest")
@@ -49,7 +49,7 @@ def _tally(part: str, rows: Select[Any]) -> Select[Any]:
     )
 
 
-def _rows(state: Any) -> Select[Any]:
+def _rows(state: Any) -> Select[*tuple[Any, ...]]:
     return select(d.handler_id, d.priority, d.due_at, state.label("state"))
 
 

@@ -1,0 +1,189 @@
+"""The commands that change many things. Each says how many, and asks first."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import replace
+from typing import Any
+
+import click
+
+from celerybus.cli import output
+from celerybus.cli.application import command_line, pass_operations, quiet_imports
+from celerybus.cli.exits import Exit
+from celerybus.cli.parameters import (
+    confirmation_options,
+    handler_option,
+    length,
+    priority_option,
+    since_option,
+    time,
+    together,
+)
+from celerybus.errors import BusError
+from celerybus.operations import Operations, Replay, Selection
+from celerybus.operations.failures import handler_of_group
+from celerybus.operations.mending import DISCARDABLE, RETRIABLE
+from celerybus.operations.values import Count
+from celerybus.operations.words import listed, several
+
+
+def _selection_options(states: Sequence[str]) -> Callable[[Any], Any]:
+    return together(
+        click.argument("ids", metavar="[ID]...", nargs=-1),
+        handler_option,
+        click.option("--all", "everything", is_flag=True, help="Those of every handler."),
+        click.option(
+            "--state", "states", multiple=True, type=click.Choice(states), help="Default: failed. Repeatable."
+        ),
+        since_option,
+        confirmation_options,
+    )
+
+
+def _selection(ids: Sequence[str], **options: Any) -> Selection:
+    groups = [each for each in ids if handler_of_group(each) is not None]
+    if groups and len(ids) > 1:
+        raise BusError("Give one group of failures at a time, and no other ids with it.")
+    if not (ids or options["handler"] or options["everything"]):
+        raise BusError("Say which deliveries: give ids, --subscriber NAME or --all.")
+    return Selection(group=groups[0], **options) if groups else Selection(ids=ids, **options)
+
+
+def _confirm(plan: str, yes: bool, dry_run: bool) -> None:
+    """Returns only if the change is to be made."""
+    output.say(plan)
+    if dry_run:
+        raise click.exceptions.Exit
+    try:
+        agreed = yes or click.confirm("Go on?", err=True)
+    except click.Abort:
+        agreed = False
+        click.echo(err=True)
+    if not agreed:
+        output.note("Nothing was changed. --yes skips the question.")
+        raise click.exceptions.Exit(Exit.NO)
+
+
+def _in_words(count: Count) -> str:
+    names = [f"{name} ({number:,})" for name, number in count.by_handler.items()]
+    return f"{several(count.deliveries, 'delivery')} of {listed(names if names[1:] else list(count.by_handler))}"
+
+
+def _warn_of_half_done(count: Count) -> None:
+    if count.half_done_runs:
+        warning = f"Finished steps will not be undone, in {several(count.half_done_runs, 'run')}."
+        output.say(f"{warning} To undo them, use `{command_line('cancel', 'RUN')}` instead.", "yellow")
+
+
+@click.command()
+@_selection_options(RETRIABLE)
+@pass_operations
+def retry(operations: Operations, yes: bool, dry_run: bool, **options: Any) -> None:
+    """Run failed deliveries again.
+
+    An ID is that of a delivery, event, notification, run or tick, or of a group that `failures` lists.
+    With --state retrying, those that wait for their next attempt get it now.
+    """
+    selection = _selection(**options)
+    count = operations.count_retry(selection)
+    if not count.deliveries:
+        output.say("Nothing to retry.")
+        if (
+            not selection.states
+            and (later := operations.count_retry(replace(selection, states=["retrying"]))).deliveries
+        ):
+            output.note(f"Still retrying: {_in_words(later)}. To run them now, add --state retrying.")
+        return
+    _confirm(f"This will retry {_in_words(count)}.", yes or bool(selection.ids), dry_run)
+    with output.progress("Retrying", count.deliveries) as advance:
+        done = operations.retry(replace(selection, failed_by=count.at), advance)
+    output.say(f"Retried {several(done, 'delivery')}.")
+
+
+@click.command()
+@_selection_options(DISCARDABLE)
+@pass_operations
+def discard(operations: Operations, yes: bool, dry_run: bool, **options: Any) -> None:
+    """Give up on deliveries, so that they never run.
+
+    An ID is that of a delivery, event, notification, run or tick, or of a group that `failures` lists.
+    A delivery that is running is left alone.
+    """
+    selection = _selection(**options)
+    count = operations.count_discard(selection)
+    if not count.deliveries:
+        output.say("Nothing to discard.")
+        return
+    _warn_of_half_done(count)
+    _confirm(f"This will discard {_in_words(count)}.", yes, dry_run)
+    with output.progress("Discarding", count.deliveries) as advance:
+        done = operations.discard(replace(selection, failed_by=count.at), advance)
+    output.say(f"Discarded {several(done, 'delivery')}.")
+
+
+@click.command()
+@click.argument("subscriber")
+@click.argument("ids", metavar="[EVENT_ID]...", nargs=-1)
+@click.option("--event", "name", metavar="PATTERN", help="Only events with this name or pattern.")
+@click.option("--id", "reference", metavar="ID", help="Only events with this id in their payload.")
+@since_option
+@click.option("--until", type=time, help="How long ago, or a date and time.")
+@click.option("--missed", is_flag=True, help="Only events that it has never handled.")
+@priority_option
+@confirmation_options
+@pass_operations
+def replay(operations: Operations, yes: bool, dry_run: bool, **options: Any) -> None:
+    """Give past events to one subscriber, a new one too.
+
+    It runs again for events that it has handled, unless --missed is given. It sends no notification twice.
+    """
+    wanted = Replay(**options)
+    with quiet_imports():
+        count = operations.count_replay(wanted)
+        again = 0 if wanted.missed else max(0, count - operations.count_replay(replace(wanted, missed=True)))
+    if not count:
+        output.say("Nothing to replay. Events that are on their way to it, or have failed there, are passed over.")
+        return
+    repeats = f" It has handled {again:,} of them before; --missed leaves those out." if again else ""
+    _confirm(f"This will replay {several(count, 'event')} to {wanted.subscriber}.{repeats}", yes, dry_run)
+    with output.progress("Replaying", count) as advance:
+        done = operations.replay(wanted, advance)
+    output.say(f"Replayed {several(done, 'event')}.")
+
+
+@click.command()
+@click.option("--older-than", type=length, help="Such as 12h or 30d. Default: bus_retention.")
+@confirmation_options
+@pass_operations
+def prune(operations: Operations, older_than: float | None, yes: bool, dry_run: bool) -> None:
+    """Delete old finished work now. Whatever is unfinished or failed stays."""
+
+    def in_words(counts: dict[str, int]) -> str:
+        return ", ".join(several(number, noun) for noun, number in counts.items() if number) or "nothing"
+
+    most = operations.count_prune(older_than)
+    if not any(most.values()):
+        output.say("Nothing is old enough to prune.")
+        return
+    _confirm(f"This will delete up to {in_words(most)}, with their attempts.", yes, dry_run)
+    with output.progress("Pruning", sum(most.values())) as advance:
+        pruned = operations.prune(older_than, advance)
+    output.say(f"Deleted {in_words(pruned)}.")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("pattern", required=False)
+@confirmation_options
+@pass_operations
+def retire(operations: Operations, name: str, pattern: str | None, yes: bool, dry_run: bool) -> None:
+    """Forget a subscriber or job that the code no longer has, or one of a subscriber's patterns.
+
+    Without PATTERN, its unfinished deliveries are discarded.
+    """
+    count = operations.count_retire(name, pattern)
+    what = name if pattern is None else f"the subscription of {name} to {pattern}"
+    _warn_of_half_done(count)
+    _confirm(f"This will retire {what}, and discard {several(count.deliveries, 'delivery')}.", yes, dry_run)
+    with output.progress("Discarding", count.deliveries) as advance:
+        done = operations.retire(name, pattern, advance)
+    output.say(f"Retired {what}, and discarded {several(done, 'delivery')}.")

@@ -1,0 +1,110 @@
+"""The commands that change one thing."""
+
+import json
+from collections.abc import Sequence
+from typing import Any
+
+import click
+
+from celerybus.cli import output
+from celerybus.cli.application import command_line, pass_operations, quiet_imports
+from celerybus.cli.parameters import length, priority_option
+from celerybus.errors import BusError, did_you_mean
+from celerybus.names import matches
+from celerybus.operations import Kind, Operations
+from celerybus.operations.values import HandlerStatus
+from celerybus.operations.words import several
+
+
+@click.command()
+@click.argument("name")
+@pass_operations
+def pause(operations: Operations, name: str) -> None:
+    """Hold back a subscriber, channel, job or workflow. Its deliveries collect until it is resumed."""
+    changed, handler = operations.pause(name), operations.handler(name)
+    output.say(f"The {handler.kind} {handler.name} is {'now' if changed else 'already'} paused.")
+    if handler.backlog.running:
+        output.note(f"Workers will finish the {several(handler.backlog.running, 'delivery')} that they have claimed.")
+
+
+@click.command()
+@click.argument("name")
+@pass_operations
+def resume(operations: Operations, name: str) -> None:
+    """Let a paused subscriber, channel, job or workflow go on."""
+    handler = operations.handler(name)
+    due = several(handler.backlog.waiting, "delivery", at_least=handler.backlog.capped)
+    told = f"goes on, with {due} due" if operations.resume(name) else "was not paused"
+    output.say(f"The {handler.kind} {handler.name} {told}.")
+
+
+@click.command()
+@click.argument("job")
+@pass_operations
+def trigger(operations: Operations, job: str) -> None:
+    """Run a job now, apart from its timetable. Prints the tick's id."""
+    tick_id = operations.trigger(job)
+    output.say(tick_id)
+    _say_if_held_up(operations.handler(job, Kind.JOB))
+    output.note(f"See how it went: {command_line('show', tick_id)}")
+
+
+@click.command()
+@click.argument("run")
+@pass_operations
+def cancel(operations: Operations, run: str) -> None:
+    """Stop a workflow's run, and undo the steps that it has finished."""
+    operations.cancel(run)
+    output.say("The run will undo its finished steps, after the one that it may be in.")
+    _say_if_held_up(operations.handler(operations.story(run).deliveries[0].handler, Kind.WORKFLOW))
+
+
+def _say_if_held_up(handler: HandlerStatus) -> None:
+    if handler.paused:
+        output.note(f"The {handler.kind} is paused, so this waits for `{command_line('resume', handler.name)}`.")
+    elif not handler.live:
+        output.note(f"No running worker has the {handler.kind}, so this waits for one.")
+
+
+@click.command()
+@click.argument("name")
+@click.argument("data", metavar="[JSON | FIELD=TEXT | FIELD:=JSON]...", nargs=-1)
+@priority_option
+@click.option("--delay", type=length, help="Such as 90s or 1h.")
+@click.option("--idempotency-key", metavar="KEY", help="A repeat with this key emits nothing new.")
+@click.option("--correlation-id", metavar="ID")
+@pass_operations
+def emit(operations: Operations, name: str, data: Sequence[str], **options: Any) -> None:
+    """Emit an event, and print its id.
+
+    \b
+    emit order.placed id=1042
+    emit stock.low sku=A7 left:=3
+    emit order.placed '{"id": "1042"}'
+    emit order.placed - < payload.json
+    """
+    payload = {field: value for part in data for field, value in _fields(part).items()}
+    with quiet_imports():
+        event_id = operations.emit(name, payload, **options)
+    output.say(event_id)
+    handlers = operations.status().handlers
+    known = [pattern for handler in (*handlers, *operations.bus.runtime.handlers) for pattern in handler.patterns]
+    if not any(matches(pattern, name) for pattern in known):
+        output.note(f"No subscriber wants {name}.{did_you_mean(name, known)}")
+    elif not any(handler.live for handler in handlers):
+        output.note("No worker is running, so it waits for one.")
+
+
+def _fields(part: str) -> dict[str, Any]:
+    """No error quotes the data, which may be secret."""
+    if part == "-":
+        part = click.get_text_stream("stdin").read()
+    field, equals, value = part.partition("=")
+    try:
+        if part.lstrip().startswith("{"):
+            return dict(json.loads(part))
+        if equals and field.rstrip(":"):
+            return {field[:-1]: json.loads(value)} if field.endswith(":") else {field: value}
+    except (ValueError, RecursionError) as error:
+        raise BusError(f"The data is not valid JSON: {error}.") from None
+    raise BusError("""Give the data as FIELD=TEXT, or as a JSON object such as '{"id": "1042"}'.""")

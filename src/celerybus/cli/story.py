@@ -1,0 +1,139 @@
+"""`show`: all that came of an event, as a tree."""
+
+from collections.abc import Iterator
+from itertools import groupby
+
+import click
+from rich.text import Text
+from rich.tree import Tree
+
+from celerybus.cli import output
+from celerybus.cli.application import command_line, pass_operations
+from celerybus.cli.output import joined, relative, state, styled, timestamp
+from celerybus.cli.parameters import json_option
+from celerybus.cli.text import clipped, compact
+from celerybus.operations import Operations
+from celerybus.operations.values import Delivery, RunRecord, Story, Subject
+from celerybus.operations.words import span
+
+_TROUBLED = ("failed", "retrying")
+
+
+@click.command()
+@click.argument("any_id", metavar="ID")
+@click.option("-v", "--verbose", is_flag=True, help="Show every attempt and traceback, and long data whole.")
+@json_option
+@pass_operations
+def show(operations: Operations, any_id: str, verbose: bool, json: bool) -> None:
+    """Tell an event's whole story: deliveries, attempts, mails, runs and the events it caused.
+
+    ID may also be that of a delivery, notification, run or tick.
+    """
+    story = operations.story(any_id)
+    if json:
+        output.as_json(story)
+        return
+    output.draw(_tree(story, verbose))
+    if story.subject.causation_id:
+        output.note(f"What caused it: {command_line('show', story.subject.causation_id)}")
+    if failed := [delivery.id for delivery in _all_deliveries(story) if delivery.state in _TROUBLED]:
+        output.note(f"Try again now: {command_line('retry', *failed[:10])}")
+
+
+def _all_deliveries(story: Story) -> Iterator[Delivery]:
+    yield from story.deliveries
+    for child in story.caused:
+        yield from _all_deliveries(child)
+
+
+def _tree(story: Story, verbose: bool) -> Tree:
+    subject = story.subject
+    lines = [joined(*_heading(subject), styled(subject.id, "dim"), styled(timestamp(subject.created_at), "dim"))]
+    for label, value in _facts(subject).items():
+        if value not in (None, {}):
+            told = value if isinstance(value, str) else compact(value)
+            lines.append(styled(f"{label}: {told if verbose else clipped(told, 500)}"))
+    tree = Tree(Text("\n").join(lines), guide_style="dim")
+
+    if story.delayed_until:
+        tree.add(styled(f"Delayed until {timestamp(story.delayed_until)} ({relative(story.delayed_until)})."))
+    elif not story.fanned_out:
+        tree.add(styled("No worker has taken it up yet.", "yellow"))
+    elif subject.kind == "event" and not story.deliveries:
+        tree.add(styled("No subscriber wanted it.", "yellow"))
+    if subject.kind == "run":
+        _add_steps(tree, subject, verbose)
+    for delivery in story.deliveries:
+        _add_delivery(tree, delivery, verbose)
+    tree.children += [_tree(child, verbose) for child in story.caused]
+    if story.truncated:
+        tree.add(styled("It caused more than is shown here.", "dim"))
+    return tree
+
+
+def _heading(subject: Subject) -> list[output.Cell]:
+    if subject.kind == "event":
+        return [styled(f"Event {subject.name}", "bold")]
+    if subject.kind == "notification":
+        return [styled(f"Notification {subject.template} to {subject.to}", "bold"), state(subject.status)]
+    title = f"Run of {subject.workflow}" if subject.kind == "run" else f"Tick of {subject.job}"
+    return [styled(title, "bold"), state(subject.status)]
+
+
+def _facts(subject: Subject) -> dict[str, object]:
+    if subject.kind == "event":
+        return {"data": subject.data, "metadata": subject.metadata, "idempotency key": subject.idempotency_key}
+    if subject.kind == "notification":
+        doubt = "an attempt was cut short while the provider had it" if subject.doubtful else None
+        return {"data": subject.data, "provider's id": subject.provider_id, "in doubt": doubt}
+    if subject.kind == "run":
+        return {"arguments": subject.arguments, "undone because": subject.undo_reason}
+    return {"scheduled for": timestamp(subject.scheduled_for), "summary": subject.summary}
+
+
+def _add_steps(tree: Tree, run: RunRecord, verbose: bool) -> None:
+    for step in run.steps:
+        result = None if step.result is None else f"-> {compact(step.result)}"
+        if step.status == "sleeping":
+            result = f"until {timestamp(step.at)}"
+        told = joined(f"step {step.position}: {step.name}", state(step.status), result if verbose else clipped(result))
+        node = tree.add(told)
+        if step.traceback:
+            node.add(styled(step.traceback.rstrip(), "dim", lines=True))
+
+
+def _add_delivery(tree: Tree, delivery: Delivery, verbose: bool) -> None:
+    history = delivery.history
+    when = {
+        "retrying": f"next attempt {relative(delivery.at)}",
+        "scheduled": f"due {relative(delivery.at)}",
+        "blocked": "behind an earlier delivery with its key",
+    }.get(delivery.state, relative(delivery.at))
+    at_once = [attempt.outcome for attempt in history] == [delivery.state] == ["done"]
+    node = tree.add(
+        joined(
+            f"{delivery.kind} {delivery.handler}",
+            state(delivery.state),
+            state("paused") if delivery.paused and delivery.state == "waiting" else None,
+            f"took {span(history[0].duration)}" if at_once else when,
+            styled(delivery.id, "dim"),
+        )
+    )
+    if at_once and not verbose:
+        return
+    latest = next((attempt for attempt in reversed(history) if attempt.traceback), None)
+    for _, group in groupby(history, lambda attempt: attempt if verbose else (attempt.outcome, attempt.detail)):
+        alike = list(group)
+        first, last = alike[0], alike[-1]
+        numbers = (
+            f"attempts {first.number} to {last.number}" if first.number < last.number else f"attempt {last.number}"
+        )
+        told = joined(
+            None if last.outcome == "discarded" else numbers,
+            state(last.outcome),
+            styled(f"{timestamp(last.finished_at)}, took {span(last.duration)}", "dim"),
+            clipped(last.detail, 500),
+        )
+        if last.traceback and (verbose or (last is latest and delivery.state in _TROUBLED)):
+            told += styled(f"\n{last.traceback.rstrip()}", "dim", lines=True)
+        node.add(told)
