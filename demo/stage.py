@@ -7,7 +7,7 @@ from contextlib import chdir, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
-from demo.providers import ProviderServer
+from demo.providers import ProviderServer, Request
 from harness import MailServer
 from harness.waiting import LOOPBACK
 
@@ -27,10 +27,12 @@ class Stage:
     erp: ProviderServer
     search: ProviderServer
 
+    def product_batches(self) -> list[Request]:
+        return [each for each in self.search.accepted if each.path == "/indexes/products"]
+
     def indexed(self, before: float = float("inf")) -> int:
         """How many products the search service had."""
-        requests = [each for each in self.search.accepted if each.path == "/indexes/products" and each.at < before]
-        return len({document["id"] for request in requests for document in request.body})
+        return len({document["id"] for batch in self.product_batches() if batch.at < before for document in batch.body})
 
 
 @contextmanager

@@ -55,7 +55,7 @@ class Timeline:
         for request in stage.erp.accepted[:1]:
             yield Line(request.at, "erp", "has the order")
         if stage.indexed() == PRODUCTS:
-            yield Line(stage.search.accepted[-1].at, "search", f"has all {PRODUCTS:,} products")
+            yield Line(stage.product_batches()[-1].at, "search", f"has all {PRODUCTS:,} products")
 
     def verdicts(self, order_id: str, placed_at: float) -> dict[str, bool]:
         stage, records = self._stage, self._records

@@ -25,4 +25,4 @@ def deactivate_stale_brands(ctx: JobContext) -> dict[str, int]:
     for brand_ids in ctx.pages(select(Brand.id).where(Brand.active, Brand.created_on < cutoff, ~sold_lately), size=500):
         deactivate_brands(ctx, brand_ids)
         deactivated += len(brand_ids)
-    return {"deactivated": deactivated}
+    return {"deactivated": deactivated}  # after a resume, only what this attempt did
