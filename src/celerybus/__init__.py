@@ -9,6 +9,7 @@ from celerybus.notification import Attachment, Notification
 from celerybus.outcomes import OutcomeUnknown, PermanentError, RetryLater, Skip, TimeLimitExceeded
 from celerybus.priorities import Priority
 from celerybus.schedules.context import JobContext
+from celerybus.store.urls import database_url
 from celerybus.workflows.run import Run
 
 __all__ = [
@@ -27,4 +28,5 @@ __all__ = [
     "Run",
     "Skip",
     "TimeLimitExceeded",
+    "database_url",
 ]
