@@ -1,6 +1,7 @@
 """One deployment of a scenario: a database, a broker, real `celery` processes, and a bus to emit on."""
 
 import json
+import os
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -45,7 +46,7 @@ class Site:
             "BUS_SCENARIO": f"{self._scenario.__module__}:{self._scenario.__name__}",
             "BUS_CONF": json.dumps(self.conf),
             "BUS_FOLDER": str(self.folder),
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src")]),
             "CELERY_BROKER_URL": None,
         }
 

@@ -125,15 +125,16 @@ class Attempt:
     def finish(self, last: Callable[[Connection], object] | None = None) -> None:
         """Commit the unit together with the mark that this attempt, and its batch, has ended."""
         self.duration = time.perf_counter() - self.started
-        together = self.share_outcome()
+        unit, together = self.open_unit(), self.share_outcome()
 
         def mark(connection: Connection) -> None:
-            if len(settling.settle(connection, self.slice.held, together)) < len(together):
+            how = {"whole_claim": len(together) == self.slice.size, "may_commit": not last and unit.has_no_more_to_say}
+            if not settling.settle_in_handler(connection, self.slice.held, together, **how):
                 raise ClaimLost
             if last is not None:
                 last(connection)
 
-        self.open_unit().commit(mark)
+        unit.commit(mark)
         for attempt in together:
             attempt.recorded = True
 

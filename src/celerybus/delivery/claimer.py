@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 
 from celerybus.delivery.handler import Handler
 from celerybus.delivery.slice import Slice
-from celerybus.store import claims, fan_out, settling, wake_ups
+from celerybus.store import claims, deliveries, fan_out, locks, settling, wake_ups
 from celerybus.store.bookmarks import Bookmark
 from celerybus.store.processes import SUSPECT
 from celerybus.store.wake_ups import Lane, WakeUp
@@ -49,13 +49,18 @@ class Claimer:
         executor.watchdog.watch(made)
         try:
             with executor.database.transaction() as connection:
+                if handler.flow.exclusive:  # before the wake-up's row, which is the order of those who add work
+                    locks.lock(connection, handler.id)
                 if answering:
                     wake_ups.answer(connection, answering)
                 found = self._claim(connection, made, size)
                 rows = self._apart_from_suspects(connection, made, found)
                 loaded = handler.load(connection, [row[1] for row in rows]) if rows else ()
-                successor = wake_ups.reserve(connection, [made.lane]) if answering and found.more and rows else []
-            executor.waker.publish(successor)
+                lanes = {made.lane} if answering and found.more and rows else set()
+                if handler.flow.keyed and not rows:  # the next in line may be at a less urgent level
+                    lanes = {lane for lane in deliveries.due_lanes(connection, [handler.id]) if lane.level > level}
+                successors = wake_ups.reserve(connection, lanes)
+            executor.waker.publish(successors)
             if found.overtaken:
                 with executor.database.transaction() as connection:
                     woken = wake_ups.reserve(connection, fan_out.these(connection, found.overtaken))

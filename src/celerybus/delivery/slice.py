@@ -165,7 +165,8 @@ class Slice:
             unrecorded = [attempt for attempt in ended if not attempt.recorded]
             accounted = len(ended) + len(returned)
             if unrecorded or returned:
-                settled = self.executor.persistently(lambda on: self._store(on, unrecorded, returned))
+                whole_claim = accounted == self.unaccounted
+                settled = self.executor.persistently(lambda on: self._store(on, unrecorded, returned, whole_claim))
                 if len(settled) < len(unrecorded):
                     lost = [attempt for attempt in unrecorded if attempt.subject not in settled]
                     self.executor.reporter.lost(self.handler, lost)
@@ -174,10 +175,10 @@ class Slice:
             self.more |= bool(returned) or any(each.outcome in _DUE_AGAIN and not each.delay for each in unrecorded)
             self.executor.reporter.ended(self.handler, ended)
 
-    def _store(self, connection: Connection, ended: list[Attempt], returned: list[int]) -> set[int]:
+    def _store(self, connection: Connection, ended: list[Attempt], returned: list[int], whole_claim: bool) -> set[int]:
         for attempt in ended:
             if attempt.dead_backend is not None:  # the server may not know yet, and still hold its locks
                 processes.end_transactions(connection, self.executor.process.id, attempt.dead_backend)
         if returned:
             settling.give_back(connection, self.held, returned)
-        return settling.settle(connection, self.held, ended) if ended else set()
+        return settling.settle(connection, self.held, ended, whole_claim=whole_claim) if ended else set()

@@ -48,6 +48,11 @@ class Unit:
     def touched(self) -> bool:
         return self.connection is not None or self._unreachable or self.session.in_transaction()
 
+    @property
+    def has_no_more_to_say(self) -> bool:
+        """Whether committing the session will run no further statement, so that the mark can carry the COMMIT."""
+        return not self.session.dispatch.before_commit and not self.session.in_nested_transaction()
+
     def connect(self) -> HeldConnection:
         if self.connection is None:
             if self._share:
@@ -85,7 +90,8 @@ class Unit:
     def commit(self, mark: Callable[[Connection], T]) -> T:
         self.session.flush()
         connection = self.connect()
-        self.joined()
+        if self._deferred or not connection.in_transaction():
+            self.joined()
         while self._deferred:
             self._deferred.pop(0)[1](connection)
         if connection.broken:

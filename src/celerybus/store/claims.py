@@ -2,16 +2,16 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
-from operator import itemgetter
 from typing import Any
 
-from sqlalchemy import Connection, Integer, Row, bindparam, exists, func, select, tuple_, update
+from sqlalchemy import BigInteger, Connection, Integer, bindparam, exists, func, select, tuple_, update
 
 from celerybus.options import Flow
-from celerybus.store import fan_out, keys, limits, locks
+from celerybus.store import fan_out, keys, limits
 from celerybus.store.bookmarks import START
 from celerybus.store.deliveries import READY, RELEASED, UNCLAIMED, d
 from celerybus.store.sql import among, seconds_since, taken_by
+from celerybus.store.statements import Statement
 from celerybus.store.tables import deliveries, handlers
 from celerybus.store.wake_ups import Lane
 
@@ -30,7 +30,7 @@ class Request:
 
 @dataclass(slots=True)
 class Claim:
-    rows: Sequence[Row[*tuple[Any, ...]]] = ()  # in the order to run them
+    rows: Sequence[Any] = ()  # in the order to run them
     more: bool = False  # another claim would find work now
     retry_in: float | None = None  # a rate limit or a batch's wait ends then
     overtaken: list[int] = field(default_factory=list)  # events to fan out before these may run
@@ -43,30 +43,28 @@ _DUE = (
         d.handler_id == bindparam("handler"),
         READY,
         UNCLAIMED,
-        tuple_(d.priority, d.subject) > tuple_(bindparam("after_priority"), bindparam("after_subject")),
+        tuple_(d.priority, d.subject)
+        > tuple_(bindparam("after_priority", type_=Integer), bindparam("after_subject", type_=BigInteger)),
         d.priority <= bindparam("level"),
         ~_PAUSED,
     )
     .order_by(d.priority, d.subject)
     .limit(bindparam("size", type_=Integer))
 )
-_CLAIM = (
+_CLAIM = Statement(
     update(deliveries)
     .where(taken_by(_DUE))
     .values(claim=bindparam("token"), process_id=bindparam("process"), counted=bindparam("count_it"))
     .returning(d.priority, d.subject, d.failures, d.crashes, d.strikes, d.key, seconds_since(d.due_at))
 )
-_WAITS = _DUE.with_only_columns(seconds_since(d.due_at).label("waited"))
-_waits = _WAITS.subquery()
-_GATHERED = select(func.count(), func.max(_waits.c.waited))
+_waits = _DUE.with_only_columns(seconds_since(d.due_at).label("waited")).subquery()
+_GATHERED = Statement(select(func.count(), func.max(_waits.c.waited)))
 
 
 def claim(connection: Connection, request: Request) -> Claim:
+    """For an exclusive flow, the caller holds the handler's lock."""
     flow, handler_id = request.flow, request.lane.handler_id
     size = request.size
-    if flow.exclusive:
-        locks.lock(connection, handler_id)
-
     if flow.concurrency is not None:
         free = flow.concurrency - limits.running(connection, handler_id, one_by_one=request.one_by_one)
         if free <= 0:
@@ -78,7 +76,7 @@ def claim(connection: Connection, request: Request) -> Claim:
             return Claim(retry_in=window.opens_in)
         size = size if flow.batch_size else min(size, window.room)
     if flow.batch_wait:
-        gathered, waited = connection.execute(_GATHERED, _scan(request, request.after, size)).one()
+        gathered, waited = _GATHERED.rows(connection, **_scan(request, request.after, size))[0]
         if gathered < size and (waited or 0) < flow.batch_wait:
             return Claim(more=request.after != START, retry_in=flow.batch_wait - waited if gathered else None)
 
@@ -104,14 +102,10 @@ def _scan(request: Request, after: tuple[int, int], size: int) -> dict[str, Any]
 def _take(connection: Connection, request: Request, size: int) -> Claim:
     counted = request.flow.keyed or request.flow.concurrency is not None
     owner = {"token": request.token, "process": request.process_id, "count_it": counted or None}
-    rows = connection.execute(_CLAIM, _scan(request, request.after, size) | owner).all()
-    rows = sorted(rows, key=_PLACE)
-    more = len(rows) == size and connection.scalar(_WAITS, _scan(request, _PLACE(rows[-1]), 1)) is not None
+    rows = sorted(_CLAIM.rows(connection, **_scan(request, request.after, size), **owner))
+    more = len(rows) == size and _GATHERED.rows(connection, **_scan(request, rows[-1][:2], 1))[0][0] > 0
     # A scan that began at a bookmark knows nothing of what lies before it.
     return Claim(rows, more or request.after != START)
-
-
-_PLACE = itemgetter(0, 1)
 
 
 def _keep_in_order(connection: Connection, request: Request, found: Claim) -> None:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, bindparam, func, select, update
 from celerybus.outcomes import Outcome
 from celerybus.store import locks, settling
 from celerybus.store.deliveries import UNCLAIMED, d
-from celerybus.store.keys import HOLDS_ITS_PLACE
+from celerybus.store.keys import in_line
 from celerybus.store.sql import now
 from celerybus.store.tables import Kind, State, deliveries
 
@@ -30,9 +30,8 @@ def debounce(
     waiting: defaultdict[str, list[Any]] = defaultdict(list)
     for row in connection.execute(
         select(d.key, d.subject, d.priority, func.coalesce(d.debounced_since, now()).label("since")).where(
-            d.handler_id == handler_id,
+            in_line(d, handler_id),
             d.key.in_({key for key in keys if key is not None}),
-            HOLDS_ITS_PLACE,
             UNCLAIMED,
             d.failures == 0,
         )

@@ -1,13 +1,14 @@
 """Adding deliveries, and finding those that are due."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, func, insert, select, text, update
+from sqlalchemy import Connection, bindparam, func, insert, select, update
 
 from celerybus.priorities import LEVELS, level_of
-from celerybus.store.sql import SQLITE_NOW, among, clock, constant, now, seconds_since, taken_by
+from celerybus.store.sql import among, constant, now, seconds_since, taken_by
+from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import State, deliveries, handlers, outbox
 from celerybus.store.wake_ups import Lane
 
@@ -19,51 +20,60 @@ FAILED = d.state == constant(State.FAILED)
 UNCLAIMED = d.claim.is_(None)
 RELEASED: dict[str, Any] = {"claim": None, "process_id": None, "counted": None}
 
+# The bounds are for when statistics are stale, and the planner would read all of a handler's rows for the list.
+THESE = among(d.subject, "subjects") & d.subject.between(bindparam("first"), bindparam("last"))
+
+
+def these(subjects: Collection[int]) -> dict[str, Any]:
+    """The parameters of THESE."""
+    return {"subjects": list(subjects), "first": min(subjects), "last": max(subjects)}
+
+
 _PROMOTION_BATCH = 2000
 
 
+_ADD = Statement(
+    insert(deliveries).values(state=constant(State.READY), due_at=now()),
+    setting=("handler_id", "subject", "priority", "key"),
+)
+
+
 def add(connection: Connection, handler_id: int, subject: int, priority: int, key: str | None = None) -> Lane:
-    connection.execute(_ADD, {"handler_id": handler_id, "subject": subject, "priority": priority, "key": key})
+    _ADD.count(connection, handler_id=handler_id, subject=subject, priority=int(priority), key=key)
     return Lane(handler_id, level_of(priority))
 
 
-_ADD = insert(deliveries).values(state=State.READY, due_at=now())
+_INTO = "INSERT INTO bus_deliveries (handler_id, priority, subject, key, state, due_at)"
+_ADD_NEW = spelt(
+    _INTO
+    + " SELECT handler.value, :priority, subject.value, NULL, 'ready', {now} FROM {handlers} CROSS JOIN {subjects}",
+    handlers=(
+        "unnest(CAST(translate(:handlers, '[]', '{}') AS int[])) AS handler (value)",
+        "json_each(:handlers) AS handler",
+    ),
+    # Lateral, so that each handler's rows lie together.
+    subjects=(
+        "LATERAL (SELECT unnest(CAST(translate(:subjects, '[]', '{}') AS bigint[])), handler.value) "
+        "AS subject (value, _)",
+        "json_each(:subjects) AS subject",
+    ),
+)
+_ADD_KEYED = spelt(
+    _INTO + " SELECT :handler, :priority, CAST(key AS bigint), value, 'ready', {now} FROM {keys} "
+    "WHERE true ON CONFLICT DO NOTHING",
+    keys=("json_each_text(CAST(:keys AS json))", "json_each(:keys)"),
+)
 
-_INTO = "INSERT INTO bus_deliveries (handler_id, priority, subject, key, state, due_at) SELECT :handler, :priority"
-_NOW = "statement_timestamp() + make_interval(secs => :offset)"
-_ADD_MANY = {
-    ("sqlite", False): text(
-        f"{_INTO}, value, NULL, 'ready', {SQLITE_NOW} + :offset FROM json_each(:subjects) "
-        "WHERE true ON CONFLICT DO NOTHING"
-    ),
-    ("postgresql", False): text(
-        f"{_INTO}, unnest(CAST(translate(:subjects, '[]', '{{}}') AS bigint[])), NULL, 'ready', {_NOW}"
-    ),
-    ("sqlite", True): text(
-        f"{_INTO}, key, value, 'ready', {SQLITE_NOW} + :offset FROM json_each(:subjects) "
-        "WHERE true ON CONFLICT DO NOTHING"
-    ),
-    ("postgresql", True): text(
-        f"{_INTO}, key::bigint, value, 'ready', {_NOW} FROM json_each_text(CAST(:subjects AS json)) "
-        "ON CONFLICT DO NOTHING"
-    ),
-}
+
+def add_new(connection: Connection, handler_ids: list[int], priority: int, subjects: Sequence[int]) -> None:
+    """For each of the handlers, none of which may have any of the subjects yet."""
+    lists = {"handlers": to_json(handler_ids).decode(), "subjects": to_json(subjects).decode()}
+    _ADD_NEW.count(connection, priority=priority, **lists)
 
 
-def add_many(
-    connection: Connection, handler_id: int, priority: int, subjects: list[int] | dict[int, str | None]
-) -> int:
-    """Given a list, the subjects must be new to the handler. A dict gives each its key, and may repeat."""
-    return connection.execute(
-        _ADD_MANY[connection.dialect.name, isinstance(subjects, dict)],
-        {
-            "handler": handler_id,
-            "priority": priority,
-            "subjects": to_json(subjects).decode(),
-            "offset": clock.offset,
-        },
-        execution_options={"preserve_rowcount": True},
-    ).rowcount
+def add_many(connection: Connection, handler_id: int, priority: int, keys: dict[int, str | None]) -> int:
+    """Each subject with its key. One that the handler already has is passed over."""
+    return _ADD_KEYED.count(connection, handler=handler_id, priority=int(priority), keys=to_json(keys).decode())
 
 
 _FALLEN_DUE = select(deliveries).where(SCHEDULED, d.due_at <= now()).order_by(d.due_at).limit(_PROMOTION_BATCH)
@@ -84,17 +94,23 @@ class Survey(NamedTuple):
     next_due_in: float | None
 
 
-_SURVEY = select(
-    select(outbox.c.priority).where(outbox.c.due_at.is_(None)).order_by(outbox.c.priority).limit(1).scalar_subquery(),
-    select(d.handler_id).where(READY, UNCLAIMED).order_by(d.handler_id, d.priority).limit(1).scalar_subquery(),
-    seconds_since(select(func.min(d.due_at)).where(SCHEDULED).scalar_subquery()),
-    seconds_since(select(func.min(outbox.c.due_at)).where(outbox.c.due_at.is_not(None)).scalar_subquery()),
+_SURVEY = Statement(
+    select(
+        select(outbox.c.priority)
+        .where(outbox.c.due_at.is_(None))
+        .order_by(outbox.c.priority)
+        .limit(1)
+        .scalar_subquery(),
+        select(d.handler_id).where(READY, UNCLAIMED).order_by(d.handler_id, d.priority).limit(1).scalar_subquery(),
+        seconds_since(select(func.min(d.due_at)).where(SCHEDULED).scalar_subquery()),
+        seconds_since(select(func.min(outbox.c.due_at)).where(outbox.c.due_at.is_not(None)).scalar_subquery()),
+    )
 )
 
 
 def survey(connection: Connection) -> Survey:
     """All that an idle worker asks, in one statement however many handlers there are."""
-    event, delivery, *overdue = connection.execute(_SURVEY).one()
+    event, delivery, *overdue = _SURVEY.rows(connection)[0]
     waits = [-seconds for seconds in overdue if seconds is not None]
     return Survey(event is not None, delivery is not None, min(waits, default=None))
 

@@ -4,12 +4,13 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, Row, exc, func, select, text
+from sqlalchemy import Connection, bindparam, exc, func, select, text
 
 from celerybus.store import sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import PATIENCE
 from celerybus.store.sql import SQLITE_NOW, among, clock, is_sqlite
+from celerybus.store.statements import Statement
 from celerybus.store.tables import events
 
 CHUNK = 500
@@ -134,7 +135,7 @@ def count_circling(connection: Connection, first_id: str) -> int:
     return connection.execute(select(func.count()).where(events.c.circling_from == first_id)).scalar_one()
 
 
-_LOAD = select(
+_STORED = select(
     events.c.seq,
     events.c.id,
     events.c.name,
@@ -145,8 +146,14 @@ _LOAD = select(
     events.c.correlation_id,
     events.c.causation_id,
     events.c.cause,
-).where(among(events.c.seq, "seqs"))
+)
+_LOAD = Statement(_STORED.where(among(events.c.seq, "seqs")))
+_LOAD_RANGE = Statement(_STORED.where(events.c.seq.between(bindparam("first"), bindparam("last"))))
 
 
-def load(connection: Connection, seqs: list[int]) -> Sequence[Row[*tuple[Any, ...]]]:
-    return connection.execute(_LOAD, {"seqs": seqs}).all()
+def load(connection: Connection, seqs: list[int]) -> Sequence[Any]:
+    """May return some others too, where reading through is quicker than looking each one up."""
+    first, last = min(seqs), max(seqs)
+    if last - first < len(seqs) * 1.25:
+        return _LOAD_RANGE.rows(connection, first=first, last=last)
+    return _LOAD.rows(connection, seqs=seqs)

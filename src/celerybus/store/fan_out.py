@@ -4,13 +4,14 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, bindparam, delete, or_, select, tuple_
+from sqlalchemy import BigInteger, Connection, Integer, bindparam, delete, or_, select, tuple_
 
 from celerybus import payloads
 from celerybus.names import digest, key_from, matches, specificity
 from celerybus.priorities import Priority, delivery_priority, level_of
 from celerybus.store import debouncing, deliveries
 from celerybus.store.sql import among, now, taken_by, upsert
+from celerybus.store.statements import Statement
 from celerybus.store.tables import events, handlers, outbox, subscriptions, unwanted
 from celerybus.store.wake_ups import Lane
 
@@ -33,33 +34,35 @@ class Subscription(NamedTuple):
     debounce_max: float | None
 
 
-_SUBSCRIPTIONS = select(
-    subscriptions.c.handler_id,
-    subscriptions.c.pattern,
-    subscriptions.c.key_field,
-    handlers.c.priority,
-    handlers.c.debounce,
-    handlers.c.debounce_max,
-).join_from(subscriptions, handlers, handlers.c.id == subscriptions.c.handler_id)
+_SUBSCRIPTIONS = Statement(
+    select(
+        subscriptions.c.handler_id,
+        subscriptions.c.pattern,
+        subscriptions.c.key_field,
+        handlers.c.priority,
+        handlers.c.debounce,
+        handlers.c.debounce_max,
+    ).join_from(subscriptions, handlers, handlers.c.id == subscriptions.c.handler_id)
+)
 
 _TAKEN = (o.event_seq, o.name, o.priority, o.priority_given)
 _NEXT = (
     select(outbox)
     .where(
         o.due_at.is_(None),
-        tuple_(o.priority, o.event_seq) > tuple_(bindparam("after_priority"), bindparam("after_seq")),
+        tuple_(o.priority, o.event_seq)
+        > tuple_(bindparam("after_priority", type_=Integer), bindparam("after_seq", type_=BigInteger)),
         o.priority <= bindparam("up_to"),
     )
     .order_by(o.priority, o.event_seq)
     .limit(BATCH)
 )
-_TAKE = delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN)
+_TAKE = Statement(delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN))
 
 
 def next_batch(connection: Connection, after: tuple[int, int], up_to: int = Priority.LOWEST) -> Fanned:
     """Fan out the most urgent events that wait, from a place in the queue up to a priority."""
-    place = {"after_priority": after[0], "after_seq": after[1], "up_to": int(up_to)}
-    taken = connection.execute(_TAKE, place).all()
+    taken = _TAKE.rows(connection, after_priority=after[0], after_seq=after[1], up_to=int(up_to))
     last = max((priority, seq) for seq, _, priority, _ in taken) if len(taken) == BATCH else None
     return Fanned(_deliver(connection, taken), last)
 
@@ -92,10 +95,10 @@ def subscriptions_to(name: str, recorded: Sequence[Subscription]) -> Collection[
 
 
 def recorded_subscriptions(connection: Connection) -> list[Subscription]:
-    return [Subscription(*row) for row in connection.execute(_SUBSCRIPTIONS)]
+    return [Subscription(*row) for row in _SUBSCRIPTIONS.rows(connection)]
 
 
-def _deliver(connection: Connection, taken: Sequence[Row[*tuple[Any, ...]]]) -> set[Lane]:
+def _deliver(connection: Connection, taken: Sequence[Any]) -> set[Lane]:
     if not taken:
         return set()
     alike: defaultdict[tuple[str, int, bool], list[int]] = defaultdict(list)
@@ -116,8 +119,11 @@ def _deliver(connection: Connection, taken: Sequence[Row[*tuple[Any, ...]]]) -> 
             else:
                 keyed.append((subscription, at, seqs))
 
+    sharing: defaultdict[tuple[int, tuple[int, ...]], list[int]] = defaultdict(list)
     for (handler_id, priority), seqs in plain.items():
-        deliveries.add_many(connection, handler_id, priority, seqs)
+        sharing[priority, tuple(sorted(seqs))].append(handler_id)
+    for (priority, shared), handler_ids in sharing.items():
+        deliveries.add_new(connection, handler_ids, priority, shared)
     return {Lane(handler_id, level_of(priority)) for handler_id, priority in plain} | _deliver_keyed(connection, keyed)
 
 

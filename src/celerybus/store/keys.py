@@ -8,88 +8,78 @@ behind one that is just finishing.
 """
 
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import ColumnElement, Connection, Select, bindparam, select, text, update
+from sqlalchemy import ColumnElement, Connection, bindparam, literal_column, select, update
 
-from celerybus.store.deliveries import RELEASED, UNCLAIMED, d
-from celerybus.store.sql import among, constant
+from celerybus.store.deliveries import RELEASED, THESE, d, these
+from celerybus.store.sql import constant
+from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import State, deliveries
 
-HOLDS_ITS_PLACE = d.state != constant(State.FAILED)
 
-_MINE = d.handler_id == bindparam("handler")
-_other = deliveries.alias("other")
-_SAME_LINE = (
-    (_other.c.handler_id == d.handler_id) & (_other.c.key == d.key) & (_other.c.state != constant(State.FAILED))
+def in_line(of: Any, handler_id: Any) -> ColumnElement[bool]:
+    """Deliveries that hold a place in a line. Only the keys' index has `+ 0`, so no other can be chosen."""
+    condition: ColumnElement[bool] = of.handler_id + literal_column("0") == handler_id
+    return condition & (of.state != constant(State.FAILED))
+
+
+_CLAIMED = (d.handler_id == bindparam("handler")) & THESE
+_other = deliveries.alias("other").c
+_AHEAD = (
+    select(_other.priority)
+    .where(in_line(_other, d.handler_id), _other.key == d.key, _other.subject < d.subject)
+    .order_by(_other.subject.desc())
+    .limit(1)
+    .scalar_subquery()
 )
-
-
-def _previous(column: ColumnElement[int]) -> Select[int]:
-    return select(column).where(_SAME_LINE, _other.c.subject < d.subject).order_by(_other.c.subject.desc()).limit(1)
-
-
 # A later delivery may be running, if this one's emit committed late or a person has retried it.
-_RUNNING = select(_other.c.key).where(
-    _other.c.handler_id == bindparam("handler"),
-    _other.c.counted.is_not(None),
-    _other.c.claim != bindparam("token"),
+_RUNNING = select(_other.key).where(
+    _other.handler_id == bindparam("handler"), _other.counted.is_not(None), _other.claim != bindparam("token")
 )
-_AHEAD = _previous(_other.c.priority).scalar_subquery()
-_OUT_OF_TURN = select(d.subject, d.key, d.priority, _AHEAD).where(
-    _MINE, among(d.subject, "subjects"), _AHEAD.is_not(None) | d.key.in_(_RUNNING)
+_OUT_OF_TURN = Statement(
+    select(d.subject, d.key, d.priority, _AHEAD).where(_CLAIMED, _AHEAD.is_not(None) | d.key.in_(_RUNNING))
 )
-_PARK = update(deliveries).where(_MINE, among(d.subject, "subjects")).values(state=State.BLOCKED, **RELEASED)
-_IN_LINES = _MINE & d.key.in_(bindparam("keys", expanding=True)) & HOLDS_ITS_PLACE
-_PARK_THE_REST = (
-    update(deliveries)
-    .where(_IN_LINES, d.subject > bindparam("after"), d.priority >= bindparam("least"))
-    # Spelt so that the planner walks the keys' index, and not all that is ready.
-    .where(d.state.concat("") == State.READY, UNCLAIMED)
-    .values(state=State.BLOCKED)
+_PARK = Statement(update(deliveries).where(_CLAIMED).values(state=constant(State.BLOCKED), **RELEASED))
+
+_LINES = ("json_array_elements_text(CAST(:keys AS json)) AS line", "json_each(:keys) AS line")
+_IN_LINE = "handler_id + 0 = :handler AND state != 'failed'"
+_PARK_THE_REST = spelt(
+    f"UPDATE bus_deliveries SET state = 'blocked' WHERE {_IN_LINE} AND key {{among}} AND subject > :after "
+    "AND priority >= :least AND state || '' = 'ready' AND claim IS NULL",
+    among=(f"= ANY(ARRAY(SELECT value FROM {_LINES[0]}))", f"IN (SELECT value FROM {_LINES[1]})"),
 )
-_HURRY = (
-    update(deliveries)
-    .where(_IN_LINES, d.subject < bindparam("before"), d.priority > bindparam("to"))
-    .values(priority=bindparam("to"))
+_HURRY = spelt(
+    f"UPDATE bus_deliveries SET priority = :to WHERE {_IN_LINE} AND key = :key AND subject < :before AND priority > :to"
+)
+_UNBLOCK = spelt(
+    "UPDATE bus_deliveries SET state = 'ready' WHERE state = 'blocked' AND {rows}(SELECT ("
+    f"SELECT {{address}} FROM bus_deliveries WHERE {_IN_LINE} AND key = line.value ORDER BY subject LIMIT 1"
+    ") FROM {lines}){end}",
+    rows=("ctid = ANY(ARRAY", "rowid IN "),
+    address=("ctid", "rowid"),
+    lines=_LINES,
+    end=(")", ""),
 )
 
 
 def park_out_of_turn(connection: Connection, handler_id: int, token: int, subjects: Sequence[int]) -> set[int]:
     """Release and park those of a fresh claim's deliveries that must wait, and return their subjects."""
-    mine = {"handler": handler_id}
-    late = connection.execute(_OUT_OF_TURN, {**mine, "token": token, "subjects": subjects}).all()
+    late = _OUT_OF_TURN.rows(connection, handler=handler_id, token=token, **these(subjects))
     if not late:
         return set()
     parked = {row.subject for row in late}
-    connection.execute(_PARK, {**mine, "subjects": list(parked)})
-    lines = list({row.key for row in late})
-    least = max(row.priority for row in late)
-    connection.execute(_PARK_THE_REST, {**mine, "keys": lines, "after": max(parked), "least": least})
+    _PARK.count(connection, handler=handler_id, **these(parked))
+    lines, least = to_json({row.key for row in late}).decode(), max(row.priority for row in late)
+    _PARK_THE_REST.count(connection, handler=handler_id, keys=lines, after=max(parked), least=least)
     for subject, key, priority, ahead in late:
         if ahead is not None and ahead > priority:  # what holds up urgent work is urgent
-            connection.execute(_HURRY, {**mine, "keys": [key], "before": subject, "to": priority})
+            _HURRY.count(connection, handler=handler_id, key=key, before=subject, to=priority)
     return parked
 
 
 def unblock(connection: Connection, handler_id: int, keys: Collection[str]) -> None:
     """Make ready the first in line of each key, after a delivery with that key has left or been released."""
     if keys:
-        connection.execute(
-            _UNBLOCK[connection.dialect.name], {"handler": handler_id, "keys": to_json(list(keys)).decode()}
-        )
-
-
-_FIRST_IN_LINE = """
-UPDATE bus_deliveries SET state = 'ready' WHERE handler_id = :handler AND state = 'blocked' AND subject {among}(
-    SELECT (
-        SELECT subject FROM bus_deliveries
-        WHERE handler_id = :handler AND key = line.value AND state != 'failed' ORDER BY subject LIMIT 1
-    ) FROM {keys} AS line
-){end}"""
-_UNBLOCK = {
-    "sqlite": text(_FIRST_IN_LINE.format(among="IN ", keys="json_each(:keys)", end="")),
-    "postgresql": text(
-        _FIRST_IN_LINE.format(among="= ANY(ARRAY", keys="json_array_elements_text(CAST(:keys AS json))", end=")")
-    ),
-}
+        _UNBLOCK.count(connection, handler=handler_id, keys=to_json(list(keys)).decode())

@@ -7,9 +7,11 @@ from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import psycopg
+from psycopg.pq import TransactionStatus
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 
 from celerybus.store import forks
+from celerybus.store.statements import on_driver
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -26,6 +28,7 @@ _CONNECT_DEFAULTS = {
 # Our tables swing between empty and huge faster than statistics follow, and every statement of ours has its
 # index. The timeouts keep a frozen process from holding up the others.
 _OPENING = (
+    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; "
     "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off; "
     "SET LOCAL jit = off; SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '8s'"
 )
@@ -100,13 +103,12 @@ def _mind_poolers(connection: Any, record: Any) -> None:
 @contextmanager
 def brisk_transaction(connection: Connection, patience: float) -> Iterator[None]:
     try:
-        _open(connection, patience)
+        driver = _open(connection, patience)
     except exc.DBAPIError as error:
         if not error.connection_invalidated or isinstance(error.orig, Unanswered):
             raise
         connection.rollback()
-        _open(connection, patience)  # the pooled connection dated from before a restart
-    driver: Any = connection.connection.driver_connection
+        driver = _open(connection, patience)  # the pooled connection dated from before a restart
     try:
         yield
         connection.commit()
@@ -115,12 +117,23 @@ def brisk_transaction(connection: Connection, patience: float) -> Iterator[None]
             connection.rollback()
         finally:
             driver.patience = None
+            if driver.pgconn.transaction_status == TransactionStatus.IDLE:
+                driver.autocommit = False
+            elif not connection.invalidated:
+                connection.invalidate()
 
 
-def _open(connection: Connection, patience: float) -> None:
+def _open(connection: Connection, patience: float) -> Any:
     driver: Any = connection.connection.driver_connection
-    driver.patience = patience
-    connection.exec_driver_sql(_OPENING)
+    try:
+        driver.patience = patience
+        if not driver.closed:
+            driver.autocommit = True  # so that BEGIN is ours to send, in one round trip with the settings
+        on_driver(connection, _OPENING)
+    except BaseException:
+        connection.invalidate()
+        raise
+    return driver
 
 
 def identity(connection: Connection) -> tuple[Any, ...]:

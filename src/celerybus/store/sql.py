@@ -93,11 +93,11 @@ _Among = _construct("Among", None, "({0} IN (SELECT value FROM json_each({1})))"
 _Rows = _construct("Rows", None, "(rowid IN {0})", "(ctid = ANY(ARRAY{0}))")
 _Address = _construct("Address", None, "rowid", "ctid")
 
-_OFFSET = bindparam("clock_offset", type_=Float, callable_=lambda: clock.offset)
+CLOCK_OFFSET = bindparam("clock_offset", type_=Float, callable_=lambda: clock.offset)
 
 
 def now(plus: float | ColumnElement[float] | None = None) -> ColumnElement[datetime]:
-    moment: ColumnElement[datetime] = _Now(_OFFSET if plus is None else _OFFSET + plus)
+    moment: ColumnElement[datetime] = _Now(CLOCK_OFFSET if plus is None else CLOCK_OFFSET + plus)
     return moment
 
 

@@ -53,7 +53,7 @@ def _counter(name: str) -> Column[int]:
     return _required(name, Integer, server_default=text("0"))
 
 
-def _partial(name: str, *columns: str, where: str, unique: bool = False) -> Index:
+def _partial(name: str, *columns: Any, where: str, unique: bool = False) -> Index:
     return Index(name, *columns, unique=unique, postgresql_where=text(where), sqlite_where=text(where))
 
 
@@ -185,7 +185,9 @@ deliveries = Table(
     _partial("bus_deliveries_ready", "handler_id", "priority", "subject", where="state = 'ready'"),
     _partial("bus_deliveries_scheduled", "due_at", where="state = 'scheduled'"),
     _partial("bus_deliveries_failed", "handler_id", "subject", where="state = 'failed'"),
-    _partial("bus_deliveries_key", "handler_id", "key", "subject", where="key IS NOT NULL AND state != 'failed'"),
+    _partial(
+        "bus_deliveries_key", text("(handler_id + 0)"), "key", "subject", where="key IS NOT NULL AND state != 'failed'"
+    ),
     _partial("bus_deliveries_counted", "handler_id", where="counted IS NOT NULL"),
 )
 

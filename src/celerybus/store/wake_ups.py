@@ -2,12 +2,13 @@
 
 import random
 from collections.abc import Collection
-from functools import cache
 from typing import NamedTuple
 
-from sqlalchemy import Connection, Executable, bindparam, delete, select, update
+from pydantic_core import to_json
+from sqlalchemy import Connection, bindparam, delete, select, update
 
-from celerybus.store.sql import now, seconds_since, upsert_for
+from celerybus.store.sql import now, seconds_since
+from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import wake_ups
 
 
@@ -28,16 +29,18 @@ def new_token() -> int:
 _tokens = random.SystemRandom()  # an application may seed the shared generator
 
 
-@cache
-def _reserve(dialect: str) -> Executable:
-    # The empty update locks the row, so a task that answers the earlier wake-up waits for our commit, and
-    # then sees the work that we add.
-    return (
-        upsert_for(dialect, wake_ups)
-        .values(sent_at=now())
-        .on_conflict_do_update(index_elements=["handler_id", "level"], set_={"token": wake_ups.c.token})
-        .returning(wake_ups.c.handler_id, wake_ups.c.level, wake_ups.c.token)
-    )
+# The empty update locks the row, so a task that answers the earlier wake-up waits for our commit, and then sees
+# the work that we add.
+_RESERVE = spelt(
+    """
+    INSERT INTO bus_wake_ups (handler_id, level, token, sent_at) SELECT {handler}, {level}, :token, {now}
+    FROM {lanes} WHERE true ON CONFLICT (handler_id, level) DO UPDATE SET token = bus_wake_ups.token
+    RETURNING handler_id, level, token
+    """,
+    handler=("(value->>0)::int", "json_extract(value, '$[0]')"),
+    level=("(value->>1)::int", "json_extract(value, '$[1]')"),
+    lanes=("jsonb_array_elements(CAST(:lanes AS jsonb))", "json_each(:lanes)"),
+)
 
 
 def reserve(connection: Connection, lanes: Collection[Lane]) -> list[WakeUp]:
@@ -45,26 +48,23 @@ def reserve(connection: Connection, lanes: Collection[Lane]) -> list[WakeUp]:
     if not lanes:
         return []
     token = new_token()
-    rows = connection.execute(
-        _reserve(connection.dialect.name),
-        [{"handler_id": lane.handler_id, "level": lane.level, "token": token} for lane in sorted(lanes)],
-    )
+    rows = _RESERVE.rows(connection, token=token, lanes=to_json(sorted(lanes)).decode())
     return [WakeUp(Lane(handler_id, level), token) for handler_id, level, kept in rows if kept == token]
 
 
 _THIS = (wake_ups.c.handler_id == bindparam("handler")) & (wake_ups.c.level == bindparam("at_level"))
-_ANSWER = delete(wake_ups).where(_THIS, wake_ups.c.token == bindparam("given"))
+_ANSWER = Statement(delete(wake_ups).where(_THIS, wake_ups.c.token == bindparam("given")))
 _REPLACE = update(wake_ups).where(_THIS).values(token=bindparam("given"), sent_at=now())
 _AGES = select(wake_ups.c.handler_id, wake_ups.c.level, seconds_since(wake_ups.c.sent_at))
 
 
 def _parameters(wake_up: WakeUp) -> dict[str, int]:
-    return {"handler": wake_up.lane.handler_id, "at_level": wake_up.lane.level, "given": wake_up.token}
+    return {"handler": wake_up.lane.handler_id, "at_level": int(wake_up.lane.level), "given": wake_up.token}
 
 
 def answer(connection: Connection, wake_up: WakeUp) -> None:
     """A wake-up that has been replaced frees no place, so doubles die out instead of multiplying."""
-    connection.execute(_ANSWER, _parameters(wake_up))
+    _ANSWER.count(connection, **_parameters(wake_up))
 
 
 def replace(connection: Connection, lanes: Collection[Lane]) -> list[WakeUp]:

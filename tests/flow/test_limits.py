@@ -1,0 +1,116 @@
+"""`concurrency=`, `rate_limit=` and pausing hold across workers, and waiting costs nothing."""
+
+import asyncio
+import os
+import signal
+import time
+from bisect import bisect_left
+
+import pytest
+from sqlalchemy import update
+
+from celerybus.store import tables
+from tests.support.scenario import first_time, note
+
+
+def limited(bus):
+    @bus.subscriber("call.made", concurrency=2)
+    def two_at_once(event, ctx):
+        began = time.time()
+        if event.data.get("kills") and first_time("concurrency"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        time.sleep(0.05)
+        note("called", began=began, number=event.data["number"])
+
+    @bus.subscriber("call.awaited", concurrency=5)
+    async def five_at_once(event, ctx):
+        began = time.time()
+        await asyncio.sleep(0.1)
+        note("awaited", began=began)
+
+    @bus.subscriber("call.metered", rate_limit="10/s")
+    def metered(event, ctx):
+        if event.data.get("kills") and first_time("rate"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        note("metered", number=event.data["number"])
+
+    @bus.subscriber("call.rationed", rate_limit="3/h")
+    def rationed(event, ctx):
+        note("rationed")
+
+    @bus.subscriber(["ping.sent", "call.paused"])
+    def pinged(event, ctx):
+        note(event.name)
+
+    @bus.subscriber("call.paused")
+    def pausable(event, ctx):
+        note("resumed")
+
+
+@pytest.fixture(scope="module")
+def site(shared_site):
+    shared_site.deploy(limited)
+    for worker in [shared_site.worker(ready=False) for _ in range(2)]:
+        worker.wait_for_log(" ready.")
+    return shared_site
+
+
+def most_at_once(runs):
+    return max(sum(other["began"] <= run["began"] < other["at"] for other in runs) for run in runs)
+
+
+def test_concurrency_holds_across_workers_and_a_killed_call_frees_its_place(site):
+    site.bus.emit_many([("call.made", {"number": n, "kills": n == 10}) for n in range(40)])
+    site.settle()
+
+    assert {run["number"] for run in site.notes("called")} == set(range(40))
+    assert most_at_once(site.notes("called")) == 2
+    assert set(site.outcomes("two_at_once")) <= {"done", "crashed"}
+
+
+def test_concurrency_counts_each_call_of_an_async_subscriber(site):
+    site.bus.emit_many([("call.awaited", {})] * 30)
+    site.settle()
+
+    assert most_at_once(site.notes("awaited")) == 5
+    assert site.outcomes("five_at_once") == ["done"] * 30
+
+
+def test_a_rate_holds_across_workers_and_a_kill(site):
+    began = time.time()
+    site.bus.emit_many([("call.metered", {"number": n, "kills": n == 15}) for n in range(35)])
+    site.settle()
+
+    times = sorted(run["at"] for run in site.notes("metered"))
+    assert {run["number"] for run in site.notes("metered")} == set(range(35))
+    # A call starts some time after its claim, so only the count since a known start is exact.
+    for second in (1, 2, 3):
+        assert bisect_left(times, began + second) <= 10 * second
+    assert set(site.outcomes("metered")) <= {"done", "crashed"}
+
+
+def test_a_paused_subscriber_loses_nothing_and_stops_no_other(site):
+    def set_paused(paused):
+        with site.engine.begin() as connection:
+            connection.execute(
+                update(tables.handlers).where(tables.handlers.c.name == "pausable").values(paused=paused)
+            )
+
+    set_paused(True)
+    site.bus.emit_many([("call.paused", {})] * 5)
+    site.wait_until(lambda: len(site.attempts("pinged")) == 5)
+    assert not site.notes("resumed")
+
+    set_paused(False)
+    site.settle()
+    assert site.outcomes("pausable") == ["done"] * 5
+
+
+def test_work_that_waits_for_its_rate_holds_no_process_and_spends_no_attempt(site):
+    site.bus.emit_many([("call.rationed", {})] * 20)
+    site.wait_until(lambda: len(site.attempts("rationed")) == 3)
+    site.bus.emit("ping.sent")
+    site.wait_for_notes("ping.sent")
+
+    assert len(site.notes("rationed")) == 3
+    assert [(each.claim, each.failures) for each in site.deliveries("rationed")] == [(None, 0)] * 17
