@@ -32,6 +32,7 @@ if TYPE_CHECKING:
     from celerybus.outcomes import OutcomeUnknown, PermanentError, RetryLater, Skip, TimeLimitExceeded
     from celerybus.priorities import Priority
     from celerybus.schedules.context import JobContext
+    from celerybus.store.urls import database_url
     from celerybus.workflows.run import Run
 else:
     # Every pytest run and every `celery` command imports this package for its plug-ins, and must not pay for the rest.
@@ -50,6 +51,7 @@ else:
         "TimeLimitExceeded": "outcomes",
         "Priority": "priorities",
         "JobContext": "schedules.context",
+        "database_url": "store.urls",
         "Run": "workflows.run",
     }
 
