@@ -5,10 +5,11 @@ from inspect import isfunction
 from typing import Any, Concatenate, Protocol, TypeVar, TypeVarTuple, Unpack, overload
 
 from pydantic import BaseModel
+from sqlalchemy import Connection
 
 from celerybus.context import Context
 from celerybus.delivery.celery.attach import Attachment
-from celerybus.delivery.handler import Handler
+from celerybus.delivery.handler import Handler, checked_hook
 from celerybus.delivery.reporting import Failure
 from celerybus.delivery.runtime import Runtime
 from celerybus.durations import Duration
@@ -44,10 +45,17 @@ AnyChannel = TypeVar("AnyChannel", bound=Callable[[Notification], object])
 AnyJob = TypeVar("AnyJob", bound=Callable[[JobContext], object])
 AnyWorkflow = TypeVar("AnyWorkflow", bound=Callable[Concatenate[Run, ...], object])
 Hook = TypeVar("Hook", bound=Callable[[Failure], object])
+MigrationHook = TypeVar("MigrationHook", bound=Callable[[Connection], object])
 
 
 class SubscriberOf(Protocol[Model]):
     def __call__(self, function: Callable[[Event[Model], Context], R], /) -> Callable[[Event[Model], Context], R]: ...
+
+
+class BatchSubscriberOf(Protocol[Model]):
+    def __call__(
+        self, function: Callable[[Sequence[Event[Model]], Context], R], /
+    ) -> Callable[[Sequence[Event[Model]], Context], R]: ...
 
 
 class Bus:
@@ -81,15 +89,21 @@ class Bus:
         """Have `function(event, ctx)` called for an event, a name, a pattern such as "order.*", or a list."""
         return self._adding(events, lambda function: Subscriber(function, self.runtime.catalog, events, options))
 
+    @overload
+    def batch_subscriber(
+        self, events: type[Model], /, *, size: int = 500, wait: Duration = 0, **options: Unpack[SubscriberOptions]
+    ) -> BatchSubscriberOf[Model]: ...
+    @overload
     def batch_subscriber(
         self,
-        events: Wanted | Sequence[Wanted],
+        events: str | Sequence[Wanted],
         /,
         *,
         size: int = 500,
         wait: Duration = 0,
         **options: Unpack[SubscriberOptions],
-    ) -> Callable[[AnyBatchSubscriber], AnyBatchSubscriber]:
+    ) -> Callable[[AnyBatchSubscriber], AnyBatchSubscriber]: ...
+    def batch_subscriber(self, events: Any, /, *, size: int = 500, wait: Duration = 0, **options: Any) -> Any:
         """Have `function(events, ctx)` called with up to `size` events, gathered for up to `wait`."""
         catalog = self.runtime.catalog
         return self._adding(events, lambda function: BatchSubscriber(function, catalog, events, size, wait, options))
@@ -132,7 +146,15 @@ class Bus:
 
     def on_failure(self, hook: Hook) -> Hook:
         """Have `hook(failure)` called in the worker after each failed attempt."""
-        self.runtime.failure_hooks.append(hook)
+        self.runtime.failure_hooks.append(checked_hook(hook, "failure hook", "failure"))
+        return hook
+
+    def on_migrate(self, hook: MigrationHook) -> MigrationHook:
+        """Have `hook(connection)` called once the tables are current, under the same lock and in that transaction.
+
+        That is at `migrate`, and as a worker or beat starts.
+        """
+        self.runtime.migration_hooks.append(checked_hook(hook, "migration hook", "connection"))
         return hook
 
     def migrate(self) -> None:

@@ -1,5 +1,6 @@
 """What a handler is given."""
 
+import asyncio
 import logging
 from collections.abc import Callable, Iterable, MutableMapping
 from contextvars import ContextVar
@@ -47,6 +48,7 @@ class Context:
 
     _place: tuple[object, ...] = ()  # the step or page
     _known_origin: Origin | None = None
+    _turn: asyncio.Lock | None = None
     _ended = False
 
     def __init__(self, attempt: "Attempt") -> None:
@@ -122,7 +124,7 @@ class Context:
         return notices.search(self._connection(), filters)
 
     async def anotifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:
-        return await greenlet_spawn(lambda: notices.search(self._connection(), filters))
+        return await self._in_turn(lambda connection: notices.search(connection, filters))
 
     # The rest is for the engine.
 
@@ -130,22 +132,29 @@ class Context:
         """Call the user's function, with this as the context that `bus.emit` and its kin find."""
         token = current.set(self)
         try:
-            if not tracing.is_on():
-                return self._attempt.call(function, *args)
-            with self._span():
-                return self._attempt.call(function, *args)
+            if tracing.is_on():
+                with self._span(function):
+                    result = self._attempt.call(function, *args)
+            else:
+                result = self._attempt.call(function, *args)
+            if (unit := self._attempt.unit) is not None:
+                unit.session.flush()  # now, so that what a flush listener emits joins the handler's transaction
+            return result
         finally:
             self._ended = True
             current.reset(token)
 
-    def _span(self) -> Any:
+    def _span(self, function: Callable[..., Any]) -> Any:
         handler, together = self._attempt.slice.handler, self._attempt.batch or [self._attempt]
+        if self._place and handler.kind == "workflow":
+            return tracing.stepping(getattr(getattr(function, "func", function), "__name__", handler.name))
         names = {getattr(each.work, "name", handler.name) for each in together}
         return tracing.processing(
-            names.pop() if len(names) == 1 else "events",
+            names.pop() if len(names) == 1 else None,
             handler.name,
             [each.work.id for each in together],
             [Cause.load(each.work.cause).trace for each in together],
+            self.attempt,
         )
 
     @property
@@ -181,4 +190,10 @@ class Context:
         return answer
 
     async def _awrite(self, write: Write[T]) -> T:
-        return await greenlet_spawn(lambda: self._runtime.write(write.to, self._connection()))
+        return await self._in_turn(lambda connection: self._runtime.write(write.to, connection))
+
+    async def _in_turn(self, work: Callable[[Connection], T]) -> T:
+        """A handler may gather several calls, and they share one connection."""
+        self._turn = self._turn or asyncio.Lock()
+        async with self._turn:
+            return await greenlet_spawn(lambda: work(self._connection()))

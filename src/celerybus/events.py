@@ -1,7 +1,9 @@
 """Events as handlers see them, and the catalog of those that an application declares."""
 
+from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, is_dataclass
+from dataclasses import fields as dataclass_fields
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +15,8 @@ from celerybus.names import checked_name
 from celerybus.priorities import Priority, checked_priority
 
 Data_co = TypeVar("Data_co", covariant=True)
+
+_DEFAULT_PRIORITY = Priority.DEFAULT.value
 
 
 @dataclass(slots=True)
@@ -39,18 +43,39 @@ class Declaration:
             model: BaseModel = self.model.__pydantic_validator__.validate_python(
                 stored, strict=False, by_alias=False, by_name=True
             )
-        except ValidationError as error:
+        except Exception as error:
             raise self._invalid(error) from None
         return model
 
+    def write(self, event: Any) -> tuple[Mapping[Any, Any], str]:
+        """The fields and the stored text. Refuses now what a handler could not read, or would read as another."""
+        fields = _fields(event, self.name)
+        text = payloads.encode(fields)
+        arrived = self.read(payloads.decode(text))
+        sent = event.__dict__
+        if sent == fields == arrived.__dict__:
+            return fields, text
+        if (path := _change(event, arrived)) is not None:
+            raise BusError(
+                f"The payload of {self.name!r} would not arrive as it was sent: {'.'.join(path) or 'it'} changes "
+                "when it is stored and read back. Look for an excluded field, a value that is not of the field's "
+                "own type, a serializer that loses something, or a validator that changes its own result."
+            )
+        if _count_secrets(event) > text.count('{"$secret":'):
+            raise BusError(f"A serializer of {self.name!r} would store a secret unmarked. Give it when_used='json'.")
+        return fields, text
+
     def validate(self, given: object) -> BaseModel:
+        if isinstance(given, BaseModel) and type(given) is not self.model:
+            given = _fields(given, self.name)
         try:
             return self.model.model_validate(given, by_name=True)
-        except ValidationError as error:
+        except Exception as error:
             raise self._invalid(error) from None
 
-    def _invalid(self, error: ValidationError) -> BusError:
-        return BusError(f"The payload of {self.name!r} is not a valid {self.model.__name__}: {explain(error)}.")
+    def _invalid(self, error: Exception) -> BusError:
+        why = explain(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
+        return BusError(f"The payload of {self.name!r} is not a valid {self.model.__name__}: {why}.")
 
 
 class Catalog:
@@ -82,10 +107,11 @@ class Catalog:
 
     def pack(self, event: object, data: object) -> tuple[str, int, Mapping[Any, Any], str]:
         """The name, declared priority, fields and stored text of what was passed to `emit`."""
-        declaration: Declaration | None
-        if isinstance(event, BaseModel):
+        declaration = self._by_model.get(type(event))
+        if declaration is not None:
             if data is not None:
                 raise BusError("Pass either a declared event, or a name and its data, not both.")
+        elif type(event) is not str and isinstance(event, BaseModel):
             declaration = self.declaration_of(type(event))
         elif isinstance(event, type):
             raise BusError(f"Emit an instance of {event.__name__}, not the class.")
@@ -93,13 +119,10 @@ class Catalog:
             name = checked_name(event, "event")
             data = {} if data is None else data
             if (declaration := self.by_name.get(name)) is None:
-                fields = _fields(data, name)
-                return name, Priority.DEFAULT.value, fields, payloads.encode(fields)
+                fields = data if type(data) is dict else _fields(data, name)
+                return name, _DEFAULT_PRIORITY, fields, payloads.encode(fields, exact=fields is data)
             event = declaration.validate(data)
-        fields = _fields(event, declaration.name)
-        text = payloads.encode(fields)
-        # An instance may have been changed or built unchecked: refuse now what a handler could not read.
-        declaration.read(payloads.decode(text))
+        fields, text = declaration.write(event)
         return declaration.name, declaration.priority, fields, text
 
 
@@ -107,8 +130,39 @@ def _fields(data: object, name: str) -> Mapping[Any, Any]:
     if isinstance(data, BaseModel):
         try:
             data = data.__pydantic_serializer__.to_python(data, round_trip=True, by_alias=False, warnings=False)
-        except ValueError as error:
+        except (ValueError, TypeError) as error:
             raise BusError(f"The payload of {name!r} cannot be stored: {error}.") from None
     if type(data) is not dict and not isinstance(data, Mapping):
-        raise BusError(f"The payload of {name!r} must be a mapping or a model, not {type(data).__name__}.")
+        raise BusError(f"The payload of {name!r} must have named fields, and not be a {type(data).__name__}.")
     return data
+
+
+def _parts(value: Any) -> Mapping[Any, Any] | None:
+    if isinstance(value, BaseModel):
+        return {name: vars(value).get(name) for name in type(value).model_fields} | (value.model_extra or {})
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in dataclass_fields(value)}
+    if isinstance(value, list | tuple | deque):
+        return dict(enumerate(value))
+    return value if isinstance(value, Mapping) else None
+
+
+def _change(sent: Any, arrived: Any) -> list[str] | None:
+    """The path to the first difference. Unlike `==`, this passes over private attributes and takes NaN for NaN."""
+    ours, theirs = _parts(sent), _parts(arrived)
+    if ours is None or theirs is None:
+        alike = type(sent) is type(arrived) and payloads.encode(sent) == payloads.encode(arrived)
+        return None if alike or sent == arrived else []
+    is_record = isinstance(sent, BaseModel) or is_dataclass(sent)
+    if ours.keys() != theirs.keys() or (is_record and type(sent) is not type(arrived)):
+        return []
+    for name, part in ours.items():
+        if (path := _change(part, theirs[name])) is not None:
+            return [str(name), *path]
+    return None
+
+
+def _count_secrets(value: object) -> int:
+    if isinstance(value, payloads.SECRETS):
+        return 1
+    return sum(map(_count_secrets, (_parts(value) or {}).values()))

@@ -5,6 +5,7 @@ import os
 import re
 import time
 from collections.abc import Mapping
+from enum import Enum
 from functools import lru_cache
 from typing import Any
 from uuid import UUID
@@ -15,7 +16,8 @@ MAX_NAME = 200
 MAX_KEY = 500
 
 _WORD = r"[\w:/-]+"
-_NAME = re.compile(rf"{_WORD}(\.{_WORD})*")
+_NARROW = "(?!.*[^\0-\uffff])"  # with four-byte letters, the longest name and key would not fit PostgreSQL's index
+_NAME = re.compile(rf"{_NARROW}{_WORD}(\.{_WORD})*")
 _PATTERN = re.compile(rf"({_WORD}|\*)(\.({_WORD}|\*))*")
 _UNSTORABLE = re.compile("[\0\ud800-\udfff]")
 
@@ -26,13 +28,18 @@ def _shown(value: object) -> str:
     return f"{value!r:.80}"
 
 
+def _text(value: object) -> str:
+    """`str()` of an enum's member is its name in the code, not its value."""
+    return str(value.value if type(value) is not str and isinstance(value, Enum) else value)
+
+
 def checked_name(value: object, what: str) -> str:
     if not isinstance(value, str) or len(value) > MAX_NAME or not _NAME.fullmatch(value):
         raise BusError(
             f"{_shown(value)} is not a valid {what} name: use words of letters, digits, '_' and '-', "
             f"joined by dots, at most {MAX_NAME} characters in all."
         )
-    return str(value)
+    return _text(value)
 
 
 def checked_pattern(value: object) -> str:
@@ -41,7 +48,7 @@ def checked_pattern(value: object) -> str:
             f"{_shown(value)} is not a valid event name or pattern: "
             "use a name such as 'order.placed', or '*' for whole words, as in 'order.*'."
         )
-    return str(value)
+    return _text(value)
 
 
 def is_wildcard(pattern: str) -> bool:
@@ -62,7 +69,7 @@ def checked_key(value: object, what: str) -> str:
     """Ids are equal whether they are given as text, an integer or a UUID."""
     if isinstance(value, bool) or not isinstance(value, Key):
         raise BusError(f"{what} must be a string, an integer or a UUID, not {type(value).__name__}.")
-    text = str(value)
+    text = _text(value)
     if not 0 < len(text) <= MAX_KEY:
         raise BusError(f"{what} must have 1 to {MAX_KEY} characters, not {len(text)}.")
     if _UNSTORABLE.search(text):
@@ -72,18 +79,20 @@ def checked_key(value: object, what: str) -> str:
 
 def key_from(value: object) -> str:
     """Any value as a key that an index can hold."""
-    text = str(value)
+    text = _text(value)
     return text if len(text) <= MAX_NAME and not _UNSTORABLE.search(text) else digest(text)
 
 
 def references_in(fields: Mapping[Any, Any]) -> list[str]:
     """The values of a payload's `id` and `*_id` fields."""
-    found = {
-        key_from(value)
-        for name, value in fields.items()
-        if type(name) is str and (name == "id" or name.endswith(("_id", "Id"))) and _is_id(value)
-    }
-    return list(found)
+    found = []
+    for name, value in fields.items():
+        if name == "id" or (type(name) is str and name.endswith(("_id", "Id"))):
+            if type(value) is str and len(value) <= MAX_NAME and value.isprintable():
+                found.append(value)
+            elif _is_id(value):
+                found.append(key_from(value))
+    return list(set(found)) if len(found) > 1 else found
 
 
 def _is_id(value: object) -> bool:

@@ -3,6 +3,7 @@
 import random
 import re
 from collections.abc import Collection, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, fields, replace
 from typing import Any, NamedTuple, Self, TypedDict
 
@@ -39,12 +40,20 @@ def refuse_unknown(given: Collection[str], known: Collection[str], what: str) ->
 
 
 def count(value: object, what: str, *, least: int = 1) -> int:
+    if isinstance(value, str):  # as an environment variable gives it
+        with suppress(ValueError):
+            value = int(value)
     if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
         raise BusError(f"{what} must be a whole number from {least} up, not {value!r}.")
     return value
 
 
+_FLAGS = {**dict.fromkeys(["true", "yes", "on", "1"], True), **dict.fromkeys(["false", "no", "off", "0"], False)}
+
+
 def flag(value: object, what: str) -> bool:
+    if isinstance(value, str):
+        value = _FLAGS.get(value.strip().lower(), value)
     if not isinstance(value, bool):
         raise BusError(f"{what} must be True or False, not {value!r}.")
     return value
@@ -108,7 +117,7 @@ class Rate(NamedTuple):
         return cls(whole, period * whole / calls)
 
 
-_RATE = re.compile(r"(?P<calls>\d[\d_]{0,15}(?<!_)(\.\d+)?)\s*/\s*(?P<times>[1-9]\d{0,8})?\s*(?P<unit>[a-z]+)")
+_RATE = re.compile(r"(?P<calls>\d(_?\d){0,15}(\.\d{1,9})?)\s*/\s*(?P<times>[1-9]\d{0,8})?\s*(?P<unit>[a-z]+)")
 _UNITS = {
     **dict.fromkeys(["s", "sec", "second", "seconds"], 1),
     **dict.fromkeys(["m", "min", "minute", "minutes"], 60),

@@ -64,13 +64,14 @@ class Outbox:
         return True
 
     async def awrite(self, write: Write[T], session: AnyAsyncSession) -> T:
+        context = self.context
+        if context and (session is None or session is getattr(context._attempt.unit, "given", None)):
+            return await context._awrite(write)
         if session is not None:
             return await _run_sync(
                 session,
                 lambda inner: self._runtime.write(write.to, self._runtime.callers.connection_of(inner)),
             )
-        if context := self.context:
-            return await context._awrite(write)
         return await asyncio.to_thread(self.write, write, None)
 
     def read(self, query: Callable[[Connection], T], session: SyncSession) -> T:
@@ -84,6 +85,8 @@ class Outbox:
     async def aread(self, query: Callable[[Connection], T], session: AnyAsyncSession) -> T:
         if session is not None:
             return await _run_sync(session, lambda inner: self.read(query, inner))
+        if context := self.context:
+            return await context._in_turn(query)
         return await asyncio.to_thread(self.read, query, None)
 
 

@@ -5,6 +5,7 @@ import re
 from base64 import b64decode, b64encode
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping
+from contextlib import suppress
 from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
@@ -14,7 +15,7 @@ from uuid import UUID
 from zoneinfo import ZoneInfo
 
 from pydantic import BaseModel, Secret, SecretBytes, SecretStr
-from pydantic_core import PydanticSerializationError, from_json, to_json, to_jsonable_python
+from pydantic_core import from_json, to_json, to_jsonable_python
 
 from celerybus.errors import BusError
 
@@ -23,13 +24,14 @@ MAX_DEPTH = 50
 MASK = "**********"
 
 _SURROGATE = re.compile("[\ud800-\udfff]")
-_SECRETS = (SecretStr, SecretBytes, Secret)
+SECRETS = (SecretStr, SecretBytes, Secret)
 _COLLECTIONS = {"$tuple": tuple, "$set": set, "$frozenset": frozenset}
 
 
-def encode(value: object, what: str = "The payload", *, limit: int = MAX_BYTES) -> str:
+def encode(value: object, what: str = "The payload", *, limit: int = MAX_BYTES, exact: bool = False) -> str:
+    """An enum, a model, a path and the like are stored as plain values, or refused if the text must be `exact`."""
     try:
-        text = to_json(_Tagger(limit).tag(value, 0))
+        text = to_json(value if _is_flat(value) else _Tagger(limit, exact).tag(value, 0))
         if len(text) > limit:
             raise _TooLarge
     except _TooLarge:
@@ -55,6 +57,21 @@ def secrets_in(text: str) -> list[str]:
     return [secret.decode(errors="replace") if isinstance(secret, bytes) else str(secret) for secret in found]
 
 
+def _is_flat(value: object) -> bool:
+    """Whether it is the usual payload, a few ids and numbers, which needs no tags."""
+    if type(value) is not dict or len(value) > 100:
+        return False
+    for key, item in value.items():
+        if type(key) is not str or not key.isascii() or "$" in key:
+            return False
+        if type(item) is str:
+            if len(item) > 1000 or not item.isascii():
+                return False
+        elif not (item is None or type(item) is bool or (type(item) is int and item.bit_length() < 64)):
+            return False
+    return True
+
+
 class _Unstorable(Exception):
     pass
 
@@ -66,10 +83,10 @@ class _TooLarge(Exception):
 class _Tagger:
     """Stops as soon as the value is sure to be too large, however large it is."""
 
-    __slots__ = ("room",)
+    __slots__ = ("exact", "room")
 
-    def __init__(self, room: int) -> None:
-        self.room = room
+    def __init__(self, room: int, exact: bool) -> None:
+        self.room, self.exact = room, exact
 
     def tag(self, value: Any, depth: int) -> Any:
         kind = type(value)
@@ -86,7 +103,7 @@ class _Tagger:
             return value
         if kind is float:
             return value if math.isfinite(value) else {"$float": repr(value)}
-        if kind is dict or isinstance(value, Mapping | list | tuple | set | frozenset | deque):
+        if kind is dict or isinstance(value, Mapping | list | tuple | set | frozenset):
             if depth >= MAX_DEPTH:
                 raise _Unstorable(f"is nested more than {MAX_DEPTH} levels deep, or holds itself")
             return self._collection(value, depth + 1)
@@ -109,7 +126,7 @@ class _Tagger:
     def _object(self, value: Any, depth: int) -> Any:
         match value:
             case Enum():
-                return self.tag(value.value, depth)
+                pass  # it may be a date or bytes as well
             case Decimal():
                 return {"$decimal": str(value)}
             case UUID():
@@ -126,23 +143,38 @@ class _Tagger:
                 return {"$timedelta": [value.days, value.seconds, value.microseconds]}
             case bytes() | bytearray() | memoryview():
                 return {"$bytes": b64encode(value).decode()}
-            case BaseModel():
-                return self.tag(value.model_dump(round_trip=True, by_alias=False, warnings=False), depth)
-        if isinstance(value, _SECRETS):
-            return {"$secret": self.tag(value.get_secret_value(), depth)}
-        if is_dataclass(value) and not isinstance(value, type):
-            return self.tag({field.name: getattr(value, field.name) for field in fields(value)}, depth)
-        try:
-            # URLs, paths, addresses and the like are stored as the text that a model reads them from.
-            return self.tag(to_jsonable_python(value), depth)
-        except PydanticSerializationError:
-            raise _Unstorable(f"holds a {type(value).__name__}, which cannot be stored") from None
+        if isinstance(value, SECRETS):
+            inner = self.tag(value.get_secret_value(), depth)
+            return {"$secret": {"$generic": inner} if isinstance(value, Secret) else inner}
+        plain = _plain(value)
+        if self.exact and plain != value:
+            raise _Unstorable(
+                f"holds a {type(value).__name__}, which would arrive as a {type(plain).__name__}. "
+                "Convert it, or declare the event's model"
+            )
+        return self.tag(plain, depth)
 
 
-def _secret(value: Any) -> object:
-    if isinstance(value, str):
-        return SecretStr(value)
-    return SecretBytes(value) if isinstance(value, bytes) else Secret[Any](value)
+def _plain(value: Any) -> object:
+    """What a model would read the value from."""
+    if isinstance(value, Enum):
+        return value.value
+    if isinstance(value, deque):
+        return list(value)
+    if is_dataclass(value) and not isinstance(value, type):
+        return {field.name: getattr(value, field.name) for field in fields(value)}
+    with suppress(ValueError, TypeError):
+        if isinstance(value, BaseModel):
+            return value.model_dump(round_trip=True, by_alias=False, warnings=False)
+        if not isinstance(value, Iterator):  # which may never end
+            return to_jsonable_python(value)
+    raise _Unstorable(f"holds a {type(value).__name__}, which cannot be stored")
+
+
+def _secret(value: Any) -> Any:
+    if isinstance(value, Secret):
+        return value
+    return SecretBytes(value) if isinstance(value, bytes) else SecretStr(value)
 
 
 _READERS: dict[str, Callable[[Any], object]] = {
@@ -153,6 +185,7 @@ _READERS: dict[str, Callable[[Any], object]] = {
     "$decimal": Decimal,
     "$dict": dict,
     "$float": float,
+    "$generic": Secret,
     "$int": lambda digits: int(digits, 16),
     "$secret": _secret,
     "$text": lambda text: b64decode(text).decode(errors="surrogatepass"),
@@ -181,7 +214,7 @@ def _mask(value: Any) -> Any:
 
 def _secrets(value: Any) -> Iterator[Any]:
     if isinstance(value, dict) and "$secret" in value:
-        yield _untag(value["$secret"])
+        yield _untag(value).get_secret_value()
     elif isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
             yield from _secrets(item)

@@ -1,6 +1,7 @@
 """Priorities, the five levels that they fall into, and each level's queue."""
 
 from bisect import bisect_left
+from contextlib import suppress
 from enum import IntEnum
 
 from celerybus.errors import BusError
@@ -28,6 +29,9 @@ def level_of(priority: int) -> Priority:
 
 
 def checked_priority(value: object) -> int:
+    if isinstance(value, str):  # a level's name or a number, as an environment variable gives it
+        with suppress(ValueError):
+            value = Priority.__members__.get(value.strip().upper()) or int(value)
     if not isinstance(value, int) or not Priority.CRITICAL <= value <= Priority.LOWEST:
         raise BusError(
             f"priority must be a Priority or an integer from {Priority.CRITICAL} to {Priority.LOWEST}, not {value!r}."

@@ -1,6 +1,6 @@
 """The `bus_` settings in a Celery configuration."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Self
 
@@ -22,12 +22,8 @@ class Settings:
 
     @classmethod
     def read(cls, conf: Mapping[str, Any], namespace: str | None = None) -> Self:
-        lead = f"{namespace.lower().rstrip('_')}_" if namespace else ""
-        ours = {
-            name: conf[key]
-            for key in reversed(list(conf))
-            if (name := str(key).lower().removeprefix(lead)).startswith(_PREFIX)
-        }
+        conf.get("broker_url")  # loads a configuration that is still pending
+        ours = dict(_ours(conf, f"{namespace.lower().rstrip('_')}_" if namespace else ""))
         refuse_unknown(ours, _KNOWN, "a setting of celerybus")
         given = {name.removeprefix(_PREFIX): value for name, value in ours.items()}
         default = cls()
@@ -43,8 +39,19 @@ class Settings:
             raise BusError(f"{_PREFIX}{error}") from None
 
 
+def _ours(conf: Mapping[str, Any], lead: str) -> Iterator[tuple[str, Any]]:
+    """Those that override come last. `conf[key]` would look under the namespace first, so each layer is read."""
+    for layer in reversed(getattr(conf, "maps", [conf])):
+        for key in sorted(layer, key=lambda key: str(key).lower().startswith(lead)):
+            name = str(key).lower().removeprefix(lead)
+            # Outside its namespace, a project's BUS_ROUTES is its own.
+            foreign = lead and str(key).startswith(_PREFIX.upper()) and name not in _KNOWN
+            if name.startswith(_PREFIX) and not foreign:
+                yield name, layer[key]
+
+
 def _packages(value: object) -> tuple[str, ...]:
-    names = [value] if isinstance(value, str) else value
+    names = value.replace(",", " ").split() if isinstance(value, str) else value
     if not isinstance(names, list | tuple) or not all(
         isinstance(name, str) and all(part.isidentifier() for part in name.split(".")) for name in names
     ):

@@ -20,8 +20,8 @@ def import_packages(names: Iterable[str]) -> None:
 def _import_tree(name: str) -> None:
     try:
         module = import_module(name)
-    except BusError:
-        raise
+    except BusError as error:
+        raise BusError(f"In {name}: {error}") from error.__cause__
     except Exception as error:
         raise BusError(f"Cannot import {name}, which bus_packages covers: {type(error).__name__}: {error}") from error
     for folder in getattr(module, "__path__", ()):

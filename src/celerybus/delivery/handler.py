@@ -33,6 +33,13 @@ def check_signature(function: object, what: str, *parameters: str) -> None:
         raise BusError(f"The {what} must take ({', '.join(parameters)}).") from None
 
 
+def checked_hook(hook: Callable[..., object], what: str, parameter: str) -> Callable[..., object]:
+    check_signature(hook, what, parameter)
+    if is_async(hook):
+        raise BusError(f"The {what} must not be `async def`: it is not awaited.")
+    return hook
+
+
 class Handler(ABC):
     kind: ClassVar[Kind]
     records_each: ClassVar[bool] = False  # whether an attempt's end is recorded before the next one starts

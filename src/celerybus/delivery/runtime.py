@@ -39,6 +39,7 @@ class Runtime:
         self.handlers = Registry()
         self.services = Services()
         self.failure_hooks: list[Callable[[Failure], object]] = []
+        self.migration_hooks: list[Callable[[Connection], object]] = []
         self._waker: Waker | None = None
         self._making = threading.Lock()
         sqlite.savepoint_guards[self] = Runtime._is_on_our_sqlite
@@ -98,6 +99,8 @@ class Runtime:
         known = list(self.handlers)
         with self.database.unhurried() as connection:
             ids = handlers.record(connection, [handler.describe() for handler in known])
+            for hook in self.migration_hooks:
+                hook(connection)
         for handler, handler_id in zip(known, ids, strict=True):
             handler.id = handler_id
 

@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable
+from inspect import iscoroutinefunction
 from typing import Any
 
 from celerybus.errors import BusError
@@ -19,6 +20,8 @@ class Services:
     def provide(self, service: Any, factory: Callable[[], Any]) -> None:
         if not callable(factory):
             raise BusError(f"The factory for {_name(service)} must be callable, not a {type(factory).__name__}.")
+        if iscoroutinefunction(factory):
+            raise BusError(f"The factory for {_name(service)} must not be `async def`: ctx.resolve is not awaited.")
         self.factories[service] = factory
         self.instances.pop(service, None)
 

@@ -17,6 +17,7 @@ class Callers:
         self.database = database
         self._ours: WeakKeyDictionary[Engine, bool] = WeakKeyDictionary()
         self.is_prepared = False  # the tables are known to be current
+        self._may_be_undone = False  # they were made in a caller's transaction
 
     def connection_of(self, session: Any) -> Connection:
         connection = session if isinstance(session, Connection) else self._from_session(session)
@@ -39,8 +40,10 @@ class Callers:
             kind = type(session).__name__
             hint = " Use the async form, such as `await bus.aemit(...)`." if "async" in kind.lower() else ""
             raise BusError(f"session= takes a SQLAlchemy Session, scoped_session or Connection, not {kind}.{hint}")
-        for bind in dict.fromkeys(session.binds.values()):
-            if self.is_ours(connection := session.connection(bind_arguments={"bind": bind})):
+        for bind in session.binds.values():
+            # The session is not made to connect to a database that is known to be another.
+            may_be_ours = self._ours.get(bind.engine, bind.dialect.name == self.database.url.get_backend_name())
+            if may_be_ours and self.is_ours(connection := session.connection(bind_arguments={"bind": bind})):
                 return connection
         try:
             return session.connection()
@@ -80,10 +83,11 @@ class Callers:
         if not self.database.is_sqlite:
             schema.require_current(connection)
         elif sqlite.in_transaction(connection):
-            # The caller may hold the write lock, so the tables are made in its transaction. It may also
-            # roll them back, so the check is not remembered.
-            schema.upgrade(connection)
-            return
+            if not schema.is_current(connection):
+                self._may_be_undone = True
+                schema.upgrade(connection)  # the caller may hold the write lock
+            if self._may_be_undone:
+                return
         elif not schema.is_current(connection):
             with self.database.transaction() as own:
                 schema.upgrade(own)
@@ -92,14 +96,16 @@ class Callers:
     @contextmanager
     def own_transaction(self, *, writes: bool = True) -> Iterator[Connection]:
         """For a call that was given no session."""
+        connected = False
         try:
             if not self.is_prepared:
                 with self.database.engine.connect() as connection:
                     self._check_schema(connection)
             with self.database.transaction(writes=writes) as connection:
+                connected = True
                 yield connection
         except exc.SQLAlchemyError as error:
-            if not is_outage(error):
+            if connected and not is_outage(error):
                 raise
             hint = " If this code has written in a transaction, pass its session=." * ("locked" in brief(error))
             raise BusError(f"The database ({self.database}) is not available: {brief(error)}.{hint}") from error

@@ -1,15 +1,18 @@
 """The connection that a handler works on."""
 
+import re
 import sqlite3
 from contextlib import suppress
 from typing import Any
 
 from sqlalchemy import Connection, Engine, RootTransaction, exc
 
+from celerybus.errors import BusError
 from celerybus.store import sqlite
 from celerybus.store.sql import is_sqlite
 
 _KEPT = "celerybus_kept"
+_COMMIT = re.compile(rf"{sqlite.COMMENTS}(?:COMMIT|END)\b", re.IGNORECASE | re.DOTALL)
 
 
 class HeldConnection(Connection):
@@ -26,12 +29,19 @@ class HeldConnection(Connection):
         self._has_kept = False
         self.driver: Any = self.connection.driver_connection
         self.backend_pid: int | None = None
-        if is_sqlite(self):
-            sqlite.lock_before_writes(self)
-        else:
+        if not is_sqlite(self):
             self.backend_pid = getattr(getattr(self.driver, "info", None), "backend_pid", None)
             if getattr(self.driver, "autocommit", False):
                 self.execution_options(isolation_level="READ COMMITTED")
+
+    def _execute_context(self, dialect: Any, constructor: Any, statement: Any, *args: Any, **kwargs: Any) -> Any:
+        sql = str(statement)
+        if _COMMIT.match(sql):
+            raise BusError("A handler's writes commit with its delivery, so it cannot run COMMIT as SQL.")
+        # Reads see the latest commit and hold no lock; the first write of any kind waits for the lock.
+        if dialect.name == "sqlite" and not sqlite.in_transaction(self) and not sqlite.is_read(sql):
+            self._run("BEGIN IMMEDIATE")
+        return super()._execute_context(dialect, constructor, statement, *args, **kwargs)
 
     def _begin_impl(self, transaction: RootTransaction) -> None:
         # An application's "begin" listener would start SQLite's transaction too early.

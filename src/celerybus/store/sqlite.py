@@ -27,9 +27,9 @@ _OUTAGES = {
     sqlite3.SQLITE_PROTOCOL,
     sqlite3.SQLITE_READONLY,
 }
-_COMMENTS = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
+COMMENTS = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
 _READ = re.compile(
-    rf"{_COMMENTS}(?:SELECT|VALUES|EXPLAIN|PRAGMA|WITH\b(?!.*\b(?:INSERT|UPDATE|DELETE|REPLACE\s+INTO)\b))",
+    rf"{COMMENTS}(?:SELECT|VALUES|EXPLAIN|PRAGMA|WITH\b(?!.*\b(?:INSERT|UPDATE|DELETE|REPLACE\s+INTO)\b))",
     re.IGNORECASE | re.DOTALL,
 )
 
@@ -93,13 +93,8 @@ def file_of(connection: Connection) -> str:
     return os.path.realpath(path) if path else ""
 
 
-def lock_before_writes(connection: Connection) -> None:
-    """Reads see the latest commit and hold no lock; the first write of any kind waits for the lock."""
-
-    @event.listens_for(connection, "before_cursor_execute")
-    def begin(_connection: Connection, cursor: Any, statement: str, *_: object) -> None:
-        if not in_transaction(connection) and not _READ.match(statement):
-            cursor.execute("BEGIN IMMEDIATE")
+def is_read(statement: str) -> bool:
+    return _READ.match(statement) is not None
 
 
 # For each bus, whether a connection is on its database.

@@ -48,7 +48,7 @@ def pairs(many: Iterable[Emitted], options: Mapping[str, Any]) -> list[tuple[obj
     refuse_unknown(options, EmitManyOptions.__annotations__, "an option of emit_many")
     if isinstance(many, str | BaseModel | Mapping) or not isinstance(many, Iterable):
         raise BusError(f"emit_many takes a list of events or of (name, data) pairs, not a {type(many).__name__}.")
-    return [item if isinstance(item, tuple | list) and len(item) == 2 else (item, None) for item in many]
+    return [item if isinstance(item, (tuple, list)) and len(item) == 2 else (item, None) for item in many]
 
 
 class Emits:
@@ -88,7 +88,7 @@ class Emits:
             )
         if self.new and tracing.is_on():
             names = {event.name for event in self.new}
-            with tracing.sending(names.pop() if len(names) == 1 else "events", [event.id for event in self.new]):
+            with tracing.sending(names.pop() if len(names) == 1 else None, [event.id for event in self.new]):
                 self.new = [_caused(event, origin or Origin()) for event in self.new]
         elif origin is not None:
             self.new = [_caused(event, origin) for event in self.new]
@@ -143,4 +143,4 @@ def _optional(options: Mapping[str, Any], name: str, check: Callable[[Any, str],
 def _metadata(value: object, what: str) -> str:
     if not isinstance(value, Mapping):
         raise BusError(f"{what} must be a mapping, not {type(value).__name__}.")
-    return payloads.encode(value, "The metadata", limit=MAX_METADATA_BYTES)
+    return payloads.encode(value, "The metadata", limit=MAX_METADATA_BYTES, exact=True)
