@@ -9,11 +9,9 @@ from sqlalchemy.util import greenlet_spawn
 
 from celerybus import payloads
 from celerybus.context import Context
-from celerybus.errors import BusError
 from celerybus.options import count
-from celerybus.outcomes import PermanentError
 from celerybus.store import ticks
-from celerybus.store.keyset import Keyset, Position
+from celerybus.store.keyset import CannotWalk, Keyset, Position
 
 if TYPE_CHECKING:
     from celerybus.delivery.attempt import Attempt
@@ -29,9 +27,10 @@ class Bookmark(NamedTuple):
     walk: int  # which of the job's loops, from 1
     after: Position | None
     fingerprint: str
+    rows: list[int]  # how many each loop has been given
 
 
-class LoopsChanged(BusError, PermanentError):
+class LoopsChanged(CannotWalk):
     def __init__(self) -> None:
         super().__init__(
             "This attempt's ctx.pages loops are not those of the attempt that it resumes, so it would skip rows. "
@@ -45,7 +44,8 @@ class JobContext(Context):
         self._walks = 0
         self._walking: Pages[Any] | None = None
         stored = attempt.work.bookmark
-        self._bookmark = Bookmark(*payloads.decode(stored)) if stored else Bookmark(0, None, "")
+        self._bookmark = Bookmark(*payloads.decode(stored)) if stored else Bookmark(0, None, "", [])
+        self._rows = list(self._bookmark.rows)
 
     @property
     def scheduled_for(self) -> datetime:
@@ -79,10 +79,16 @@ class Pages(Generic[T]):
         self._context, self._attempt = context, context._attempt
         self._keyset, self._size = keyset, size
         self._fingerprint = keyset.fingerprint()
+        self._number = 0
+
+    @property
+    def rows(self) -> int:
+        """How many rows the loop has been given, by earlier attempts too."""
+        return self._context._rows[self._number - 1] if self._number else 0
 
     def __iter__(self) -> Iterator[Sequence[T]]:
         if self._attempt.is_async:
-            raise BusError("In an async job, use `async for page in ctx.pages(...)`.")
+            raise CannotWalk("In an async job, use `async for page in ctx.pages(...)`.")
         return self._walk()
 
     async def __aiter__(self) -> AsyncIterator[Sequence[T]]:
@@ -94,7 +100,7 @@ class Pages(Generic[T]):
         context = self._context
         context._walks += 1
         context._walking, number, after = self, context._walks, None
-        bookmark = context._bookmark
+        self._number, bookmark = number, context._bookmark
         if number <= bookmark.walk:
             self._attempt.open_unit().discard()  # what the job did before this point has been committed before
             if number < bookmark.walk:
@@ -103,6 +109,7 @@ class Pages(Generic[T]):
                 raise LoopsChanged
             after = bookmark.after
         else:
+            context._rows.append(0)
             self._commit(number, None)
         self._keyset.refuse_null_keys(context._open().open_unit().session)
 
@@ -112,13 +119,14 @@ class Pages(Generic[T]):
             if last is None:
                 return
             if page:
+                context._rows[number - 1] += len(page)
                 yield page
             if context._walking is not self:
-                raise BusError("One ctx.pages loop cannot run inside another: it could not be resumed.")
+                raise CannotWalk("One ctx.pages loop cannot run inside another: it could not be resumed.")
             after = last
             self._commit(number, after)
             self._attempt.give_way(to_urgent_work=False)
 
     def _commit(self, number: int, after: Position | None) -> None:
-        bookmark = payloads.encode([number, after, self._fingerprint], "The page's key")
+        bookmark = payloads.encode([number, after, self._fingerprint, self._context._rows], "The page's key")
         self._attempt.checkpoint(lambda connection: ticks.save_bookmark(connection, self._attempt.subject, bookmark))

@@ -10,11 +10,16 @@ from sqlalchemy.types import UserDefinedType
 
 from celerybus.errors import BusError
 from celerybus.names import digest
+from celerybus.outcomes import PermanentError
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 Position = list[Any]
+
+
+class CannotWalk(BusError, PermanentError):
+    """Fails the tick at once: its retries would only hold up the job's later ticks."""
 
 
 class _AsStored(UserDefinedType[Any]):
@@ -28,16 +33,16 @@ class Keyset:
 
     def __init__(self, query: object, key: Any) -> None:
         if not isinstance(query, Select):
-            raise BusError(f"ctx.pages takes a select(), not {type(query).__name__}.")
+            raise CannotWalk(f"ctx.pages takes a select(), not {type(query).__name__}.")
         self._key = _primary_key(query) if key is None else list(key) if isinstance(key, list | tuple) else [key]
         if not self._key or not all(hasattr(column, "label") for column in self._key):
-            raise BusError(f"key= takes a column, such as Order.id, or a list of them, not {key!r}.")
+            raise CannotWalk(f"key= takes a column, such as Order.id, or a list of them, not {key!r}.")
         # SQLAlchemy has no public way to read these clauses back.
         if query._has_row_limiting_clause:
-            raise BusError("ctx.pages sets the query's limit itself: pass size=, and leave the loop to stop early.")
+            raise CannotWalk("ctx.pages sets the query's limit itself: pass size=, and leave the loop to stop early.")
         ordered_by = [str(clause).removesuffix(" ASC") for clause in query._order_by_clauses]
         if ordered_by and ordered_by != [str(column.expression) for column in self._key]:
-            raise BusError("ctx.pages orders the query by its key. Remove order_by(), or pass its columns as key=.")
+            raise CannotWalk("ctx.pages orders the query by its key. Remove order_by(), or pass its columns as key=.")
         described = query.column_descriptions
         self._selects_one_thing = len(described) == 1
         self._selects_objects = self._selects_one_thing and described[0].get("entity") is described[0]["expr"]
@@ -57,7 +62,7 @@ class Keyset:
         """No comparison would ever find such a row."""
         with_null = self._query.order_by(None).where(or_(*(column.is_(None) for column in self._key)))
         if session.scalar(select(literal(1)).select_from(self._keys_of(with_null, 1)[0].table)):
-            raise BusError("ctx.pages met a row whose key is NULL. Pass columns that never are as key=.")
+            raise CannotWalk("ctx.pages met a row whose key is NULL. Pass columns that never are as key=.")
 
     def page(self, session: "Session", after: Position | None, size: int) -> tuple[Sequence[Any], Position | None]:
         """The rows after a key, as objects or values if the query selects one thing, and the key that they end at."""
@@ -70,7 +75,7 @@ class Keyset:
             return [], None
         last = list(found)
         if last == after or None in last:
-            raise BusError("ctx.pages cannot get past a key that is NULL or inexact. Pass other columns as key=.")
+            raise CannotWalk("ctx.pages cannot get past a key that is NULL or inexact. Pass other columns as key=.")
         result = session.execute(query.where(key <= _bound(last)))
         if self._selects_objects:  # a join may give each of them several times
             return result.scalars().unique(id).all(), last
@@ -94,5 +99,5 @@ def _primary_key(query: Select[Any]) -> list[Any]:
         or query._group_by_clauses
         or (query._distinct and not all(map(query.selected_columns.contains_column, key)))
     ):
-        raise BusError("ctx.pages cannot tell this query's rows apart by a primary key. Pass columns as key=.")
+        raise CannotWalk("ctx.pages cannot tell this query's rows apart by a primary key. Pass columns as key=.")
     return key

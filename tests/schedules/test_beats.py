@@ -1,0 +1,51 @@
+"""Real beats and a real worker."""
+
+import time
+from itertools import pairwise
+
+from sqlalchemy import select
+
+from celerybus.store import tables
+from tests.support.scenario import is_open, note, write
+
+PERIOD = 0.5
+
+
+def scenario(bus):
+    @bus.job(every=PERIOD, catch_up="all")
+    def steady(ctx):
+        write(ctx, ctx.scheduled_for.timestamp())
+
+    @bus.job(every=PERIOD, time_limit=8, max_retries=0)
+    def hung(ctx):
+        note("hung")
+        while not is_open("cured"):
+            time.sleep(0.05)
+
+
+def test_two_beats_with_one_killed_and_a_corrupt_schedule_file_run_each_tick_once_beside_a_hung_job(site):
+    (site.folder / "celerybeat-schedule").write_bytes(b"corrupt")
+    site.deploy(scenario)
+    site.worker()
+    beats = [site.beat(), site.beat()]
+
+    def more_ticks():
+        wanted = len(site.effects()) + 3
+        site.wait_until(lambda: len(site.effects()) >= wanted)
+
+    site.wait_until(lambda: site.count(tables.processes, tables.processes.c.role == "beat") == 2)
+    more_ticks()
+    beats[0].kill()
+    more_ticks()
+    failed = site.wait_until(lambda: [each for each in site.attempts("hung") if each.outcome == "failed"])[0]
+    site.open("cured")
+    site.wait_until(lambda: "done" in site.outcomes("hung"))
+
+    moments = [float(each) for each in site.effects()]
+    assert {later - earlier for earlier, later in pairwise(moments)} == {PERIOD}
+    assert "time limit of 8 s" in failed.detail
+    first, second = (each["at"] for each in site.notes("hung")[:2])
+    assert second - first > 7, "a tick overlapped the hung one"
+    finished = [row.finished_at.timestamp() for row in site.rows(select(tables.ticks)) if row.status == "succeeded"]
+    assert any(first + 1 < moment < first + 7 for moment in finished), "the hung job stopped the other"
+    assert [path.read_bytes() for path in site.folder.glob("celerybeat-schedule*")] == [b"corrupt"]

@@ -1,0 +1,93 @@
+"""Runs the real engine in the test's own process, on the real database, and jumps over waits."""
+
+import pytest
+from sqlalchemy import select
+
+from celerybus.delivery.attempt import ClaimLost
+from celerybus.delivery.executor import Executor
+from celerybus.operations import Operations, Selection
+from celerybus.store import deliveries, fan_out, tables
+from celerybus.store.bookmarks import START
+from celerybus.store.sql import clock
+from celerybus.store.wake_ups import WakeUp
+
+
+def crash():
+    """Ends the attempt as a kill does: nothing more is committed, and no failure is recorded."""
+    raise ClaimLost
+
+
+class Inline:
+    def __init__(self, site):
+        self.site = site
+        self.bus = site.deploy(lambda bus: None)
+        self.operations = Operations(self.bus)
+        self._executor = None
+
+    def transaction(self):
+        return self.bus.runtime.database.transaction()
+
+    def deploy(self):
+        if any(not handler.id for handler in self.bus.runtime.handlers):
+            self.bus.migrate()
+        self._executor = self._executor or Executor(self.bus.runtime).start()
+
+    def drain(self, *, waiting=True):
+        """Run until nothing is left or, without `waiting`, until nothing is due."""
+        self.deploy()
+        by_id = {handler.id: handler for handler in self.bus.runtime.handlers}
+        for _ in range(2000):
+            with self.transaction() as connection:
+                deliveries.promote(connection)
+                fan_out.next_batch(connection, START)
+                lanes = deliveries.due_lanes(connection, by_id)
+                next_due_in = deliveries.survey(connection).next_due_in
+            for lane in sorted(lanes):
+                self._run(by_id[lane.handler_id], lane)
+            if not lanes:
+                if next_due_in is None or not waiting:
+                    return
+                clock.offset += max(next_due_in, 0) + 0.002
+        raise AssertionError("The work never ends.")
+
+    def _run(self, handler, lane):
+        self._executor.run(handler, WakeUp(lane, 0))
+        if handler.is_async:
+            assert self._executor.pump(handler).idle.wait(60)
+
+    def cancel(self, run_id):
+        self.operations.cancel(run_id)
+
+    def retry_failed(self):
+        self.operations.retry(Selection(everything=True))
+
+    def run(self, run_id):
+        return self.site.rows(select(tables.runs).where(tables.runs.c.id == run_id))[0]
+
+    def steps(self, run_id):
+        steps = tables.steps.c
+        query = select(steps.name, steps.status).where(steps.run_seq == self.run(run_id).seq)
+        return [tuple(row) for row in self.site.rows(query.order_by(steps.position))]
+
+    def emitted(self):
+        return [row.name for row in self.site.rows(select(tables.events).order_by(tables.events.c.seq))]
+
+    def run_job(self, name):
+        self.deploy()
+        self.operations.trigger(name)
+        self.drain()
+        return self.ticks()[-1]
+
+    def ticks(self):
+        return self.site.rows(select(tables.ticks).order_by(tables.ticks.c.seq))
+
+
+@pytest.fixture
+def inline(site):
+    made = Inline(site)
+    try:
+        yield made
+    finally:
+        if made._executor:
+            made._executor.stop()
+        clock.offset = 0.0
