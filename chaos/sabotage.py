@@ -8,11 +8,12 @@ from celerybus.store import settling
 
 
 def break_fence() -> None:
+    settling.settle_in_handler = _settle_unfenced
+
+
+def _settle_unfenced(
+    connection: Connection, held: settling.Held, endings: Sequence[settling.Ending], **_: bool
+) -> bool:
     """A process that has lost its claim is told that it still holds it, and so commits."""
-    settle = settling.settle
-
-    def settle_unfenced(connection: Connection, held: settling.Held, endings: Sequence[settling.Ending]) -> set[int]:
-        settle(connection, held, endings)
-        return {ending.subject for ending in endings}
-
-    settling.settle = settle_unfenced
+    settling.settle(connection, held, endings)
+    return True

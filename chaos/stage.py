@@ -6,7 +6,7 @@ from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
-from sqlalchemy import Executable, Row, func, select
+from sqlalchemy import Executable, func, select
 
 from celerybus.store import tables
 from chaos import books
@@ -61,7 +61,7 @@ class Stage:
             Process([sys.executable, "-m", *command], self._folder, self._env, log_path=log)
         )
 
-    def rows(self, query: Executable) -> list[Row[Any]]:
+    def rows(self, query: Executable) -> list[Any]:
         with self.engine.connect() as connection:
             return list(connection.execute(query))
 

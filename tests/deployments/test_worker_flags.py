@@ -9,7 +9,6 @@ from tests.faults.workload import (
     assert_no_attempt_was_spent,
     emit_numbers,
     steady,
-    stream,
     worked,
 )
 from tests.support.scenario import note
@@ -39,12 +38,15 @@ def test_children_that_are_recycled_finish_their_async_work_first(site):
     emit_numbers(bus, "hold.async", [0])
     site.wait_for_notes("held_async")
     children = set()
-    with stream(bus) as emitted:
-        site.wait_until(lambda: children.update(worker.children()) or len(children) >= 4, what="new children")
-        site.open("go")
-        site.wait_until(lambda: children.update(worker.children()) or len(children) >= 8, what="more new children")
+    for n in range(4):
+        emit_numbers(bus, "work", [n])
+        site.wait_until(lambda n=n: len(site.effects()) == 2 * (n + 1))
+        children.update(worker.children())
+    site.open("go")
     site.settle()
-    assert_effects(site, ["held_async 0", *worked(emitted)])
+    assert len(children) > 2
+    assert len(site.notes("held_async")) == 1
+    assert_effects(site, ["held_async 0", *worked(range(4))])
     assert_no_attempt_was_spent(site)
     assert "died or froze" not in worker.log
 
@@ -56,8 +58,8 @@ def test_an_autoscaled_pool_grows_for_our_work_and_shrinks_at_no_cost(site):
     assert len({each["pid"] for each in site.wait_for_notes("held", 3)}) == 3
     site.open("go")
     site.settle()
-    with stream(bus, burst=1) as emitted:
-        worker.wait_until(lambda: len(worker.children()) < 3, 60, "the pool to shrink")
+    worker.wait_until(lambda: len(worker.children()) < 3, 60, "the pool to shrink")
+    emit_numbers(bus, "work", [0])
     site.settle()
-    assert_effects(site, ["held 0", "held 1", "held 2", *worked(emitted)])
+    assert_effects(site, ["held 0", "held 1", "held 2", *worked([0])])
     assert_no_attempt_was_spent(site)

@@ -60,7 +60,7 @@ def test_connections_that_freeze_for_good_are_given_up_and_their_locks_ended(pro
 
     proxy.freeze()
     site.open("go")
-    site.settle(timeout=120)
+    site.settle(timeout=90)
     assert_effects(site, ["held_written 0", *worked(range(400))])
     assert "failed" not in site.outcomes()
     assert not site.rows(text("SELECT 1 FROM pg_locks WHERE relation = 'effects'::regclass"))
@@ -111,7 +111,7 @@ def test_a_full_disk_on_sqlite_stops_the_work_and_costs_nothing(make_site, tmp_p
     assert "held 0" not in site.effects()
     limit_files_to(resource.RLIM_INFINITY)
 
-    site.settle()
+    site.settle(120)
     assert_effects(site, ["held 0", *worked(range(510))])
     assert_no_attempt_was_spent(site)
     assert site.rows(text("PRAGMA integrity_check")) == [("ok",)]

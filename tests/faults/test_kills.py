@@ -11,9 +11,13 @@ from tests.faults.workload import assert_effects, emit_numbers, steady, worked
 from tests.support.scenario import note, write
 
 
-def test_a_delivery_outlives_kill_9_of_its_child_and_then_of_the_whole_worker(site):
+def test_work_outlives_kill_9_of_idle_children_of_its_own_child_and_of_the_whole_worker(site):
     bus = site.deploy(steady)
     worker = site.worker()
+    idle = worker.children()
+    for pid in idle:
+        os.kill(pid, signal.SIGKILL)
+    worker.wait_until(lambda: len(set(worker.children()) - set(idle)) == 2, what="new children")
     emit_numbers(bus, "hold.written", [1])
     os.kill(site.wait_for_notes("held_written")[0]["pid"], signal.SIGKILL)
 

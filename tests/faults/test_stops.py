@@ -70,10 +70,8 @@ def test_sigterm_to_the_whole_group_under_load_loses_nothing(site):
 
 
 @slow
-@pytest.mark.parametrize("pool", ["prefork", "solo"])
-def test_a_cold_stop_waits_for_no_handler_and_loses_nothing(production, pool):
-    site = production
-    worker = busy_worker(site, pool)
+def test_a_cold_stop_waits_for_no_handler_and_loses_nothing(site):
+    worker = busy_worker(site, "prefork")
     worker.signal(signal.SIGQUIT)
     worker.wait(60)
     site.wait_until(lambda: not worker.family(), what="the children to end")

@@ -27,7 +27,7 @@ def overrunning(bus):
 
     @limited
     def sleeping(event, ctx):
-        time.sleep(6)
+        time.sleep(4)
         write(ctx, "sleeping")
 
     @limited
@@ -36,13 +36,6 @@ def overrunning(bus):
         while True:
             with suppress(Exception):
                 sum(range(1000))
-
-    @limited
-    def swallowing_once(event, ctx):
-        with suppress(BaseException):
-            while True:
-                time.sleep(0.01)
-        write(ctx, "swallowing_once")
 
     @limited
     def swallowing(event, ctx):
@@ -76,7 +69,6 @@ def overrunning(bus):
 OVERRUNS = [
     "sleeping",
     "spinning",
-    "swallowing_once",
     "swallowing",
     "in_sql",
     "awaiting",

@@ -141,6 +141,10 @@ class Executor:
         return self.reporter.store_sums()
 
     def _cut_connections(self) -> None:
+        """Those in the pools too: a handler would wait on one until its time limit."""
+        self.runtime.sessions.engine.dispose()
+        if self._loop:
+            self._loop.drop_connections()
         for each in self.watchdog.slices.copy():
             for attempt in each.running.copy():
                 if (unit := attempt.unit) and unit.connection:

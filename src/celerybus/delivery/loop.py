@@ -29,6 +29,10 @@ class Loop:
     def call(self, function: Callable[[], object]) -> None:
         self._loop.call_soon_threadsafe(function, context=Context())
 
+    def thread_running(self, task: object) -> int | None:
+        """The loop's thread, if it is inside this task right now."""
+        return self._thread.ident if task is not None and asyncio.current_task(self._loop) is task else None
+
     def run(self, body: Callable[[], T]) -> T:
         """From another thread: run `body` in a greenlet on the loop. An interrupt here cancels it there."""
         outcome: Future[T] = Future()
@@ -52,8 +56,11 @@ class Loop:
             raise
         return outcome.result()
 
+    def drop_connections(self) -> Future[None]:
+        return asyncio.run_coroutine_threadsafe(self.engine.dispose(), self._loop)
+
     def close(self) -> None:
-        asyncio.run_coroutine_threadsafe(self.engine.dispose(), self._loop).result(timeout=5)
+        self.drop_connections().result(timeout=5)
         self._loop.call_soon_threadsafe(self._loop.stop)
         self._thread.join(timeout=2)
         self._loop.close()

@@ -22,7 +22,9 @@ def this_process(role: str, *, parent_id: int | None = None, queues: str | None 
 class Presence:
     def __init__(self, database: Database, process: Process, on_silence: Callable[[], None] = lambda: None) -> None:
         """`on_silence` is called when the database has stopped answering on this process's connections."""
-        self._database, self.process, self._on_silence = database, process, on_silence
+        self._shared, self.process, self._on_silence = database, process, on_silence
+        # With a connection that nothing else borrows, it is sure to notice when all of them have frozen.
+        self._database = database if database.is_sqlite else Database(database.url)
         self._last_beat = self._connected_since = -LEASE
         self._after_silence = False
         self.routine = Routine("heartbeat", self._beat)
@@ -52,6 +54,7 @@ class Presence:
             self._last_beat = -LEASE
             if is_silence(error):
                 self._after_silence = True
+                self._shared.close()
                 self._on_silence()
             raise
         if not self._is_fresh:
@@ -63,3 +66,5 @@ class Presence:
         self.routine.stop()
         with suppress(exc.SQLAlchemyError), self._database.transaction(patience=2) as connection:
             processes.leave(connection, [self.process.id])
+        if self._database is not self._shared:
+            self._database.close()

@@ -8,6 +8,7 @@ import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING
+from weakref import WeakSet
 
 from celerybus.delivery import verdicts
 from celerybus.delivery.attempt import Attempt
@@ -24,7 +25,13 @@ SLOW_SLICE = 0.1
 GRACE = 2.0
 
 _PERIOD = 0.05
+_DEAF_TO_CANCEL = 0.5
 _SIGNAL = signal.SIGVTALRM  # applications use SIGALRM, and Celery the user signals
+
+
+def _raise_in(thread: int) -> None:
+    """Takes effect when that thread next runs Python code."""
+    ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(TimeLimitExceeded))
 
 
 class Watchdog:
@@ -35,6 +42,7 @@ class Watchdog:
         self.slices: set[Slice] = set()
         self._last_watched = 0.0
         self._given_up: set[Attempt] = set()
+        self._unblocked: WeakSet[Attempt] = WeakSet()
         self._timer = Routine("watchdog", self._look).start()
         self._clerk = Routine("watchdog's clerk", self._tidy).start()
 
@@ -75,22 +83,28 @@ class Watchdog:
         for attempt in self._overdue():
             if not attempt.timed_out:
                 self._interrupt(attempt)
+            elif attempt.task is not None and time.perf_counter() > attempt.deadline + _DEAF_TO_CANCEL:
+                self._unblock_loop(attempt)
         if any(time.monotonic() - each.claimed_at > SLOW_SLICE for each in self.slices.copy()):
             self._clerk.poke()
         return _PERIOD if self.slices or time.monotonic() - self._last_watched < 2 else None
 
     def _interrupt(self, attempt: Attempt) -> None:
         attempt.timed_out = True
-        if (task := attempt.task) is not None:
-            self._executor.loop.call(lambda: attempt.deadline < time.perf_counter() and task.cancel())
-            return
         if (unit := attempt.unit) and unit.connection:
             threading.Thread(target=unit.connection.cancel_statement, daemon=True).start()
-        if attempt.slice.thread == threading.main_thread().ident:
+        if (task := attempt.task) is not None:
+            self._executor.loop.call(lambda: attempt.deadline < time.perf_counter() and task.cancel())
+        elif attempt.slice.thread == threading.main_thread().ident:
             signal.pthread_kill(attempt.slice.thread, _SIGNAL)
         elif attempt.deadline < time.perf_counter():
-            thread, error = ctypes.c_ulong(attempt.slice.thread), ctypes.py_object(TimeLimitExceeded)
-            ctypes.pythonapi.PyThreadState_SetAsyncExc(thread, error)
+            _raise_in(attempt.slice.thread)
+
+    def _unblock_loop(self, attempt: Attempt) -> None:
+        """An async handler that never awaits cannot be cancelled, and holds up all the others."""
+        if attempt not in self._unblocked and (thread := self._executor.loop.thread_running(attempt.task)):
+            self._unblocked.add(attempt)
+            _raise_in(thread)
 
     def _tidy(self) -> None:
         overdue = self._overdue()

@@ -1,7 +1,7 @@
 """Attaches a bus to a Celery app, leaving the application's tasks, queues, routes and schedule as they are."""
 
-import atexit
 from collections.abc import Callable
+from multiprocessing.util import Finalize
 from typing import Any
 
 from celery import signals
@@ -58,6 +58,7 @@ class Attachment:
     def _on_beat(self, sender: Any, **_: object) -> None:
         if sender.app is self._app:
             try:
-                atexit.register(self._start_ticking())
+                # The beat of `worker -B` is a child process, which runs these but no `atexit` function.
+                Finalize(None, self._start_ticking(), exitpriority=0)
             except BusError as error:
                 raise SystemExit(f"celerybus: {error}") from None  # Celery would log anything less, and go on

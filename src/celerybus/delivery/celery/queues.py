@@ -50,6 +50,13 @@ class Connection(KombuConnection):  # type: ignore[misc]
             return Transport
         return super().get_transport_cls()
 
+    def collect(self, socket_timeout: float | None = None) -> None:
+        """A channel that failed to close is used again, for late acks, and ends the worker if its client is gone."""
+        transport = self._transport
+        super().collect(socket_timeout)
+        if transport is not None:
+            transport.client = self
+
     def create_transport(self) -> Any:
         if self.get_transport_cls().driver_type == "redis":
             strategy = self.transport_options.get("queue_order_strategy", "round_robin")

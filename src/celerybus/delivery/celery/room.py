@@ -1,6 +1,7 @@
 """Keeps room in a worker's pool while slow handlers fill it, since nothing can pre-empt a running one."""
 
 import time
+from contextlib import suppress
 from typing import Any
 
 from celery.worker import state
@@ -67,7 +68,8 @@ class Room:
             pool.limit = pool.executor._max_workers = pool.limit + by
         elif by > 0:
             pool.grow(1)
-            pool.maintain_pool()
+            with suppress(OSError):  # out of memory or disk; the pool tries again by itself
+                pool.maintain_pool()
         else:
             pool.shrink(1)
         self._spare += by

@@ -3,6 +3,7 @@
 import os
 import signal
 import threading
+from contextlib import suppress
 from typing import Any
 
 from celery import Task
@@ -32,7 +33,8 @@ class Tasks:
         class WakeUpRequest(Request):  # type: ignore[misc]
             def cancel(self, *args: Any, **kwargs: Any) -> None:
                 runtime.bell.abort()
-                super().cancel(*args, **kwargs)
+                with suppress(NotImplementedError):  # on the solo pool, where it would be raised in the handler
+                    super().cancel(*args, **kwargs)
 
         conf = runtime.app.conf
         options = {

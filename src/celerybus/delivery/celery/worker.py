@@ -1,5 +1,6 @@
 """The steps that a Celery worker gains."""
 
+import gc
 import os
 from typing import Any
 
@@ -30,7 +31,8 @@ def add_steps(runtime: Runtime, tasks: Tasks) -> None:
 
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    requires = ("celery.worker.components:Pool",)
+    # Both fork, which is safest before our threads run.
+    requires = ("celery.worker.components:Pool", "celery.worker.components:Beat")
     runtime: Runtime
     tasks: Tasks
 
@@ -59,6 +61,9 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         signals.worker_shutting_down.connect(self._on_signal)
         signals.worker_process_shutdown.connect(self.tasks.stop_executor)
         signals.worker_shutdown.connect(self.tasks.stop_executor)
+        # What is loaded by now stays, so later collections need not walk it, nor copy it into each child.
+        gc.collect()
+        gc.freeze()
 
     def start(self, worker: Any) -> None:
         dispatcher = Dispatcher(self.runtime)
