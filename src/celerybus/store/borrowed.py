@@ -68,6 +68,7 @@ class Borrowed:
     autocommit = False
 
     def __init__(self, lender: Lender) -> None:
+        lender.call(bool)  # refuses a sync caller now, before SQLAlchemy would wrap the error in its own
         self.lender = lender
         self._savepoint: str | None = None
 

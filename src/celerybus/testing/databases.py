@@ -22,7 +22,7 @@ class TemporaryDatabase(Database):
         path = Path(folder, "test.db")
         path.write_bytes(_empty_tables())
         super().__init__(f"sqlite:///{path}")
-        event.listen(self.engine, "connect", _skip_syncing)
+        event.listen(self.engine, "connect", _hurry)
 
     def async_engine(self, connections: int = 0) -> AsyncEngine:
         """With no pool, since it may be used from several event loops."""
@@ -38,7 +38,7 @@ class TemporaryDatabase(Database):
 
         def connect() -> Any:
             driver = dialect.connect(self.url.database, check_same_thread=False)
-            _skip_syncing(driver)
+            _hurry(driver)
             return driver
 
         pool = NullPool(connect, dialect=dialect, _dispatch=listeners)
@@ -98,5 +98,9 @@ def _empty_tables() -> bytes:
         return Path(folder, "empty.db").read_bytes()
 
 
-def _skip_syncing(driver: Any, _record: object = None) -> None:
-    driver.cursor().execute("PRAGMA synchronous = OFF")
+def _hurry(driver: Any, _record: object = None) -> None:
+    """Nothing need outlast a power cut, and a lock is mostly the test's own, which no waiting would free."""
+    for pragma in ("synchronous = OFF", "busy_timeout = 2000"):
+        cursor = driver.cursor()
+        cursor.execute(f"PRAGMA {pragma}")
+        cursor.close()

@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import URL, Connection, Engine, event
 from sqlalchemy.engine.default import DefaultDialect
+from sqlalchemy.orm import scoped_session
 
 from celerybus.delivery.runtime import Runtime
 from celerybus.delivery.sessions import sessionmaker_in
@@ -37,6 +38,8 @@ class Diversion:
 
         undo.enter_context(patch.object(Connection, "__init__", self._diverting(Connection.__init__, 1)))
         undo.enter_context(patch.object(Engine, "raw_connection", self._diverting(Engine.raw_connection, 0)))
+        if isinstance(factory, scoped_session):  # its session would carry a connection into the next test
+            undo.callback(factory.remove)
         for name in _EXECUTIONS:
             event.listen(DefaultDialect, name, self._refuse_earlier_connection)
             undo.callback(event.remove, DefaultDialect, name, self._refuse_earlier_connection)

@@ -7,7 +7,7 @@ from datetime import UTC, datetime
 from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 
 from pydantic import BaseModel
-from sqlalchemy import Engine
+from sqlalchemy import Engine, exc
 
 from celerybus import payloads
 from celerybus.bus import Bus
@@ -19,6 +19,7 @@ from celerybus.events import Event
 from celerybus.names import matches
 from celerybus.notification import Notification
 from celerybus.store import for_tests, ticks
+from celerybus.store.database import brief
 from celerybus.store.for_tests import RunState
 from celerybus.store.tables import Kind
 from celerybus.testing.sandbox import Place, Sandbox
@@ -193,7 +194,12 @@ class TestBus:
         self._sandbox.take_in_handlers()
         failures = self._sandbox.worker.failures
         failures.clear()
-        work()
+        try:
+            work()
+        except exc.OperationalError as error:
+            if "locked" not in brief(error):
+                raise
+            raise BusError("A session has written and not committed, which locks SQLite. Commit it first.") from error
         if failures and raise_errors:
             first, *others = failures
             first.error.add_note(f"Raised by the {first.kind} {first.name}, on attempt {first.attempt}.")
