@@ -14,6 +14,8 @@ from pathlib import Path
 
 import click
 
+from celerybus.errors import BusError
+
 _PATIENCE = 10.0  # for running handlers; after that their deliveries run again
 _LOOK_EVERY_MS = 250
 _CELERYBUS = "from celerybus.cli import main; main(prog_name='celerybus')"
@@ -29,6 +31,8 @@ def dev(context: click.Context, port: int, dashboard: bool, concurrency: int) ->
     """Run a worker, a beat and the dashboard, and reload them when a Python file changes."""
     # The application is never imported here, so no mistake in it can end this process.
     app = context.find_root().params["app"]
+    if not isinstance(app, str):  # the `celery` command has loaded it already
+        raise BusError("Run this as `celerybus -A APP dev`.")
     celery = [sys.executable, "-m", "celery", "--quiet", "-A", app]
     alone = ["--without-mingle", "--without-gossip", "-n", f"dev{os.getpid()}@%h"]
     commands = {
