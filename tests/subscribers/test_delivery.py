@@ -191,7 +191,7 @@ def test_a_service_is_built_once_in_a_process_and_a_missing_one_is_named(site):
 def test_a_secret_reaches_the_handler_whole_and_no_log_or_error(site):
     token = 'tiger"é\\lily'
     event_id = run(site, Reset(token=token), metadata={"key": SecretStr("hunter2")})
-    site.processes[0].wait_for_log(f"event_id={event_id} attempt=1 outcome=failed")
+    site.processes[0].wait_for_log(f"event_id={event_id} event=password.reset attempt=1 outcome=failed")
     assert site.notes("token")[0]["length"] == len(token)
     shown = site.processes[0].log + str(site.attempts()) + str(site.deliveries())
     assert "rejected **********" in shown

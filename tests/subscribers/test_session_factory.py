@@ -114,6 +114,7 @@ def test_the_makers_options_and_listeners_apply_and_pending_objects_are_committe
 def test_a_commit_on_such_a_session_still_waits_for_the_delivery(site, form):
     script = "read, write a, emit b, commit, savepoint, cte c, undo, connection.write d, commit, fail-once"
     assert play(site, form, script) == ("retrying done", "abd")
+    assert play(site, form, "emit e, fail") == ("retrying done failed", "abd")
 
 
 def test_a_deferred_constraint_fails_the_attempt_and_commits_nothing(site):

@@ -71,6 +71,13 @@ class _OnHeldConnection(Session):
 
     unit: Any
 
+    def close(self) -> None:
+        """Closing rolls back without telling listeners, and an async handler's unwritten emits must go too."""
+        if self.unit is not None and self.unit._deferred:
+            self.expunge_all()
+            self.rollback()
+        super().close()
+
     def get_bind(self, *args: Any, **kwargs: Any) -> Any:
         if self.unit is None:
             raise BusError("This ctx.session belongs to a handler or step that has ended.")

@@ -12,6 +12,7 @@ from celerybus.store import sqlite
 from celerybus.store.sql import is_sqlite
 
 _KEPT = "celerybus_kept"
+_PATIENT = "celerybus_patient"
 _COMMIT = re.compile(rf"{sqlite.COMMENTS}(?:COMMIT|END)\b", re.IGNORECASE | re.DOTALL)
 
 
@@ -33,6 +34,9 @@ class HeldConnection(Connection):
             self.backend_pid = getattr(getattr(self.driver, "info", None), "backend_pid", None)
             if getattr(self.driver, "autocommit", False):
                 self.execution_options(isolation_level="READ COMMITTED")
+        elif _PATIENT not in self.info:  # an application's own engine would wait only 5 s for the lock
+            self._run(f"PRAGMA busy_timeout = {sqlite.LOCK_WAIT * 1000:.0f}")
+            self.info[_PATIENT] = True
 
     def _execute_context(self, dialect: Any, constructor: Any, statement: Any, *args: Any, **kwargs: Any) -> Any:
         sql = str(statement)
@@ -47,6 +51,13 @@ class HeldConnection(Connection):
         # An application's "begin" listener would start SQLite's transaction too early.
         if not is_sqlite(self):
             super()._begin_impl(transaction)
+
+    def commit(self) -> None:
+        """Ending the transaction here would leave the session that began it unable to commit."""
+        if self.holding and self.in_transaction() and not self.in_nested_transaction():
+            self._commit_impl()
+        else:
+            super().commit()
 
     def _commit_impl(self) -> None:
         if not self.holding:
@@ -94,10 +105,11 @@ class HeldConnection(Connection):
     def cancel_statement(self) -> None:
         """From any thread. A statement would otherwise go on, with its locks, after its client has left."""
         with suppress(Exception):
-            if isinstance(self.driver, sqlite3.Connection):
-                self.driver.interrupt()
+            driver = getattr(self.driver, "_conn", self.driver)  # aiosqlite's own method needs the event loop
+            if isinstance(driver, sqlite3.Connection):
+                driver.interrupt()
             else:
-                self.driver.cancel()
+                driver.cancel()
 
     def cut(self) -> None:
         """From any thread: make the server end the transaction."""
