@@ -77,7 +77,7 @@ def _warn_of_half_done(count: Count) -> None:
 @click.command()
 @_selection_options(RETRIABLE)
 @pass_operations
-def retry(operations: Operations, yes: bool, dry_run: bool, **options: Any) -> None:
+def retry(operations: Operations, /, yes: bool, dry_run: bool, **options: Any) -> None:
     """Run failed deliveries again.
 
     An ID is that of a delivery, event, notification, run or tick, or of a group that `failures` lists.
@@ -102,7 +102,7 @@ def retry(operations: Operations, yes: bool, dry_run: bool, **options: Any) -> N
 @click.command()
 @_selection_options(DISCARDABLE)
 @pass_operations
-def discard(operations: Operations, yes: bool, dry_run: bool, **options: Any) -> None:
+def discard(operations: Operations, /, yes: bool, dry_run: bool, **options: Any) -> None:
     """Give up on deliveries, so that they never run.
 
     An ID is that of a delivery, event, notification, run or tick, or of a group that `failures` lists.
@@ -131,7 +131,7 @@ def discard(operations: Operations, yes: bool, dry_run: bool, **options: Any) ->
 @priority_option
 @confirmation_options
 @pass_operations
-def replay(operations: Operations, yes: bool, dry_run: bool, **options: Any) -> None:
+def replay(operations: Operations, /, yes: bool, dry_run: bool, **options: Any) -> None:
     """Give past events to one subscriber, a new one too.
 
     It runs again for events that it has handled, unless --missed is given. It sends no notification twice.

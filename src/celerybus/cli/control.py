@@ -1,6 +1,7 @@
 """The commands that change one thing."""
 
 import json
+import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -74,7 +75,7 @@ def _say_if_held_up(handler: HandlerStatus) -> None:
 @click.option("--idempotency-key", metavar="KEY", help="A repeat with this key emits nothing new.")
 @click.option("--correlation-id", metavar="ID")
 @pass_operations
-def emit(operations: Operations, name: str, data: Sequence[str], **options: Any) -> None:
+def emit(operations: Operations, /, name: str, data: Sequence[str], **options: Any) -> None:
     """Emit an event, and print its id.
 
     \b
@@ -98,7 +99,7 @@ def emit(operations: Operations, name: str, data: Sequence[str], **options: Any)
 def _fields(part: str) -> dict[str, Any]:
     """No error quotes the data, which may be secret."""
     if part == "-":
-        part = click.get_text_stream("stdin").read()
+        part = sys.stdin.read()
     field, equals, value = part.partition("=")
     try:
         if part.lstrip().startswith("{"):

@@ -19,7 +19,7 @@ from celerybus.operations import Operations, values
 @click.option("--id", "reference", metavar="ID", help="The value of an id or *_id field of the payload.")
 @listing_options
 @pass_operations
-def events(operations: Operations, **options: Any) -> None:
+def events(operations: Operations, /, **options: Any) -> None:
     """List events, newest first. PATTERN is a name, or one such as 'order.*'."""
     show_listing(operations.events, tables.events, **options)
 
@@ -29,7 +29,7 @@ def events(operations: Operations, **options: Any) -> None:
 @click.option("--state", type=click.Choice(values.STATES, case_sensitive=False))
 @listing_options
 @pass_operations
-def deliveries(operations: Operations, **options: Any) -> None:
+def deliveries(operations: Operations, /, **options: Any) -> None:
     """List deliveries, each with its last error."""
     show_listing(operations.deliveries, tables.deliveries, **options)
 
@@ -42,7 +42,7 @@ def deliveries(operations: Operations, **options: Any) -> None:
 @click.option("--channel", metavar="NAME")
 @listing_options
 @pass_operations
-def notifications(operations: Operations, **options: Any) -> None:
+def notifications(operations: Operations, /, **options: Any) -> None:
     """List notifications, sent or not."""
     show_listing(operations.notifications, tables.notifications, **options)
 
@@ -53,7 +53,7 @@ def notifications(operations: Operations, **options: Any) -> None:
 @click.option("--key", metavar="KEY")
 @listing_options
 @pass_operations
-def runs(operations: Operations, **options: Any) -> None:
+def runs(operations: Operations, /, **options: Any) -> None:
     """List the runs of workflows."""
     show_listing(operations.runs, tables.runs, **options)
 
@@ -62,7 +62,7 @@ def runs(operations: Operations, **options: Any) -> None:
 @click.argument("job", required=False)
 @listing_options
 @pass_operations
-def ticks(operations: Operations, **options: Any) -> None:
+def ticks(operations: Operations, /, **options: Any) -> None:
     """List the ticks of jobs, with their results."""
     show_listing(operations.ticks, tables.ticks, **options)
 

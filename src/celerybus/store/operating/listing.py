@@ -21,7 +21,7 @@ UNFINISHED: dict[str, Condition] = {
     "running": READY & ~UNCLAIMED,
     "retrying": SCHEDULED & TRIED,
     "scheduled": SCHEDULED & ~TRIED,
-    "blocked": d["key"].is_not(None) & (d.state != constant(State.FAILED)) & (d.state == constant(State.BLOCKED)),
+    "blocked": d.state == constant(State.BLOCKED),
     "failed": FAILED,
 }
 

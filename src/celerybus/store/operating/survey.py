@@ -6,6 +6,7 @@ from typing import Any
 from sqlalchemy import Connection, Integer, Select, bindparam, case, func, select, union_all
 
 from celerybus.priorities import LEVELS
+from celerybus.store import keys
 from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
 from celerybus.store.operating.listing import TRIED, UNFINISHED
 from celerybus.store.operating.paging import AnyRow
@@ -54,6 +55,7 @@ def _rows(state: Any) -> Select[*tuple[Any, ...]]:
 
 
 _MINE = d.handler_id == bindparam("handler")
+_IN_LINE = keys.in_line(d, bindparam("handler")) & d["key"].is_not(None)
 _ready = _rows(case((UNCLAIMED, constant("waiting")), else_=constant("running"))).where(_MINE, READY)
 _OF_HANDLER = union_all(
     *(
@@ -62,7 +64,8 @@ _OF_HANDLER = union_all(
         )
         for above, level in zip((0, *LEVELS), LEVELS, strict=False)
     ),
-    *(_tally(state, _rows(constant(state)).where(_MINE, UNFINISHED[state])) for state in ("blocked", "failed")),
+    _tally("blocked", _rows(constant("blocked")).where(_IN_LINE, UNFINISHED["blocked"])),
+    _tally("failed", _rows(constant("failed")).where(_MINE, FAILED)),
 )
 # Only a worker makes a scheduled delivery ready. With none up, what has fallen due is waiting all the same.
 _later = case((d.due_at <= now(), constant("waiting")), (TRIED, constant("retrying")), else_=constant("scheduled"))
