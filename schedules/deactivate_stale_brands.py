@@ -21,8 +21,7 @@ def deactivate_stale_brands(ctx: JobContext) -> dict[str, int]:
         Order.id == OrderLine.order_id,
         Order.placed_on >= cutoff,
     )
-    deactivated = 0
-    for brand_ids in ctx.pages(select(Brand.id).where(Brand.active, Brand.created_on < cutoff, ~sold_lately), size=500):
+    pages = ctx.pages(select(Brand.id).where(Brand.active, Brand.created_on < cutoff, ~sold_lately), size=500)
+    for brand_ids in pages:
         deactivate_brands(ctx, brand_ids)
-        deactivated += len(brand_ids)
-    return {"deactivated": deactivated}  # after a resume, only what this attempt did
+    return {"deactivated": pages.rows}

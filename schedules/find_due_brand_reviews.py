@@ -12,8 +12,7 @@ from tasks.review_brand import REVIEW_PERIOD
 @bus.job("0 2 * * *", name="find-due-brand-reviews")
 def find_due_brand_reviews(ctx: JobContext) -> dict[str, int]:
     today = ctx.scheduled_for.date()
-    due = 0
-    for brand_ids in ctx.pages(select(Brand.id).where(Brand.active, Brand.reviewed_on <= today - REVIEW_PERIOD)):
+    pages = ctx.pages(select(Brand.id).where(Brand.active, Brand.reviewed_on <= today - REVIEW_PERIOD))
+    for brand_ids in pages:
         ctx.emit_many(BrandReviewDue(id=brand_id, as_of=today) for brand_id in brand_ids)
-        due += len(brand_ids)
-    return {"due": due}
+    return {"due": pages.rows}

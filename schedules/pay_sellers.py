@@ -10,9 +10,8 @@ from tasks.pay_seller import pay_seller
 
 @bus.job("0 3 * * *", name="pay-sellers")
 def pay_sellers(ctx: JobContext) -> dict[str, int]:
-    orders = 0
-    for order_ids in ctx.pages(select(Order.id).where(Order.status == "fulfilled", Order.transfer_id.is_(None))):
+    pages = ctx.pages(select(Order.id).where(Order.status == "fulfilled", Order.transfer_id.is_(None)))
+    for order_ids in pages:
         for order_id in order_ids:
             ctx.start(pay_seller, order_id)
-        orders += len(order_ids)
-    return {"orders": orders}
+    return {"orders": pages.rows}
