@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from datetime import timedelta
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, func, select, update
+from sqlalchemy import Connection, bindparam, select, update
 
 from celerybus.outcomes import Outcome
 from celerybus.store import locks, settling
@@ -29,7 +29,7 @@ def debounce(
     moment = connection.execute(select(now())).scalar_one()
     waiting: defaultdict[str, list[Any]] = defaultdict(list)
     for row in connection.execute(
-        select(d.key, d.subject, d.priority, func.coalesce(d.debounced_since, now()).label("since")).where(
+        select(d.key, d.subject, d.priority, d.debounced_since).where(
             in_line(d, handler_id),
             d.key.in_({key for key in keys if key is not None}),
             UNCLAIMED,
@@ -41,7 +41,7 @@ def debounce(
     postponed, superseded = [], []
     for rows in waiting.values():
         *older, newest = sorted(row.subject for row in rows)
-        since = min(row.since for row in rows)
+        since = min(row.debounced_since or moment for row in rows)
         due_at = moment + timedelta(seconds=quiet)
         if longest is not None:
             due_at = min(due_at, since + timedelta(seconds=longest))

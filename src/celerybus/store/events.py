@@ -1,16 +1,18 @@
 """Storing events, and reading them for subscribers."""
 
 from collections.abc import Sequence
+from operator import itemgetter
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, bindparam, exc, func, select, text
+from sqlalchemy import Connection, bindparam, exc, func, select
 
 from celerybus.store import sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import PATIENCE
+from celerybus.store.held import HeldConnection
 from celerybus.store.sql import SQLITE_NOW, among, clock, is_sqlite
-from celerybus.store.statements import Statement
+from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import events
 
 CHUNK = 500
@@ -32,30 +34,34 @@ class NewEvent(NamedTuple):
     circling_from: str | None = None
 
 
-# Events travel as one JSON parameter, which every driver takes alike, however many there are.
 _COPIED = [name for name in NewEvent._fields if name in events.c]
 _PLACE = {name: place for place, name in enumerate(NewEvent._fields)}
+_copied = itemgetter(*(_PLACE[name] for name in _COPIED))
 _COLUMNS = ", ".join([*_COPIED, "created_at"])
 
+# Events travel as JSON, which every driver takes alike, however many there are.
 _POSTGRESQL = f"""
-WITH given AS (SELECT value AS e, ordinality FROM jsonb_array_elements(CAST(:events AS jsonb)) WITH ORDINALITY),
-stored AS (
+WITH stored AS (
     INSERT INTO bus_events ({_COLUMNS})
     SELECT {", ".join(f"(e->>{_PLACE[name]})" + "::int" * (name == "priority") for name in _COPIED)},
-           statement_timestamp() + make_interval(secs => :offset)
-    FROM given ON CONFLICT DO NOTHING RETURNING seq, id, name, priority, created_at
-),
-both_ AS (SELECT stored.*, e FROM stored JOIN given ON e->>0 = id),
-indexed AS (
-    INSERT INTO bus_references SELECT jsonb_array_elements_text(e->{_PLACE["references"]}), seq FROM both_
+           statement_timestamp() + make_interval(secs => :clock_offset)
+    FROM (SELECT jsonb_array_elements(CAST(:events AS jsonb)) AS e) AS given
+    ON CONFLICT DO NOTHING RETURNING seq, id, name, priority, created_at
+), indexed AS (
+    INSERT INTO bus_references SELECT jsonb_array_elements_text(CAST(:references AS jsonb) -> id), seq FROM stored
 )
 INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at)
-SELECT seq, name, priority, (e->{_PLACE["priority_given"]})::bool,
-       created_at + make_interval(secs => (e->>{_PLACE["delay"]})::float8)
-FROM both_
+SELECT seq, name, priority, :priority_given, created_at + make_interval(secs => :delay) FROM stored
 """
-_ON_POSTGRESQL = text(_POSTGRESQL)
-_FOR_PSYCOPG = _POSTGRESQL.replace(":events", "%s").replace(":offset", "%s")
+_ON_POSTGRESQL = spelt(_POSTGRESQL)
+_FOR_LIBPQ = (
+    _POSTGRESQL.replace(":events", "$1")
+    .replace(":references", "$2")
+    .replace(":priority_given", "$3")
+    .replace(":delay", "$4")
+    .replace(":clock_offset", "$5")
+    .encode()
+)
 
 _SQLITE_EVENT = (
     f"INSERT INTO bus_events ({_COLUMNS}) VALUES ({'?, ' * len(_COPIED)}{SQLITE_NOW} + ?) ON CONFLICT DO NOTHING"
@@ -68,34 +74,42 @@ _SQLITE_REFERENCE = "INSERT INTO bus_references SELECT ?, seq FROM bus_events WH
 
 
 def insert(connection: Connection, new: Sequence[NewEvent]) -> int:
-    """Returns how many were stored: one whose idempotency key is taken is not."""
+    """The events of one emit, which share their options. Returns how many were stored: not one whose key is taken."""
     try:
         if is_sqlite(connection):
             return _insert_on_sqlite(connection, new)
-        return sum(
-            connection.execute(
-                _ON_POSTGRESQL,
-                {"events": to_json(new[start : start + CHUNK]).decode(), "offset": clock.offset},
-                execution_options={"preserve_rowcount": True},
-            ).rowcount
-            for start in range(0, len(new), CHUNK)
-        )
+        # Where each statement commits, only a single one is all or none.
+        size = len(new) if getattr(connection.connection.dbapi_connection, "autocommit", False) else CHUNK
+        options = {"priority_given": new[0].priority_given, "delay": new[0].delay}
+        stored = 0
+        for start in range(0, len(new), size):
+            given, references = _as_json(new[start : start + size])
+            stored += _ON_POSTGRESQL.count(connection, events=given.decode(), references=references.decode(), **options)
     except exc.StatementError as error:
         error.hide_parameters = True  # a payload may hold a secret
         raise
+    return stored
+
+
+def _as_json(new: Sequence[NewEvent]) -> tuple[bytes, bytes]:
+    return to_json(new), to_json({event.id: event.references for event in new if event.references})
 
 
 def _insert_on_sqlite(connection: Connection, new: Sequence[NewEvent]) -> int:
     run = connection.exec_driver_sql
-    alone = sqlite.commits_each_statement(connection) and not hasattr(connection, "holding")
-    if alone:
-        run("BEGIN IMMEDIATE")
-    run(_SQLITE_EVENT, [(*(event[_PLACE[name]] for name in _COPIED), clock.offset) for event in new])
-    if found := [(reference, event.id) for event in new for reference in event.references]:
-        run(_SQLITE_REFERENCE, found)
-    stored = run(_SQLITE_OUTBOX, [(event.priority_given, event.delay, event.id) for event in new]).rowcount
-    if alone:
-        run("COMMIT")
+    alone = sqlite.commits_each_statement(connection) and not isinstance(connection, HeldConnection)
+    try:
+        if alone:
+            run("BEGIN IMMEDIATE")
+        run(_SQLITE_EVENT, [(*_copied(event), clock.offset) for event in new])
+        if found := [(reference, event.id) for event in new for reference in event.references]:
+            run(_SQLITE_REFERENCE, found)
+        stored = run(_SQLITE_OUTBOX, [(event.priority_given, event.delay, event.id) for event in new]).rowcount
+        if alone:
+            run("COMMIT")
+    finally:
+        if alone and not connection.invalidated and sqlite.in_transaction(connection):
+            run("ROLLBACK")
     return stored
 
 
@@ -112,17 +126,16 @@ def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
     except Exception:
         return None  # the usual path names the cause
     driver: Any = pooled.driver_connection
-    driver.patience = PATIENCE
+    delay = None if new[0].delay is None else b"%f" % new[0].delay
+    stored: int | None = None
     try:
-        return int(driver.execute(_FOR_PSYCOPG, (to_json(new).decode(), clock.offset)).rowcount)
-    except driver.Error:
-        pooled.invalidate()
-        return None
-    except BaseException:
-        pooled.invalidate()
-        raise
+        values = (*_as_json(new), b"%d" % new[0].priority_given, delay, b"%f" % clock.offset)
+        stored = driver.run_directly(_FOR_LIBPQ, values, PATIENCE)
     finally:
+        if stored is None:
+            pooled.invalidate()
         pooled.close()
+    return stored
 
 
 def id_for_key(connection: Connection, name: str, key: str) -> str | None:

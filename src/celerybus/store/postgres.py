@@ -2,12 +2,13 @@
 
 import os
 import socket
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import TYPE_CHECKING, Any
 
 import psycopg
-from psycopg.pq import TransactionStatus
+from psycopg.generators import execute
+from psycopg.pq import ExecStatus, TransactionStatus
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 
 from celerybus.store import forks
@@ -42,6 +43,7 @@ class _Driver(psycopg.Connection[Any]):
     """A connection that can give up on a server that has gone silent."""
 
     patience: float | None = None
+    _direct: bytes | None = None  # the one statement that `run_directly` has prepared
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
@@ -51,6 +53,23 @@ class _Driver(psycopg.Connection[Any]):
                 raise
             self.pgconn.finish()
             raise Unanswered(f"The database did not answer within {self.patience:g} s.") from None
+
+    def run_directly(self, sql: bytes, values: Sequence[bytes | None], patience: float) -> int | None:
+        """Straight through libpq, which takes a third of a cursor's time. The rows changed, or None after any error."""
+        self.patience, pgconn = patience, self.pgconn
+        try:
+            if self.prepare_threshold is None:
+                pgconn.send_query_params(sql, values)
+            else:
+                if self._direct is not sql:
+                    pgconn.send_prepare(b"celerybus", sql)
+                    self.wait(execute(pgconn))
+                    self._direct = sql
+                pgconn.send_query_prepared(b"celerybus", values)
+            result = self.wait(execute(pgconn))[-1]
+        except psycopg.Error:
+            return None
+        return result.command_tuples if result.status == ExecStatus.COMMAND_OK else None
 
 
 def _with_defaults(url: URL) -> URL:
