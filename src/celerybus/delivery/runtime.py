@@ -77,6 +77,10 @@ class Runtime:
         if self._waker is None:
             from celerybus.delivery.celery.publisher import Publisher
 
+            if str(self.app.conf.broker_url).startswith("sqla"):
+                # The transport needs it. Half imported by the waker's thread, it would break this one's statements.
+                import sqlalchemy.orm  # noqa: F401
+
             with self._making:
                 self._waker = self._waker or Waker(self.database, Publisher(self.app), self.bell)
         return self._waker
