@@ -18,7 +18,7 @@ from chaos.restarts import Restart
 from chaos.stage import Stage
 from harness import wait_until
 
-_DRAIN_PATIENCE = 300.0
+_STUCK_AFTER = 120.0
 
 
 @dataclass(frozen=True)
@@ -95,7 +95,8 @@ def _drain(stage: Stage, orders: int) -> None:
     for process in stage.emitters + stage.beats:
         process.stop(120)
     with suppress(TimeoutError):  # the audit names what is left
-        wait_until(lambda: not stage.unfinished(), _DRAIN_PATIENCE, interval=0.5)
+        while left := stage.unfinished():
+            wait_until(lambda: stage.unfinished() < left, _STUCK_AFTER, interval=1)
     for worker in stage.workers:  # so that a late commit comes before the audit
         if not worker.running:
             raise RuntimeError(f"A worker ended by itself:\n{worker.log[-4000:]}")

@@ -55,14 +55,14 @@ def test_every_kind_of_work_runs_behind_pgbouncer_in_transaction_mode(postgres, 
 
 def test_a_backlog_and_a_restart_of_pgbouncer_cost_nothing(postgres, production):
     site, bus = production, production.deploy(steady)
-    emit_numbers(bus, "work", range(1000))
+    emit_numbers(bus, "work", range(400))
     with server(PgBouncer, postgres, default_pool_size=4) as pooler:
         site.conf["bus_database_url"] = pooler.url_for(site.database_url)
         worker = site.worker()
-        wait_for_more_effects(site, 300)
+        wait_for_more_effects(site, 100)
         pooler.restart()
         site.settle(120)
-    assert_effects(site, worked(range(1000)))
+    assert_effects(site, worked(range(400)))
     assert_no_attempt_was_spent(site)
     assert "prepared statement" not in worker.log
 

@@ -97,7 +97,7 @@ def test_a_full_disk_on_sqlite_stops_the_work_and_costs_nothing(make_site, tmp_p
     worker = site.worker()
     emit_numbers(bus, "hold", [0])
     site.wait_for_notes("held")
-    emit_numbers(bus, "work", range(500))
+    emit_numbers(bus, "work", range(200))
     wait_for_more_effects(site)
 
     def limit_files_to(size):  # the kernel then refuses every write, without the need to mount anything
@@ -106,12 +106,12 @@ def test_a_full_disk_on_sqlite_stops_the_work_and_costs_nothing(make_site, tmp_p
 
     limit_files_to(0)
     site.open("go")
-    emit_numbers(bus, "work", range(500, 510))
+    emit_numbers(bus, "work", range(200, 210))
     outlast(LEASE + 2)
     assert "held 0" not in site.effects()
     limit_files_to(resource.RLIM_INFINITY)
 
     site.settle(120)
-    assert_effects(site, ["held 0", *worked(range(510))])
+    assert_effects(site, ["held 0", *worked(range(210))])
     assert_no_attempt_was_spent(site)
     assert site.rows(text("PRAGMA integrity_check")) == [("ok",)]

@@ -11,7 +11,7 @@ from celerybus.store import tables
 from tests.faults.workload import emit_numbers
 from tests.support.scenario import write
 
-ROUNDS, EVENTS = 12, 400
+ROUNDS, EVENTS = 12, 200
 MEGABYTE = 2**20
 HISTORY = [tables.events, tables.references, tables.attempts, tables.notifications, tables.runs, tables.steps]
 

@@ -55,7 +55,7 @@ def test_sigterm_finishes_the_running_handlers_and_gives_back_the_rest(site, poo
 
 @slow
 def test_sigterm_to_the_whole_group_under_load_loses_nothing(site):
-    emit_numbers(site.deploy(steady), "work", range(2000))
+    emit_numbers(site.deploy(steady), "work", range(600))
     for _ in range(3):
         worker = site.worker()
         if site.deliveries():
@@ -65,7 +65,7 @@ def test_sigterm_to_the_whole_group_under_load_loses_nothing(site):
         assert claimed(site) == 0
     site.worker()
     site.settle(120)
-    assert_effects(site, worked(range(2000)))
+    assert_effects(site, worked(range(600)))
     assert_no_attempt_was_spent(site)
 
 

@@ -46,7 +46,7 @@ class Presence:
     def _beat(self) -> float:
         began = time.monotonic()
         try:
-            with self._database.transaction(patience=LEASE / 2) as connection:
+            with processes.heartbeat_transaction(self._database) as connection:
                 if self._after_silence:
                     processes.end_transactions(connection, self.process.id)
                 processes.beat(connection, self.process)

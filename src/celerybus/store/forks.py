@@ -64,6 +64,8 @@ def close_before_fork(engine: Engine) -> Engine:
 
 
 class GatedPool(QueuePool):
+    _sqla_logger_namespace = "sqlalchemy.pool.impl.QueuePool"  # or it would chatter in a worker's log at INFO
+
     def _do_get(self) -> ConnectionPoolEntry:
         ticket = object()
         _gate.enter(ticket)

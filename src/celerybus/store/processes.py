@@ -1,14 +1,17 @@
 """Which processes are alive, and freeing the claims of those that are not."""
 
+import time
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, exists, select, text, update
+from sqlalchemy import Connection, Row, bindparam, delete, exc, exists, select, text, update
 
 from celerybus.outcomes import Outcome
-from celerybus.store import locks, settling
+from celerybus.store import locks, settling, sqlite
+from celerybus.store.database import Database
 from celerybus.store.deliveries import READY, d
 from celerybus.store.sql import among, is_sqlite, now, seconds_since, upsert
 from celerybus.store.tables import Kind, deliveries, handlers, processes
@@ -37,6 +40,34 @@ class Process:
 
 def _application_name(process_id: int) -> str:
     return f"celerybus {process_id}"
+
+
+@contextmanager
+def heartbeat_transaction(database: Database) -> Iterator[Connection]:
+    """SQLite's lock goes to whoever asks at the right moment, so a heartbeat asks far more often than the rest."""
+    if not database.is_sqlite:
+        with database.transaction(patience=LEASE / 2) as connection:
+            yield connection
+        return
+    with database.engine.begin() as connection:
+        connection.exec_driver_sql("PRAGMA busy_timeout = 20")  # it backs off to 100 ms in a longer wait
+        try:
+            _take_write_lock(connection)
+        finally:
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {sqlite.LOCK_WAIT * 1000:.0f}")
+        yield connection
+
+
+def _take_write_lock(connection: Connection) -> None:
+    deadline = time.monotonic() + sqlite.LOCK_WAIT
+    while True:
+        try:
+            connection.exec_driver_sql("BEGIN IMMEDIATE")
+        except exc.OperationalError as error:
+            if getattr(error.orig, "sqlite_errorname", None) != "SQLITE_BUSY" or time.monotonic() > deadline:
+                raise
+        else:
+            return
 
 
 _BEAT = update(processes).where(processes.c.id == bindparam("process")).values(seen_at=now())
