@@ -18,6 +18,7 @@ from celerybus.store.sql import is_sqlite
 T = TypeVar("T")
 
 _BEGIN = re.compile(r"\s*BEGIN\b", re.IGNORECASE)
+_ENDING = re.compile(r"(?:^|;)\s*(COMMIT|ROLLBACK)[\s;]*$", re.IGNORECASE)
 _READ = re.compile(r"\s*(SELECT|PRAGMA)\b", re.IGNORECASE)
 
 
@@ -122,8 +123,14 @@ class _Cursor:
     def __getattr__(self, name: str) -> Any:
         return getattr(self._cursor, name)
 
-    def execute(self, statement: str, *args: object) -> None:
-        self._connection.perform(statement, lambda: self._cursor.execute(statement, *args))
+    def execute(self, statement: str, *args: object, **_tuning: object) -> None:
+        # As SQL, an ending would end the test's own transaction. The engine sends one behind its mark.
+        ending = _ENDING.search(statement)
+        rest = statement[: ending.start()] if ending else statement
+        if rest:
+            self._connection.perform(rest, lambda: self._cursor.execute(rest, *args))
+        if ending:
+            getattr(self._connection, ending[1].lower())()
         _seem_async()
 
     def executemany(self, statement: str, *args: object) -> None:

@@ -13,6 +13,7 @@ from sqlalchemy.util import greenlet_spawn
 from celerybus.delivery.attempt import Attempt
 from celerybus.delivery.executor import Executor
 from celerybus.delivery.handler import Handler
+from celerybus.delivery.presence import Presence
 from celerybus.delivery.reporting import Failure, Reporter
 from celerybus.delivery.runtime import Runtime
 from celerybus.delivery.unit import Unit
@@ -72,10 +73,17 @@ def _off_any_loop(work: Callable[[], T]) -> T:
         return thread.submit(work).result()
 
 
+class _NoHeartbeat(Presence):
+    """No other process is there to take this one for dead."""
+
+    def require_fresh(self) -> None: ...
+
+
 class Worker(Executor):
     def __init__(self, runtime: Runtime, waker: SilentWaker) -> None:
         super().__init__(runtime)
         self.watchdog.stop()  # a time limit would interrupt a debugger
+        self.presence = _NoHeartbeat(self.database, self.process)
         self.held_back = waker.held_back
         self.failures: list[Failure] = []
         self.crashes = Crashes()
