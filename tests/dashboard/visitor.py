@@ -58,7 +58,7 @@ class Visitor:
         app = Starlette(routes=[Mount(PREFIX, dashboard(bus, authorize=authorize, **options))])
         self.client = TestClient(app, base_url="http://localhost")
 
-    def open(self, path, headers=None, **query):
+    def open(self, path, headers=None, /, **query):
         return Page(self.client, self.client.get(PREFIX + path, params=query or None, headers=headers))
 
     def follow(self, link):
