@@ -44,6 +44,8 @@ def test_an_orders_missing_message_is_found_explained_and_sent_once(site, cli, r
     story = cli(f"show {event_id}").output
     for told in ("order.confirmed", "Run of fulfil", "step 1: reserve", "550 no such number", "Traceback"):
         assert told in story
+    assert "in send_sms" in story
+    assert "celerybus/delivery/" not in story
     [failed] = cli.json("deliveries --state failed --subscriber sms --since 1h")
     assert f"retry {failed['id']}" in story
     assert "sms (1)" in cli("health --ignore no-beat", code=1).output

@@ -6,6 +6,7 @@ import subprocess
 import sys
 from datetime import UTC, datetime
 
+import click
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
@@ -98,6 +99,17 @@ def test_users_text_is_neither_markup_nor_a_terminal_escape(embedded, cli):
         printed = cli(line).output
         assert "[/bold][red]:smile:" in printed
         assert printed.replace("\n", "").isprintable()
+
+
+@pytest.mark.parametrize("width", [60, 80, 120, 200])
+def test_a_terminal_of_any_width_shows_ids_and_statuses_whole(embedded, cli, width):
+    embedded.bus.notify(to="someone.with.a.long.name@example.com", channel="sms", template="order-confirmation")
+    [notification] = embedded.bus.notifications()
+    printed = click.unstyle(
+        cli("notifications", env={"FORCE_COLOR": "1", "TERM": "xterm", "COLUMNS": str(width)}).output
+    )
+    assert {notification.id, notification.to, "pending"} <= set(printed.split())
+    assert max(map(len, printed.splitlines())) <= width
 
 
 def test_a_listing_says_how_to_go_on_and_keeps_that_out_of_its_json(embedded, cli):

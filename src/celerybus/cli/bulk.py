@@ -23,7 +23,7 @@ from celerybus.operations import Operations, Replay, Selection
 from celerybus.operations.failures import handler_of_group
 from celerybus.operations.mending import DISCARDABLE, RETRIABLE
 from celerybus.operations.values import Count
-from celerybus.operations.words import listed, several
+from celerybus.operations.words import listed, several, span
 
 
 def _selection_options(states: Sequence[str]) -> Callable[[Any], Any]:
@@ -164,7 +164,8 @@ def prune(operations: Operations, older_than: float | None, yes: bool, dry_run: 
     if not any(most.values()):
         output.say("Nothing is old enough to prune.")
         return
-    _confirm(f"This will delete up to {in_words(most)}, with their attempts.", yes, dry_run)
+    age = span(operations.bus.runtime.settings.retention if older_than is None else older_than)
+    _confirm(f"This will delete finished work older than {age}: up to {in_words(most)}.", yes, dry_run)
     with output.progress("Pruning", sum(most.values())) as advance:
         pruned = operations.prune(older_than, advance)
     output.say(f"Deleted {in_words(pruned)}.")

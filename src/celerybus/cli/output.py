@@ -19,6 +19,7 @@ from celerybus.operations.words import span
 Cell = str | Text | None
 
 _UNWRAPPED = 100_000  # for a pipe, where each row must be one line
+_NARROWEST = 20  # that a column of errors or data can be read in
 _COLOURS = {
     **dict.fromkeys(["done", "sent", "succeeded", "live"], "green"),
     **dict.fromkeys(["failed", "held", "crashed", "error", "no worker"], "bold red"),
@@ -39,10 +40,15 @@ def joined(*parts: Cell) -> Text:
     return Text("  ").join(styled(part) for part in parts if part)
 
 
-def draw(what: RenderableType, *, err: bool = False) -> None:
+def _console(*, err: bool = False) -> Console:
     console = Console(stderr=err, markup=False, emoji=False, highlight=False)
     if not console.is_terminal:
         console.width = _UNWRAPPED
+    return console
+
+
+def draw(what: RenderableType, *, err: bool = False) -> None:
+    console = _console(err=err)
     with console.capture() as drawn:
         console.print(what, soft_wrap=isinstance(what, Text))
     click.echo("\n".join(line.rstrip() for line in drawn.get().split("\n")[:-1]), err=err, color=True)
@@ -62,21 +68,36 @@ def as_json(value: object, *, indent: int | None = 2) -> None:
 
 
 def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
-    """A heading that ends in ">" aligns right. Columns with nothing in them are left out; ids are never broken."""
-    cells = [[styled(cell) for cell in row] for row in rows]
-    kept = [place for place in range(len(headings)) if any(row[place] for row in cells)]
+    """A heading that ends in ">" aligns right. Empty columns are left out, and only the last one wraps."""
+    by_column = zip(*([styled(cell) for cell in row] for row in rows), strict=True)
+    columns = {heading: cells for heading, cells in zip(headings, by_column, strict=True) if any(cells)}
+    *fixed, last = [max(len(heading), *(cell.cell_len for cell in cells)) for heading, cells in columns.items()]
+    if sum(fixed) + 2 * len(fixed) + min(last, _NARROWEST) > _console().width:
+        _stack(columns)
+        return
     drawn = Table(box=None, pad_edge=False, header_style="bold")
-    for place in kept:
-        heading = headings[place]
+    for place, heading in enumerate(columns):
+        right = heading.endswith(">")
         drawn.add_column(
-            heading.rstrip(">"),
-            justify="right" if heading.endswith(">") else "left",
-            overflow="fold",
-            no_wrap=heading == "ID" or max(len(row[place]) for row in cells) <= 12,
+            heading.rstrip(">"), justify="right" if right else "left", overflow="fold", no_wrap=place < len(fixed)
         )
-    for row in cells:
-        drawn.add_row(*(row[place] for place in kept))
+    for row in zip(*columns.values(), strict=True):
+        drawn.add_row(*row)
     draw(drawn)
+
+
+def _stack(columns: dict[str, tuple[Text, ...]]) -> None:
+    """For a terminal too narrow for the table: each row as a paragraph, so that nothing is cut off."""
+    labels = [styled(f"{heading.rstrip('>').lower()}: ", "dim") for heading in columns][1:]
+    for first, *rest in zip(*columns.values(), strict=True):
+        first.stylize("bold")
+        facts = [label + cell for label, cell in zip(labels, rest, strict=True) if cell]
+        lines = [first]
+        for fact in facts:
+            if len(lines) == 1 or lines[-1].cell_len + 2 + fact.cell_len > _console().width:
+                lines.append(Text())
+            lines[-1] += Text("  ") + fact
+        draw(Text("\n").join(lines))
 
 
 def problems(found: Iterable[Problem]) -> None:

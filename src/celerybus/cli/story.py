@@ -1,5 +1,6 @@
 """`show`: all that came of an event, as a tree."""
 
+import re
 from collections.abc import Iterator
 from itertools import groupby
 
@@ -17,6 +18,8 @@ from celerybus.operations.values import Delivery, RunRecord, Story, Subject
 from celerybus.operations.words import span
 
 _TROUBLED = ("failed", "retrying")
+_PACKAGE = r".*[/\\](src|site-packages)[/\\]celerybus[/\\]"
+_OUR_FIRST_FRAMES = re.compile(r'(?<=call last\):\n)(  File "' + _PACKAGE + r".*\n(    .*\n)*)+(?=  File )")
 
 
 @click.command()
@@ -99,7 +102,7 @@ def _add_steps(tree: Tree, run: RunRecord, verbose: bool) -> None:
         told = joined(f"step {step.position}: {step.name}", state(step.status), result if verbose else clipped(result))
         node = tree.add(told)
         if step.traceback:
-            node.add(styled(step.traceback.rstrip(), "dim", lines=True))
+            node.add(_traceback(step.traceback, verbose))
 
 
 def _add_delivery(tree: Tree, delivery: Delivery, verbose: bool) -> None:
@@ -135,5 +138,10 @@ def _add_delivery(tree: Tree, delivery: Delivery, verbose: bool) -> None:
             clipped(last.detail, 500),
         )
         if last.traceback and (verbose or (last is latest and delivery.state in _TROUBLED)):
-            told += styled(f"\n{last.traceback.rstrip()}", "dim", lines=True)
+            told += styled("\n", lines=True) + _traceback(last.traceback, verbose)
         node.add(told)
+
+
+def _traceback(text: str, verbose: bool) -> Text:
+    """It begins at the handler, unless all of it is wanted."""
+    return styled((text if verbose else _OUR_FIRST_FRAMES.sub("", text)).rstrip(), "dim", lines=True)

@@ -83,7 +83,7 @@ def runs(items: Sequence[values.RunRecord]) -> None:
                 r.workflow,
                 r.key,
                 state(r.status),
-                f"{r.steps[-1].name} ({r.steps[-1].status})" if r.steps else None,
+                f"{r.steps[-1].name}: {r.steps[-1].status}" if r.steps else None,
                 clipped(r.error or r.undo_reason),
             ]
             for r in items

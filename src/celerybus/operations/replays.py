@@ -60,7 +60,10 @@ class Replaying:
             )
 
     def _subscriptions(self, runtime: Runtime, directory: Directory, name: str) -> tuple[int, list[Subscription]]:
-        handler_id = handlers.find(directory.connection, Kind.SUBSCRIBER, name) or 0
+        try:
+            handler_id = directory.find(name, Kind.SUBSCRIBER).id
+        except NotFound:
+            handler_id = 0
         recorded = [s for s in fan_out.recorded_subscriptions(directory.connection) if s.handler_id == handler_id]
         if recorded:
             return handler_id, recorded

@@ -56,13 +56,16 @@ def attempted_subjects(
     connection: Connection, handler_id: int, outcome: str | None, lowest: int, before: int, limit: int
 ) -> tuple[Sequence[int], int | None]:
     """Also returns the subject at which the search for an outcome gave up, if it did."""
-    query = select(a.subject).where(
-        a.handler_id == handler_id, a.subject.between(lowest, literal(before - 1, BigInteger))
+    query = (
+        select(a.subject)
+        .where(a.handler_id == handler_id, a.subject < literal(before, BigInteger))
+        .order_by(a.subject.desc())
     )
-    query, stopped = query.order_by(a.subject.desc()), None
+    stopped = None
     if outcome is not None:
-        stopped = connection.scalar(query.offset(SCAN).limit(1))
-        query = query.where(a.outcome == outcome, a.subject >= (stopped or 0))
+        stopped = connection.scalar(query.where(a.subject >= lowest).offset(SCAN).limit(1))
+        query = query.where(a.outcome == outcome)
+    query = query.where(a.subject >= (stopped or lowest))  # given two lower bounds, SQLite uses only the first
     found = connection.scalars(query.distinct().limit(limit)).all()
     return found, stopped if len(found) < limit else None
 
