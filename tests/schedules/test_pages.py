@@ -1,6 +1,7 @@
 """ctx.pages: every row once, whatever the key, and wherever the job is cut short."""
 
 import tracemalloc
+from datetime import UTC, datetime
 from itertools import count
 
 import pytest
@@ -108,6 +109,20 @@ def test_leaving_a_loop_early_keeps_its_last_page_and_rows_are_counted_across_at
 
     assert inline.run_job("job").summary == '{"first":4,"second":10}'
     assert inline.site.effects() == ["[1, 2]", "[3, 4]", "6", "4"]
+
+
+def test_a_query_that_is_built_anew_with_another_cut_off_resumes(inline):
+    @inline.bus.job("@daily")
+    def job(ctx):
+        sold = select(Product.brand_id, func.max(Product.sold_at)).group_by(Product.brand_id).subquery()
+        for page in ctx.pages(
+            select(Brand.id).join(sold).where(sold.c[1] > datetime.now(UTC).replace(year=2000)), size=4
+        ):
+            write(ctx, page)
+            assert ctx.attempt == 2
+
+    inline.run_job("job")
+    assert inline.site.effects() == ["[1, 2, 3, 4]", "[5, 6, 7]"]
 
 
 def test_a_resumed_job_that_finds_nothing_left_does_not_repeat_its_opening_writes(inline):

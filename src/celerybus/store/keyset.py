@@ -1,6 +1,7 @@
 """Reads an application's query page by page, each time from the last key onwards."""
 
 from collections.abc import Sequence
+from enum import Enum
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
@@ -16,6 +17,7 @@ if TYPE_CHECKING:
     from sqlalchemy.orm import Session
 
 Position = list[Any]
+_Id = str | int | UUID | Enum
 
 
 class CannotWalk(BusError, PermanentError):
@@ -54,8 +56,9 @@ class Keyset:
         parts = list(visitors.iterate(where)) if where is not None else []
         return digest(
             [str(column.expression) for column in self._key],
-            [part.name for part in parts if isinstance(part, ColumnClause)],
-            [part.value for part in parts if isinstance(part, BindParameter) and type(part.value) in (str, int, UUID)],
+            # The name of an unlabelled expression holds its address, as in "%(1405 max)s".
+            [part.name for part in parts if isinstance(part, ColumnClause) and "%(" not in part.name],
+            [part.value for part in parts if isinstance(part, BindParameter) and isinstance(part.value, _Id)],
         )
 
     def refuse_null_keys(self, session: "Session") -> None:

@@ -47,7 +47,7 @@ def round_trip(function: Callable[..., Any], name: str, value: object) -> tuple[
 
 
 def _has_lost_its_type(before: object, after: object, is_annotated: bool) -> bool:
-    if type(before) is type(after):
+    if type(before) is type(after) or (_is_record(before) and isinstance(after, type(before))):
         return False
     if is_annotated:  # it may turn text into a UUID or a dict into a model, but not one model into another
         return _is_record(before) or (isinstance(before, Enum) and (isinstance(after, Enum) or before != after))
@@ -60,6 +60,8 @@ def _is_record(value: object) -> bool:
 
 def _side_by_side(before: object, after: object) -> Iterator[tuple[object, object]]:
     yield before, after
+    if isinstance(before, dict | set | frozenset) and isinstance(after, dict | set | frozenset):
+        yield from zip({*before} - {*after}, {*after} - {*before}, strict=False)
     if isinstance(before, dict) and isinstance(after, dict):
         pairs: Iterable[tuple[object, object]] = ((item, after[key]) for key, item in before.items() if key in after)
     else:
