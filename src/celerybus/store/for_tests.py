@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Row, select
 
 from celerybus.priorities import delivery_priority
-from celerybus.store import deliveries, events, fan_out, sql, tables
+from celerybus.store import deliveries, fan_out, sql, tables
 
 
 class RunState(NamedTuple):
@@ -22,8 +22,7 @@ def now(connection: Connection) -> datetime:
 
 def all_events(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
     """Oldest first."""
-    seqs = list(connection.scalars(select(tables.events.c.seq)))
-    return sorted(events.load(connection, seqs), key=lambda row: row.seq)
+    return connection.execute(select(tables.events).order_by(tables.events.c.seq)).all()
 
 
 def delayed_events(connection: Connection) -> set[int]:
