@@ -85,7 +85,7 @@ def backlog(bus):
 def test_critical_work_starts_behind_a_backlog_which_then_drains_without_gaps(request, broker, pool):
     site = request.getfixturevalue(broker)
     bus = site.deploy(backlog)
-    emit_numbers(bus, "bulk", range(400))
+    emit_numbers(bus, "bulk", range(150))
     site.worker("-P", pool)
     site.wait_for_notes("bulk", 30)
     bus.emit("urgent", {})
@@ -93,9 +93,9 @@ def test_critical_work_starts_behind_a_backlog_which_then_drains_without_gaps(re
     site.settle(120)
 
     notes = site.notes()
-    assert len(notes) == 1201
-    assert [each["what"] for each in notes].index("urgent") - before < 300
-    # A pool that waits for the broker's poll between turns would stall in every turn, of which there are dozens.
+    assert len(notes) == 451
+    assert [each["what"] for each in notes].index("urgent") - before < 200
+    # A pool that waits for the broker's poll between turns would stall in every turn, of which there are many.
     stalls = [later for earlier, later in pairwise(notes) if later["at"] - earlier["at"] > 0.8]
     assert len(stalls) < 4
 

@@ -22,34 +22,34 @@ CONF = {
 def grown_app(bus):
     app = bus.app
 
-    @app.task(name="old.report", bind=True)
+    @app.task(name="old.report", shared=False, bind=True)
     def report(self):
         note("report", queue=self.request.delivery_info["routing_key"], acks_late=self.acks_late)
         bus.emit("reported", {})
 
-    @app.task(name="old.slow")
+    @app.task(name="old.slow", shared=False)
     def slow():
         try:
             time.sleep(30)
         except SoftTimeLimitExceeded:
             note("soft limit")
 
-    @app.task(name="old.deadly")
+    @app.task(name="old.deadly", shared=False)
     def deadly():
         note("deadly")
         os.kill(os.getpid(), signal.SIGKILL)
 
-    @app.task(name="old.flaky", autoretry_for=[ValueError], default_retry_delay=0.1)
+    @app.task(name="old.flaky", shared=False, autoretry_for=[ValueError], default_retry_delay=0.1)
     def flaky():
         if first_time("flaky"):
             raise ValueError
         note("retried")
 
-    @app.task(name="old.pulse")
+    @app.task(name="old.pulse", shared=False)
     def pulse():
         note("pulse")
 
-    @app.task(name="old.step")
+    @app.task(name="old.step", shared=False)
     def step():
         note("step", of="task")
 

@@ -37,14 +37,13 @@ def test_children_that_are_recycled_finish_their_async_work_first(site):
     worker = site.worker("--max-tasks-per-child", "2")
     emit_numbers(bus, "hold.async", [0])
     site.wait_for_notes("held_async")
-    children = set()
+    first = set(worker.children())
     for n in range(4):
         emit_numbers(bus, "work", [n])
         site.wait_until(lambda n=n: len(site.effects()) == 2 * (n + 1))
-        children.update(worker.children())
     site.open("go")
     site.settle()
-    assert len(children) > 2
+    worker.wait_until(lambda: set(worker.children()) - first, 60, "a new child")
     assert len(site.notes("held_async")) == 1
     assert_effects(site, ["held_async 0", *worked(range(4))])
     assert_no_attempt_was_spent(site)

@@ -5,6 +5,8 @@ import pytest
 from harness import Postgres, Proxy, Redis
 from tests.conftest import server
 
+pytest.register_assert_rewrite("tests.faults.workload")
+
 
 @pytest.fixture
 def own_redis():

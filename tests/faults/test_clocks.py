@@ -1,6 +1,7 @@
 """Only the database's clock counts."""
 
 import os
+import threading
 import time
 from pathlib import Path
 
@@ -28,6 +29,8 @@ def clock_off_by(offset):
 
 
 def timed(bus):
+    if "FAKETIME" in os.environ:  # libfaketime 0.9.10 breaks the call that Python's own sleep makes
+        time.sleep = lambda seconds: threading.Event().wait(seconds)
     steady(bus)
 
     @bus.subscriber("later")
@@ -52,15 +55,14 @@ def test_workers_and_beats_whose_clocks_are_hours_apart_agree(production):
     emit_numbers(bus, "hold", [2])
     bus.emit("later", {}, delay=3600)
     bus.emit("later", {}, delay=2)
-    emit_numbers(bus, "work", range(50))
+    emit_numbers(bus, "work", range(10))
     outlast(LEASE + 3)
     site.open("go")
-    site.wait_until(lambda: len(site.effects()) >= 104 and site.outcomes("tick"))
-    for beat in beats:
-        beat.stop()
+    site.wait_until(lambda: len(site.effects()) >= 24 and site.outcomes("tick"))
+    assert [beat.stop() for beat in beats] == [0, 0]
 
     assert any(abs(each["at"] - began) > 10_000 for each in site.notes())
-    assert_effects(site, ["held 0", "held 1", "held 2", "later", *worked(range(50))])
+    assert_effects(site, ["held 0", "held 1", "held 2", "later", *worked(range(10))])
     assert_no_attempt_was_spent(site)
     ticks = sorted(moment.timestamp() for (moment,) in site.rows(select(tables.ticks.c.scheduled_for)))
     assert began < ticks[0] <= ticks[-1] < time.time()

@@ -55,13 +55,15 @@ class Sweeper:
         self._pruning = self._pruning or pruning.prune(self._database, self._runtime.settings.retention)
 
     def _rescue_dead(self) -> None:
-        me = self._presence.process.id
+        me = self._presence.process
         may_judge = self._presence.may_judge_others
         with self._database.transaction(writes=False) as connection:
-            candidates = processes.silent_or_own(connection, me)
+            candidates = processes.silent_or_own(connection, me.id)
         for other in candidates:
-            silent = other.silent_for > LEASE and may_judge and self._presence.may_judge_others
-            if silent or (other.parent_id == me and not _exists(other.pid)):
+            silent = other.silent_for > LEASE
+            # On SQLite any long write looks like an outage, which could put the judgement off for ever.
+            visible = other.parent_id == me.id or (silent and self._database.is_sqlite and other.host == me.host)
+            if (silent and may_judge and self._presence.may_judge_others) or (visible and not _exists(other.pid)):
                 self._rescue(other.id)
 
     def _rescue_orphans(self) -> None:

@@ -85,6 +85,7 @@ def leave(connection: Connection, process_ids: Collection[int]) -> None:
 
 _SUSPECTED = select(
     processes.c.id,
+    processes.c.host,
     processes.c.pid,
     processes.c.parent_id,
     seconds_since(processes.c.seen_at).label("silent_for"),
