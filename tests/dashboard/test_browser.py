@@ -96,11 +96,11 @@ def test_the_theme_follows_the_system_until_it_is_switched(page):
 
 def test_the_refresh_shows_news_but_leaves_typing_focus_and_selection_alone(page, store):
     page.goto("/events")
-    page.get_by_label("Id in the payload").fill("half a wo")
+    page.get_by_label("Payload id").fill("half a wo")
     store.bus.emit("first.news", {})
     expect(page.get_by_text("first.news")).to_be_visible()
-    expect(page.get_by_label("Id in the payload")).to_be_focused()
-    expect(page.get_by_label("Id in the payload")).to_have_value("half a wo")
+    expect(page.get_by_label("Payload id")).to_be_focused()
+    expect(page.get_by_label("Payload id")).to_have_value("half a wo")
 
     page.reload()
     page.evaluate("getSelection().selectAllChildren(document.querySelector('tbody a'))")

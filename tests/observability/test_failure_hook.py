@@ -11,6 +11,7 @@ from tests.support.scenario import first_time, note
 
 def start_sentry():
     import sentry_sdk
+    from sentry_sdk.integrations.celery import CeleryIntegration
     from sentry_sdk.transport import Transport
 
     class Noting(Transport):
@@ -18,7 +19,13 @@ def start_sentry():
             if event := envelope.get_event():
                 note("sentry", event=event)
 
-    sentry_sdk.init(transport=Noting, dsn="http://key@127.0.0.1/1", data_collection={"stack_frame_variables": False})
+    sentry_sdk.init(
+        transport=Noting,
+        dsn="http://key@127.0.0.1/1",
+        data_collection={"stack_frame_variables": False},
+        auto_enabling_integrations=False,
+        integrations=[CeleryIntegration()],
+    )
 
 
 def failing(bus):
@@ -70,8 +77,8 @@ def failing(bus):
 @pytest.fixture(scope="module")
 def event_id(shared_site):
     emitted = shared_site.deploy(failing).emit("order.placed", {})
-    worker = shared_site.worker(env={"START_SENTRY": "1"})
-    shared_site.settle()
+    worker = shared_site.worker(env={"START_SENTRY": "1"}, ready=False)
+    shared_site.settle(150)
     worker.stop()
     return emitted
 
