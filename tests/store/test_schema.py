@@ -9,6 +9,12 @@ from celerybus.store import schema, tables
 from celerybus.store.urls import database_url
 
 
+_INDEXES = {
+    "sqlite": "SELECT name, sql FROM sqlite_master WHERE type = 'index' AND tbl_name = :table",
+    "postgresql": "SELECT indexname, indexdef FROM pg_indexes WHERE tablename = :table",
+}
+
+
 def listening(bus):
     @bus.subscriber("order.*")
     def listen(event, ctx): ...
@@ -21,10 +27,16 @@ def structure(engine):
     def plain(value):
         return {key: plain(item) for key, item in value.items()} if isinstance(value, dict) else str(value)
 
+    def indexes(table):
+        """Reflection would pass over those on expressions."""
+        query = _INDEXES[engine.dialect.name]
+        with engine.connect() as connection:
+            return dict(connection.execute(text(query), {"table": table}).all())
+
     return {
         table: (
             {column["name"]: plain(column) for column in inspector.get_columns(table)},
-            {index["name"]: plain(index) for index in inspector.get_indexes(table)},
+            indexes(table),
             inspector.get_pk_constraint(table)["constrained_columns"],
         )
         for table in inspector.get_table_names()
@@ -39,7 +51,7 @@ def test_the_migrations_make_exactly_the_tables(site, request):
     tables.metadata.create_all(declared)
     migrated = structure(site.engine)
     assert migrated == structure(declared)
-    assert "ready" in str(migrated["bus_deliveries"][1]["bus_deliveries_ready"]["dialect_options"])
+    assert "WHERE" in migrated["bus_deliveries"][1]["bus_deliveries_key"]
     declared.dispose()
 
 
