@@ -8,7 +8,6 @@ from celerybus import BusError
 from celerybus.store import schema, tables
 from celerybus.store.urls import database_url
 
-
 _INDEXES = {
     "sqlite": "SELECT name, sql FROM sqlite_master WHERE type = 'index' AND tbl_name = :table",
     "postgresql": "SELECT indexname, indexdef FROM pg_indexes WHERE tablename = :table",
