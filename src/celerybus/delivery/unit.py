@@ -1,5 +1,6 @@
 """One transaction of a handler: all that it does through `ctx` commits with the engine's mark, or not at all."""
 
+from asyncio import Lock, Semaphore
 from collections.abc import Callable
 from contextlib import suppress
 from typing import TYPE_CHECKING, Any, TypeVar
@@ -10,8 +11,6 @@ from sqlalchemy.util import await_
 from celerybus.store.held import HeldConnection
 
 if TYPE_CHECKING:
-    from asyncio import Semaphore
-
     from sqlalchemy.ext.asyncio import AsyncEngine
     from sqlalchemy.orm import Session, SessionTransaction
 
@@ -26,7 +25,7 @@ class Unit:
         self,
         sessions: "Sessions",
         async_engine: "AsyncEngine | None" = None,
-        share: "Semaphore | None" = None,
+        share: Semaphore | None = None,
     ) -> None:
         """An async unit waits for its handler's `share` of the process's connections."""
         given: Any = sessions.open_async(async_engine) if async_engine else sessions.open()
@@ -36,6 +35,7 @@ class Unit:
         self.session.unit = self
         self.connection: HeldConnection | None = None
         self._share = share
+        self._connecting = Lock() if async_engine else None
         self._deferred: list[tuple[SessionTransaction, Write]] | None = None
         self._unreachable = False
 
@@ -54,6 +54,15 @@ class Unit:
         return not self.session.dispatch.before_commit and not self.session.in_nested_transaction()
 
     def connect(self) -> HeldConnection:
+        if self.connection is None and self._connecting:  # a handler may gather several statements
+            await_(self._connecting.acquire())
+            try:
+                return self._connect()
+            finally:
+                self._connecting.release()
+        return self._connect()
+
+    def _connect(self) -> HeldConnection:
         if self.connection is None:
             if self._share:
                 await_(self._share.acquire())
