@@ -13,6 +13,7 @@ def is_on() -> bool:
     # An application that never imported the library cannot have set it up.
     trace = sys.modules.get("opentelemetry.trace")
     # The Redis client imports it unasked, and the public way to ask costs each delivery a microsecond.
+    # While another thread is still importing it, the module has no attributes yet.
     if trace is None or getattr(trace, "_TRACER_PROVIDER", None) is None:
         return False
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)

@@ -3,6 +3,7 @@
 import json
 import os
 import sys
+from types import ModuleType
 
 import pytest
 
@@ -115,3 +116,10 @@ def test_the_bus_never_imports_opentelemetry_when_it_is_unused(embedded):
     embedded.worker(concurrency=1, env={"PYTHONPATH": f"{embedded.folder}{os.pathsep}{embedded.env['PYTHONPATH']}"})
     embedded.wait_for_notes("confirmed")
     assert [each["by"] for each in embedded.notes("import") if "/celerybus/" in each["by"]] == []
+
+
+def test_an_emit_works_while_another_thread_is_halfway_through_importing_opentelemetry(embedded, monkeypatch):
+    bus = embedded.deploy(untraced)
+    with monkeypatch.context() as patch, embedded.session() as session:
+        patch.setitem(sys.modules, "opentelemetry.trace", ModuleType("opentelemetry.trace"))
+        assert bus.emit("order.placed", {}, session=session).startswith("evt_")
