@@ -4,6 +4,7 @@ import os
 import random
 import signal
 import time
+from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
@@ -17,6 +18,7 @@ from harness import Process, Server, wait_until
 
 PAUSE = 2.0  # between two faults, on average
 
+_MANY = 6
 _SHORT = (0.5, 3.0)
 _PAST_A_LEASE = (LEASE + 3, LEASE + 5)
 _KINDS = {
@@ -42,8 +44,8 @@ def plan(number: int, seed: int, *, embedded: bool) -> list[Fault]:
     """Dealt from shuffled decks, so that every kind comes once before any comes twice."""
     chance = random.Random(seed)
     victims = [victim for victim in _KINDS if not (embedded and victim in ("redis", "postgres"))]
-    # The first one always tries the fence.
-    faults = [Fault("worker", "freeze", 2 * LEASE + 4, 0)]
+    # The first always tries the fence. On SQLite the frozen worker may hold the lock, and then no rescue comes.
+    faults = [Fault("worker", "freeze", 20 if embedded else 60, 0)]
     while len(faults) < number:
         deck = [(victim, action) for victim in victims for action in _KINDS[victim]]
         for victim, action in chance.sample(deck, len(deck)):
@@ -65,16 +67,37 @@ class Havoc:
     def wreak(self, faults: list[Fault]) -> list[Restart]:
         """Returns once all is mended."""
         with self._threads:
+            self._tell("fault 1: freeze worker, until its claims are taken over")
+            self._try_the_fence(faults[0].lasts)
             struck = []
-            for number, fault in enumerate(faults):
+            for number, fault in enumerate(faults[1:], start=2):
                 target = wait_until(lambda: self._free_target(fault), 300, f"a target for {fault}")  # noqa: B023
                 self._busy.add(target)
-                self._tell(f"fault {number + 1}: {fault.action} {fault.victim}")
+                self._tell(f"fault {number}: {fault.action} {fault.victim}")
                 struck.append(self._threads.submit(self._strike, fault, target))
-                time.sleep(PAUSE if number else fault.lasts / 2)
+                time.sleep(PAUSE)
             for each in struck:
                 each.result()
             return [restart for timing in self._timings if (restart := timing.result())]
+
+    def _try_the_fence(self, longest: float) -> None:
+        def holds_many(worker: Process) -> bool:
+            """More than can be in a transaction, which the rescuer would end before the fence is tried."""
+            held = Counter(claims_by_pid(self._stage, worker.children(), "call_partner").values())
+            return max(held.values(), default=0) >= _MANY
+
+        def catch() -> Process | None:
+            for worker in filter(holds_many, self._stage.workers):
+                worker.freeze()
+                if holds_many(worker):
+                    return worker
+                worker.thaw()
+            return None
+
+        frozen = wait_until(catch, 120, "a worker with async deliveries under way")
+        with suppress(TimeoutError):
+            wait_until(lambda: not claims_by_pid(self._stage, frozen.children()), longest, interval=0.2)
+        frozen.thaw()
 
     def _free_target(self, fault: Fault) -> Any:
         stage = self._stage

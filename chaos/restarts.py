@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from sqlalchemy import exc, select, tuple_
 
-from celerybus.store.tables import deliveries, processes
+from celerybus.store.tables import deliveries, handlers, processes
 from chaos.stage import Stage
 
 d = deliveries.c
@@ -23,11 +23,13 @@ class Restart:
     took: float
 
 
-def claims_by_pid(stage: Stage, pids: Collection[int]) -> dict[tuple[int, int, int], int]:
+def claims_by_pid(stage: Stage, pids: Collection[int], handler: str | None = None) -> dict[tuple[int, int, int], int]:
     """Each (handler, subject, token) that these processes hold. Empty while the database is away."""
     held = select(d.handler_id, d.subject, d.claim, processes.c.pid).join_from(
         deliveries, processes, processes.c.id == d.process_id
     )
+    if handler:
+        held = held.where(d.handler_id.in_(select(handlers.c.id).where(handlers.c.name == handler)))
     with suppress(exc.DBAPIError):
         return {(row[0], row[1], row[2]): row[3] for row in stage.rows(held.where(processes.c.pid.in_(pids)))}
     return {}
