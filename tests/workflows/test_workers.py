@@ -14,7 +14,7 @@ from celerybus import PermanentError
 from celerybus.operations import Operations
 from celerybus.store import tables
 from tests.schedules.catalogue import Brand, fill
-from tests.support.scenario import first_time, note, write
+from tests.support.scenario import first_time, note, wait_at, write
 
 
 def die_once(what):
@@ -55,6 +55,7 @@ def fulfil(run):
 
 def busy(what):
     note(what, change=1)
+    wait_at(what)
     time.sleep(0.05)
     note(what, change=-1)
 
@@ -136,6 +137,10 @@ def test_concurrency_holds_for_workflows_and_channels(site):
             site.bus.start(one_at_a_time, session=session)
             for channel in ("single", "pairs"):
                 site.bus.notify(to="ada", channel=channel, template="thanks", session=session)
+    site.open("one_at_a_time")
+    site.open("single")
+    site.wait_for_notes("pairs", 2)
+    site.open("pairs")
     site.settle()
     for name, limit in limits.items():
         assert max(accumulate(each["change"] for each in site.notes(name))) == limit
