@@ -79,7 +79,7 @@ def checked_key(value: object, what: str) -> str:
 
 def key_from(value: object) -> str:
     """Any value as a key that an index can hold."""
-    text = _text(value)
+    text = hex(value) if type(value) is int and value.bit_length() > 4096 else _text(value)  # str() refuses those
     return text if len(text) <= MAX_NAME and not _UNSTORABLE.search(text) else digest(text)
 
 

@@ -31,6 +31,8 @@ def keyed(bus):
         write(ctx, f"{key} {number}")
         note("ran", key=key, began=began)
 
+    bus.subscriber("odd.keyed", key="id", name="oddly_keyed")(lambda event, ctx: None)
+
     @bus.subscriber("stock.moved", key="id")
     async def in_order_async(event, ctx):
         began = time.time()
@@ -104,6 +106,14 @@ def test_a_failed_delivery_gives_up_its_place(site):
 
     assert numbers(site, "broken") == {"broken": [0, 2]}
     assert [(each.key, each.state) for each in site.deliveries()] == [("broken", "failed")]
+
+
+def test_a_key_of_any_size_or_kind_stops_no_fan_out(site):
+    keys = [10**5000, "\0", "x" * 10_000, ["a", "list"], None]
+    site.bus.emit_many([("odd.keyed", {"id": key}) for key in keys])
+    site.settle()
+
+    assert site.outcomes("oddly_keyed") == ["done"] * len(keys)
 
 
 def test_async_deliveries_of_one_key_do_not_overlap(site):

@@ -34,6 +34,12 @@ def limited(bus):
             os.kill(os.getpid(), signal.SIGKILL)
         note("metered", number=event.data["number"])
 
+    @bus.batch_subscriber("row.metered", size=16, rate_limit="4/s", max_retries=0)
+    def metered_batches(events, ctx):
+        note("batch")
+        if any(event.data["number"] == 11 for event in events):
+            raise ValueError
+
     @bus.subscriber("call.rationed", rate_limit="3/h")
     def rationed(event, ctx):
         note("rationed")
@@ -87,6 +93,15 @@ def test_a_rate_holds_across_workers_and_a_kill(site):
     for second in (1, 2, 3):
         assert bisect_left(times, began + second) <= 10 * second
     assert set(site.outcomes("metered")) <= {"done", "crashed"}
+
+
+def test_the_halves_of_a_failing_batch_keep_to_the_rate_too(site):
+    began = time.time()
+    site.bus.emit_many([("row.metered", {"number": n}) for n in range(16)])
+    site.settle()
+
+    assert sum(call["at"] < began + 1 for call in site.notes("batch")) <= 4
+    assert sorted(site.outcomes("metered_batches")) == [*["done"] * 15, "failed"]
 
 
 def test_a_paused_subscriber_loses_nothing_and_stops_no_other(site):

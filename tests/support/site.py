@@ -112,7 +112,12 @@ class Site:
         """Wait until every event is fanned out, and every delivery is over or failed."""
         events = select(func.count()).select_from(tables.outbox).scalar_subquery()
         unfinished = select(func.count()).where(tables.deliveries.c.state != "failed").scalar_subquery()
-        self.wait_until(lambda: self.rows(select(events + unfinished))[0][0] == 0, timeout, "all work to end")
+        try:
+            self.wait_until(lambda: self.rows(select(events + unfinished))[0][0] == 0, timeout, "all work to end")
+        except TimeoutError as error:
+            for table in (tables.deliveries, tables.wake_ups, tables.processes):
+                error.add_note("\n".join([table.name, *map(str, self.rows(select(table).limit(20)))]))
+            raise
 
     def close(self):
         self._cleanup.close()

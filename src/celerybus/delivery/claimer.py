@@ -29,10 +29,16 @@ class Claimer:
         self._executor, self._handler = executor, handler
         self._bookmarks: defaultdict[int, Bookmark] = defaultdict(Bookmark)
         self._size = 1
+        self._batch_size = handler.flow.batch_size or 0
         self.seconds_each: float | None = None
+
+    def halve_batches(self, to: int) -> None:
+        self._batch_size = to
 
     def learn(self, of: Slice) -> None:
         """Quick to shrink, and slower to grow."""
+        if self._batch_size >= of.size > 0 and (full := self._handler.flow.batch_size):
+            self._batch_size = min(full, self._batch_size + self._batch_size // 4 + 1)
         if of.calls:
             latest = of.busy / of.calls
             self.seconds_each = max(latest, ((self.seconds_each or latest) + latest) / 2, 1e-6)
@@ -76,7 +82,7 @@ class Claimer:
 
     def _claim(self, connection: Connection, made: Slice, size: int | None) -> claims.Claim:
         handler, flow = self._handler, self._handler.flow
-        size = flow.batch_size or size or self._size
+        size = self._batch_size or size or self._size
         if flow.rate and not flow.batch_size:  # what is given back has spent its share of the rate
             size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
         bookmark = self._bookmarks[made.lane.level]

@@ -38,10 +38,12 @@ class Dispatcher:
         self.routine.poke()
 
     def _step(self) -> float:
-        if self._announced or self._backlog:
-            self.fan_out()
-        if time.monotonic() >= self._next_sweep:
-            self.sweep()
+        try:
+            if self._announced or self._backlog:
+                self.fan_out()
+        finally:  # whatever is wrong with new events, retries must go on
+            if time.monotonic() >= self._next_sweep:
+                self.sweep()
         return 0.0 if self._backlog else max(0.0, self._next_sweep - time.monotonic())
 
     def fan_out(self) -> None:

@@ -99,7 +99,7 @@ class Slice:
             if self.handler.records_each:
                 self.record()
             # A batch that is being split goes on until it has got somewhere.
-            if self.must_give_way() and (attempt.batch is None or self.ended):
+            if self.must_give_way() and (attempt.batch is None or self.ended or self._returned):
                 return
 
     def execute(self, attempt: Attempt) -> None:
@@ -152,12 +152,17 @@ class Slice:
         """Try each half, at no cost in attempts, until the event that is to blame fails alone."""
         batch = [failed.again(), *batch[1:]]
         middle = len(batch) // 2
+        if self.handler.flow.rate:  # each half is a call, and only a claim can spend the rate
+            self._returned += [each.subject for each in batch]
+            self.executor.claimer(self.handler).halve_batches(middle)
+            return
         self._queue_batch(batch[middle:])
         self._queue_batch(batch[:middle])
 
     def record(self, *, giving_back: bool = False) -> None:
         """Record what has ended, and if asked release what has not started. Any thread may call this."""
         with self._recording:
+            none_under_way = not self.running and (giving_back or not self.waiting)
             ended = list(_drain(self.ended))
             returned, self._returned = self._returned, []
             if giving_back:
@@ -165,7 +170,7 @@ class Slice:
             unrecorded = [attempt for attempt in ended if not attempt.recorded]
             accounted = len(ended) + len(returned)
             if unrecorded or returned:
-                whole_claim = accounted == self.unaccounted
+                whole_claim = none_under_way and accounted == self.unaccounted
                 settled = self.executor.persistently(lambda on: self._store(on, unrecorded, returned, whole_claim))
                 if len(settled) < len(unrecorded):
                     lost = [attempt for attempt in unrecorded if attempt.subject not in settled]

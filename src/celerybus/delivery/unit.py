@@ -67,16 +67,13 @@ class Unit:
             if self._share:
                 await_(self._share.acquire())
             try:
-                self.connection = self._open()
+                self.connection = HeldConnection(self.engine)
             except BaseException as error:
                 self._unreachable |= isinstance(error, exc.SQLAlchemyError)
                 if self._share:
                     self._share.release()
                 raise
         return self.connection
-
-    def _open(self) -> HeldConnection:
-        return HeldConnection(self.engine)
 
     def joined(self) -> Connection:
         """The connection, inside whatever savepoint the handler has open."""

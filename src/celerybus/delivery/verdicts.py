@@ -3,6 +3,7 @@
 import html
 import json
 import traceback
+from types import TracebackType
 from typing import NamedTuple
 from urllib.parse import quote, quote_plus
 
@@ -11,6 +12,7 @@ from celerybus.delivery.attempt import Attempt
 from celerybus.names import storable
 from celerybus.outcomes import Outcome, PermanentError, RetryLater, Skip, TimeLimitExceeded, leaves_doubt
 
+_ENGINE = ("celerybus.", "sqlalchemy.util.")
 _AFTER_AN_OUTAGE = 1.0
 _LONGEST_DETAIL = 2_000
 _LONGEST_TRACEBACK = 20_000
@@ -81,7 +83,16 @@ def judge(attempt: Attempt, error: BaseException) -> None:
 
 def keep_traceback(attempt: Attempt, error: BaseException) -> None:
     attempt.error = error
-    attempt.traceback = _safe(attempt, "".join(traceback.format_exception(error)))[-_LONGEST_TRACEBACK:]
+    lines = traceback.format_exception(type(error), error, _from_users_code(error.__traceback__))
+    attempt.traceback = _safe(attempt, "".join(lines))[-_LONGEST_TRACEBACK:]
+
+
+def _from_users_code(whole: TracebackType | None) -> TracebackType | None:
+    """Without the engine's frames that lead to the handler, unless the error is the engine's own."""
+    rest = whole
+    while rest is not None and rest.tb_frame.f_globals.get("__name__", "").startswith(_ENGINE):
+        rest = rest.tb_next
+    return rest or whole
 
 
 def _message(error: BaseException) -> str:

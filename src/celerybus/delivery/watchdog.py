@@ -80,9 +80,14 @@ class Watchdog:
                 raise TimeLimitExceeded
 
     def _look(self) -> float | None:
-        for attempt in self._overdue():
+        overdue = self._overdue()
+        self._given_up.intersection_update(overdue)
+        for attempt in overdue:
             if not attempt.timed_out:
                 self._interrupt(attempt)
+            elif time.perf_counter() > attempt.deadline + GRACE and attempt not in self._given_up:
+                self._given_up.add(attempt)
+                threading.Thread(target=self._give_up, args=[attempt], daemon=True).start()
             elif attempt.task is not None and time.perf_counter() > attempt.deadline + _DEAF_TO_CANCEL:
                 self._unblock_loop(attempt)
         if any(time.monotonic() - each.claimed_at > SLOW_SLICE for each in self.slices.copy()):
@@ -107,12 +112,6 @@ class Watchdog:
             _raise_in(thread)
 
     def _tidy(self) -> None:
-        overdue = self._overdue()
-        self._given_up.intersection_update(overdue)
-        for attempt in overdue:
-            if time.perf_counter() > attempt.deadline + GRACE and attempt not in self._given_up:
-                self._given_up.add(attempt)
-                self._give_up(attempt)
         for each in self.slices.copy():
             if time.monotonic() - each.claimed_at > SLOW_SLICE and each.size and (each.waiting or each.ended):
                 each.record(giving_back=each.has_begun)
@@ -125,11 +124,8 @@ class Watchdog:
             unit.connection.cut()
         for each in hung.batch or [hung]:
             ending = each.again()
-            ending.timed_out, ending.retry, ending.duration = (
-                True,
-                hung.retry,
-                time.perf_counter() - hung.started,
-            )
+            ending.timed_out, ending.retry = True, hung.retry
+            ending.duration = time.perf_counter() - hung.started
             verdicts.judge(ending, TimeLimitExceeded())
             hung.slice.ended.append(ending)
         if not self._executor.is_replaceable:

@@ -159,11 +159,11 @@ def key_of(payload: str, key_field: str | None) -> str | None:
         return key_field
     try:
         value = payloads.decode(payload).get(key_field)
+        if isinstance(value, payloads.SECRETS):
+            return digest(value.get_secret_value())
+        return None if value is None else key_from(value)
     except Exception:
-        return None  # an unreadable payload must fail its own delivery, not the fan-out of a whole batch
-    if hasattr(value, "get_secret_value"):
-        return digest(value.get_secret_value())
-    return None if value is None else key_from(value)
+        return digest(payload)  # what is wrong with one payload must not stop the fan-out of a whole batch
 
 
 def _note_unwanted(connection: Connection, name: str, count: int) -> None:

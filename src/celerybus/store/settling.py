@@ -159,7 +159,7 @@ def end_waiting(
     """End deliveries without running them. One that is running is left alone."""
     if not subjects:
         return 0
-    locks.lock(connection, handler_id, shared=True)
+    locks.lock(connection, handler_id)  # not shared: a worker could be unblocking one of these very rows
     ended = connection.execute(
         delete(deliveries)
         .where(d.handler_id == handler_id, among(d.subject, subjects), UNCLAIMED, only)

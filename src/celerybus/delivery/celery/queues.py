@@ -8,7 +8,7 @@ from kombu.utils.scheduling import cycle_by_name
 
 from celerybus.priorities import Priority
 
-# Tells a worker's dispatcher of new events. It never holds more than a message or two.
+# Tells a worker's dispatcher of new events. It never holds more than a few messages.
 NEW_EVENTS_QUEUE = "celerybus.new-events"
 TASK_PREFIX = "celerybus."
 

@@ -24,13 +24,16 @@ class Room:
         self._consumer = consumer
         self._regular = 0
         self._spare = 0
+        self._needed_at = 0.0
+        self._leaving = False  # a spare place gets no more work, and goes as soon as a process is idle
         self._slow_at: dict[str, float] = {}
 
     def _can_grow(self) -> bool:
         # With a single place, one at a time is what was asked for.
         pool = self._consumer.pool
         growable = hasattr(pool, "executor") or hasattr(pool, "grow")
-        return growable and self._regular > 1 and not getattr(self._consumer.controller, "autoscaler", None)
+        autoscaled = getattr(self._consumer.controller, "autoscaler", None)
+        return growable and self._regular > 1 and not autoscaled and state.should_stop is None
 
     def refuses(self, task: str) -> bool:
         if not self._spare:
@@ -50,17 +53,30 @@ class Room:
         ]
         ours = [name for name in stalled if name.startswith(TASK_PREFIX)]
         self._slow_at.update(dict.fromkeys(ours, time.monotonic()))
-        if len(stalled) >= self._regular + self._spare:
-            if self._spare < min(len(ours), MOST_SPARE) and self._can_grow() and state.should_stop is None:
-                log.info(
-                    "Every place in the pool is held by slow work (%s); adding a spare one.",
-                    ", ".join(set(ours)),
-                )
-                self._resize(+1)
-        elif (
-            self._spare and not state.reserved_requests and time.monotonic() - max(self._slow_at.values()) > _KEEP_SPARE
-        ):
+        places = self._regular + self._spare
+        if len(stalled) >= places - 1:
+            self._needed_at = time.monotonic()
+        if self._leaving:
+            self._drop_an_idle_process()
+        elif len(stalled) >= places and self._spare < min(len(ours), MOST_SPARE) and self._can_grow():
+            log.info("Every place in the pool is held by slow work (%s); adding a spare one.", ", ".join(set(ours)))
+            self._resize(+1)
+            self._set_prefetch(+1)
+        elif self._spare and time.monotonic() - self._needed_at > _KEEP_SPARE:
+            self._leaving = True
+            self._set_prefetch(-1)  # first, so that a process falls idle even under a backlog
+
+    def _drop_an_idle_process(self) -> None:
+        active = set(state.active_requests)
+        none_on_its_way = active.issuperset(tuple(state.reserved_requests))
+        if none_on_its_way and len(active) < self._regular + self._spare:
             self._resize(-1)
+            self._leaving = False
+            self._consumer._update_prefetch_count(0)
+
+    def _set_prefetch(self, by: int) -> None:
+        self._consumer._update_prefetch_count(by)
+        self._consumer.qos.update()
 
     def _resize(self, by: int) -> None:
         pool = self._consumer.pool
@@ -73,5 +89,3 @@ class Room:
         else:
             pool.shrink(1)
         self._spare += by
-        self._consumer._update_prefetch_count(by)
-        self._consumer.qos.update()
