@@ -76,8 +76,7 @@ def run(options: Options, folder: Path, tell: Callable[[str], None]) -> Result:
     orders = -(-options.deliveries // len(books.SUBSCRIBERS))
     with ExitStack() as cleanup:
         stage = Stage(cleanup, folder, embedded=options.embedded, break_fence=options.break_fence)
-        # Emitters are out of action for part of the time, and should still end about when the faults do.
-        stage.start(1.3 * orders / (len(faults) * PAUSE + LEASE), options.seed)
+        stage.start(orders / (len(faults) * PAUSE + LEASE), options.seed)
         havoc = Havoc(stage, tell)
         restarts = havoc.wreak(faults)
         tell("The faults are over; the work drains.")
