@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import random
 import re
 import time
 from collections.abc import Mapping
@@ -108,6 +109,10 @@ def digest(*parts: object) -> str:
     return hashlib.blake2b(ascii(parts).encode(), digest_size=16).hexdigest()
 
 
+_ids = random.Random()  # our own, which no application seeds; asking the kernel each time is slow
+os.register_at_fork(after_in_child=_ids.seed)
+
+
 def new_id(prefix: str) -> str:
     # Time comes first so that the id's index grows at its end. Nothing relies on this order.
-    return f"{prefix}_{time.time_ns() // 1000:013x}{os.urandom(8).hex()}"
+    return f"{prefix}_{time.time_ns() // 1000:013x}{_ids.getrandbits(64):016x}"

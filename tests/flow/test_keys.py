@@ -80,7 +80,7 @@ def test_each_key_runs_in_emit_order_across_events_priorities_retries_and_a_kill
 
 def test_an_urgent_event_waits_for_an_earlier_one_that_is_still_behind_a_backlog(site):
     with site.session() as session, session.begin():
-        site.bus.emit_many([("noise.made", {})] * 2500, priority=Priority.LOW, session=session)
+        site.bus.emit_many([("noise.made", {})] * 4500, priority=Priority.LOW, session=session)
         site.bus.emit("order.placed", {"id": "late", "number": 0}, priority=Priority.LOWEST, session=session)
         site.bus.emit("order.placed", {"id": "late", "number": 1}, priority=Priority.CRITICAL, session=session)
     site.settle()

@@ -17,8 +17,8 @@ from celerybus.store.wake_ups import Lane, WakeUp
 if TYPE_CHECKING:
     from celerybus.delivery.executor import Executor
 
-SLICE_SECONDS = 0.02
-LARGEST_SLICE = 1000
+SLICE_SECONDS = 0.04
+LARGEST_SLICE = 2000
 
 _FASTEST_GROWTH = 8
 _SUSPECT_PATIENCE = 0.25

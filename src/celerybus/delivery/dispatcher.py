@@ -58,6 +58,8 @@ class Dispatcher:
     def _fan_out_batch(self, after: tuple[int, int], up_to: int) -> tuple[int, int] | None:
         with self._database.transaction() as connection:
             fanned = fan_out.next_batch(connection, after, up_to)
+            if fanned.lanes:  # early: slices take about as long to give way as the wake-ups take to get out
+                self._runtime.bell.ring(min(lane.level for lane in fanned.lanes))
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._waker.publish(reserved)
         return fanned.last

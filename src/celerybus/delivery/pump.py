@@ -63,7 +63,7 @@ class Pump:
             and not self._handler.flow.batch_size
         ):
             # What will start within a slice's time is claimed ahead, so that no place stands empty.
-            wanted += min(int(self._limit * 2 * SLICE_SECONDS / each), LARGEST_SLICE)
+            wanted += min(int(self._limit * SLICE_SECONDS / each), LARGEST_SLICE)
         return wanted - sum(len(each.waiting) + len(each.running) for each in self._slices)
 
     def _claim(self, level: int, answering: WakeUp | None = None) -> None:

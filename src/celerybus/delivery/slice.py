@@ -73,6 +73,11 @@ class Slice:
         return self.executor.bell.rung_at[self._place] > self._turn_began
 
     @property
+    def has_more(self) -> bool:
+        """What has just ended may have freed a key, or a place under a limit."""
+        return self.more or (self.handler.flow.exclusive and self.size > 0)
+
+    @property
     def has_begun(self) -> bool:
         """A sync slice that was merely slow to claim keeps its deliveries, or none might ever run."""
         return self.handler.is_async or bool(self.running) or (self.calls > 0 and not self.handler.flow.batch_size)

@@ -9,7 +9,7 @@ from celerybus.store.wake_ups import WakeUp
 if TYPE_CHECKING:
     from celerybus.delivery.executor import Executor
 
-TURN_SECONDS = 0.1
+TURN_SECONDS = 0.2
 
 
 def take_turn(executor: "Executor", handler: Handler, wake_up: WakeUp) -> None:
@@ -22,11 +22,15 @@ def take_turn(executor: "Executor", handler: Handler, wake_up: WakeUp) -> None:
         answering = None
         try:
             current.run()
-        finally:
+        except BaseException:
             executor.close(current)
-        # What has just ended may have freed a key or a place under a limit.
-        if not (current.more or (handler.flow.exclusive and current.size)):
+            raise
+        if current.must_give_way() and not executor.stopping:
+            executor.close_behind(current)
             return
-        if current.must_give_way() or executor.stopping or time.monotonic() - began > TURN_SECONDS:
+        executor.close(current)
+        if not current.has_more:
+            return
+        if executor.stopping or time.monotonic() - began > TURN_SECONDS:
             executor.waker.now([wake_up.lane])
             return

@@ -19,7 +19,7 @@ from celerybus.outcomes import TimeLimitExceeded
 if TYPE_CHECKING:
     from celerybus.delivery.executor import Executor
 
-SLOW_SLICE = 0.1
+SLOW_SLICE = 0.15
 
 # How long a handler may go on past its time limit, blocked or swallowing the interrupt, before it is given up.
 GRACE = 2.0

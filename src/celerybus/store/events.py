@@ -62,6 +62,8 @@ _FOR_LIBPQ = (
     .replace(":clock_offset", "$5")
     .encode()
 )
+# Allowing for a conflict costs a quarter of the statement's time, and a fresh id without a key can have none.
+_FOR_LIBPQ_WITHOUT_KEY = _FOR_LIBPQ.replace(b"ON CONFLICT DO NOTHING", b"")
 
 _SQLITE_EVENT = (
     f"INSERT INTO bus_events ({_COLUMNS}) VALUES ({'?, ' * len(_COPIED)}{SQLITE_NOW} + ?) ON CONFLICT DO NOTHING"
@@ -130,7 +132,8 @@ def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
     stored: int | None = None
     try:
         values = (*_as_json(new), b"%d" % new[0].priority_given, delay, b"%f" % clock.offset)
-        stored = driver.run_directly(_FOR_LIBPQ, values, PATIENCE)
+        sql = _FOR_LIBPQ if new[0].idempotency_key else _FOR_LIBPQ_WITHOUT_KEY
+        stored = driver.run_directly(sql, values, PATIENCE)
     finally:
         if stored is None:
             pooled.invalidate()

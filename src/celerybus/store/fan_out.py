@@ -15,7 +15,7 @@ from celerybus.store.statements import Statement
 from celerybus.store.tables import events, handlers, outbox, subscriptions, unwanted
 from celerybus.store.wake_ups import Lane
 
-BATCH = 1000
+BATCH = 2000
 
 o = outbox.c
 

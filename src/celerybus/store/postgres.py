@@ -43,7 +43,7 @@ class _Driver(psycopg.Connection[Any]):
     """A connection that can give up on a server that has gone silent."""
 
     patience: float | None = None
-    _direct: bytes | None = None  # the one statement that `run_directly` has prepared
+    _direct: tuple[bytes, ...] = ()  # the statements that `run_directly` has prepared
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
         try:
@@ -61,11 +61,11 @@ class _Driver(psycopg.Connection[Any]):
             if self.prepare_threshold is None:
                 pgconn.send_query_params(sql, values)
             else:
-                if self._direct is not sql:
-                    pgconn.send_prepare(b"celerybus", sql)
+                if sql not in self._direct:
+                    pgconn.send_prepare(b"celerybus_%d" % len(self._direct), sql)
                     self.wait(execute(pgconn))
-                    self._direct = sql
-                pgconn.send_query_prepared(b"celerybus", values)
+                    self._direct += (sql,)
+                pgconn.send_query_prepared(b"celerybus_%d" % self._direct.index(sql), values)
             result = self.wait(execute(pgconn))[-1]
         except psycopg.Error:
             return None

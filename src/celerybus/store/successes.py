@@ -80,4 +80,4 @@ def _call(handler_id: int, token: int, successes: Sequence[Success], whole_claim
     first, last = min(subjects), max(subjects)
     span = f"'[{first},{last}]'" if whole_claim and 0 < last - first < _SPARSEST * len(subjects) else "NULL"
     arrays = f"'{array_text(subjects)}', '{array_text(microseconds)}'"
-    return f"SELECT bus_succeed({handler_id:d}, {token:d}, {arrays}, {span}, {clock.offset:f}, {all_or_none})"
+    return f"SELECT bus_succeed({handler_id:d}, {token:d}, {arrays}, {span}, '{clock.offset:f}', {all_or_none})"

@@ -12,7 +12,7 @@ from celerybus.delivery.routine import log
 LOOK_PERIOD = 0.1
 MOST_SPARE = 8
 
-_STALLED = 0.35  # a turn is over long before, unless one call is slow
+_STALLED = 0.5  # a turn is over long before, unless one call is slow
 _REMEMBER_SLOW = 5.0
 _KEEP_SPARE = 30.0
 
