@@ -12,7 +12,7 @@ from psycopg.pq import ExecStatus, TransactionStatus
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 
 from celerybus.store import forks
-from celerybus.store.statements import on_driver
+from celerybus.store.statements import command
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -29,7 +29,7 @@ _CONNECT_DEFAULTS = {
 # Our tables swing between empty and huge faster than statistics follow, and every statement of ours has its
 # index. The timeouts keep a frozen process from holding up the others.
 _OPENING = (
-    "BEGIN ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; "
+    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; "
     "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off; "
     "SET LOCAL jit = off; SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '8s'"
 )
@@ -53,6 +53,15 @@ class _Driver(psycopg.Connection[Any]):
                 raise
             self.pgconn.finish()
             raise Unanswered(f"The database did not answer within {self.patience:g} s.") from None
+
+    def command(self, sql: str) -> None:
+        """Several statements in one round trip, with the BEGIN if that is still due."""
+        if not self.autocommit and self.pgconn.transaction_status == TransactionStatus.IDLE:
+            sql = f"BEGIN; {sql}"
+        self._check_connection_ok()
+        self.pgconn.send_query(sql.encode())
+        if (result := self.wait(execute(self.pgconn))[-1]).status == ExecStatus.FATAL_ERROR:
+            raise psycopg.errors.error_from_result(result)
 
     def run_directly(self, sql: bytes, values: Sequence[bytes | None], patience: float) -> int | None:
         """Straight through libpq, which takes a third of a cursor's time. The rows changed, or None after any error."""
@@ -136,19 +145,14 @@ def brisk_transaction(connection: Connection, patience: float) -> Iterator[None]
             connection.rollback()
         finally:
             driver.patience = None
-            if driver.pgconn.transaction_status == TransactionStatus.IDLE:
-                driver.autocommit = False
-            elif not connection.invalidated:
-                connection.invalidate()
 
 
 def _open(connection: Connection, patience: float) -> Any:
     driver: Any = connection.connection.driver_connection
     try:
         driver.patience = patience
-        if not driver.closed:
-            driver.autocommit = True  # so that BEGIN is ours to send, in one round trip with the settings
-        on_driver(connection, _OPENING)
+        connection.begin()
+        command(connection, _OPENING)
     except BaseException:
         connection.invalidate()
         raise

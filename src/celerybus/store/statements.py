@@ -75,6 +75,18 @@ class _Compiled:
         return list(map(tuple.__new__, repeat(self._row), cursor.fetchall()))
 
 
+def command(connection: Connection, sql: str) -> None:
+    """Like `on_driver`, for SQL without parameters whose rows nobody reads. On our own driver it needs no cursor."""
+    driver: Any = connection.connection.dbapi_connection
+    if not connection.in_transaction() or not hasattr(type(driver), "command"):
+        on_driver(connection, sql)
+        return
+    try:
+        driver.command(sql)
+    except BaseException as error:
+        connection._handle_dbapi_exception(error, sql, None, None, None)
+
+
 def on_driver(connection: Connection, sql: str, parameters: Any = None) -> Any:
     """Returns the cursor. Errors, and a lost connection, are dealt with as SQLAlchemy always does."""
     if not connection.in_transaction():

@@ -12,7 +12,7 @@ from sqlalchemy import Connection, bindparam, delete, exc
 
 from celerybus.store.deliveries import d
 from celerybus.store.sql import among, array_text, clock, is_sqlite
-from celerybus.store.statements import Statement, on_driver, spelt
+from celerybus.store.statements import Statement, command, on_driver, spelt
 from celerybus.store.tables import deliveries
 
 _CLAIM_LOST = "BUS01"
@@ -61,7 +61,7 @@ def record_all_or_none(
     """PostgreSQL only. If any was lost the function raises, and the server skips the COMMIT behind it."""
     call = _call(handler_id, token, successes, whole_claim, all_or_none=True)
     try:
-        on_driver(connection, f"{call}; COMMIT" if commit and "psycopg" in connection.dialect.driver else call)
+        command(connection, f"{call}; COMMIT" if commit and "psycopg" in connection.dialect.driver else call)
     except exc.DBAPIError as error:
         if _CLAIM_LOST in (getattr(error.orig, "sqlstate", None), getattr(error.orig, "pgcode", None)):
             return False

@@ -30,6 +30,7 @@ CREATE FUNCTION bus_succeed(
 ) RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan
 AS $$
 DECLARE
+    finished timestamptz := statement_timestamp() + make_interval(secs => clock_offset);
     one bigint;
     lost bigint[];
 BEGIN
@@ -52,11 +53,15 @@ BEGIN
     IF all_or_none AND lost IS NOT NULL THEN
         RAISE EXCEPTION 'The claim is lost.' USING ERRCODE = 'BUS01';
     END IF;
-    INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)
-    SELECT handler, 1, 'done', done.subject, done.took / 1e6::float8,
-           statement_timestamp() + make_interval(secs => clock_offset)
-    FROM (SELECT unnest(subjects) AS subject, unnest(microseconds) AS took) AS done
-    WHERE lost IS NULL OR done.subject != ALL(lost);
+    IF cardinality(subjects) = 1 AND lost IS NULL THEN
+        INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)
+        VALUES (handler, 1, 'done', subjects[1], microseconds[1] / 1e6::float8, finished);
+    ELSE
+        INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)
+        SELECT handler, 1, 'done', done.subject, done.took / 1e6::float8, finished
+        FROM (SELECT unnest(subjects) AS subject, unnest(microseconds) AS took) AS done
+        WHERE lost IS NULL OR done.subject != ALL(lost);
+    END IF;
     RETURN lost;
 END
 $$"""
