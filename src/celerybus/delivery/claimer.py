@@ -3,6 +3,7 @@
 import time
 from collections import defaultdict
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 SLICE_SECONDS = 0.04
 LARGEST_SLICE = 2000
 
+_STRIKES = attrgetter("strikes")
 _FASTEST_GROWTH = 8
 _SUSPECT_PATIENCE = 0.25
 
@@ -61,7 +63,7 @@ class Claimer:
                     wake_ups.answer(connection, answering)
                 found = self._claim(connection, made, size)
                 rows = self._apart_from_suspects(connection, made, found)
-                loaded = handler.load(connection, [row[1] for row in rows]) if rows else ()
+                loaded = handler.load(connection, [row.subject for row in rows]) if rows else ()
                 lanes = {made.lane} if answering and found.more and rows else set()
                 if handler.flow.keyed and not rows:  # the next in line may be at a less urgent level
                     lanes = {lane for lane in deliveries.due_lanes(connection, [handler.id]) if lane.level > level}
@@ -110,17 +112,17 @@ class Claimer:
         """After a crash its deliveries run singly, so that only the one that kills its process is charged."""
         rows = found.rows
         least = SUSPECT if self._handler.is_async else 1  # running async ones singly is slow, so they wait
-        first = next((place for place, row in enumerate(rows) if row[4] >= least), None)
-        if first is None:
+        if max(map(_STRIKES, rows), default=0) < least:
             return rows
+        first = next(place for place, row in enumerate(rows) if row.strikes >= least)
         kept = rows[: first or 1]
         self._size = 1
         self._bookmarks.clear()
         found.more |= len(kept) < len(rows)
-        if kept[0][4] >= SUSPECT:
+        if kept[0].strikes >= SUSPECT:
             made.holds_suspect = self._executor.suspect.acquire(blocking=False)
             if not made.holds_suspect:
                 kept, found.more, found.retry_in = [], False, _SUSPECT_PATIENCE
         if len(kept) < len(rows):
-            settling.give_back(connection, made.held, [row[1] for row in rows[len(kept) :]])
+            settling.give_back(connection, made.held, [row.subject for row in rows[len(kept) :]])
         return kept

@@ -6,7 +6,8 @@ from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from itertools import pairwise
+from itertools import groupby, pairwise
+from operator import attrgetter
 from typing import Any
 
 from celerybus.delivery.attempt import Attempt
@@ -53,10 +54,11 @@ class Reporter:
 
     def ended(self, handler: Handler, attempts: Sequence[Attempt]) -> None:
         self.count(handler.id, attempts)
-        quiet = not log.isEnabledFor(logging.INFO)
+        if not log.isEnabledFor(logging.INFO):
+            done = Outcome.DONE
+            attempts = [attempt for attempt in attempts if attempt.outcome is not done]
         for attempt in attempts:
-            if not (quiet and attempt.outcome is Outcome.DONE):
-                self.tell(handler.kind, handler.name, _ids(handler, attempt), attempt)
+            self.tell(handler.kind, handler.name, _ids(handler, attempt), attempt)
 
     def lost(self, handler: Handler, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
@@ -88,10 +90,8 @@ class Reporter:
                 log.error("The failure hook %r raised %s.", hook, type(error).__name__)
 
     def count(self, handler_id: int, endings: Sequence[Any]) -> None:
-        alike: defaultdict[tuple[int, Outcome], list[Any]] = defaultdict(list)
-        for ending in endings:
-            alike[ending.priority, ending.outcome].append(ending)
-        for (priority, outcome), group in alike.items():
+        for (priority, outcome), alike in groupby(endings, attrgetter("priority", "outcome")):
+            group = list(alike)
             durations = sorted([ending.duration for ending in group])
             mean_wait = max(0.0, sum([ending.waited for ending in group]) / len(group))
             edges = [0, *(bisect_right(durations, bound) for bound in DURATION_BOUNDS), len(durations)]

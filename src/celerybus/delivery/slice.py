@@ -52,11 +52,12 @@ class Slice:
         self._place = LEVELS.index(lane.level)
         self._turn_began = turn_began
         self._returned: list[int] = []
+        self._due_again = False  # a retry without a delay
         self._recording = threading.Lock()
         self._starting = threading.Lock()
 
     def fill(self, rows: Sequence[Any], work: Mapping[int, Any]) -> None:
-        attempts = [Attempt(self, row, work.get(row[1])) for row in rows]
+        attempts = [Attempt(self, row, work.get(row.subject)) for row in rows]
         self.size = self.unaccounted = len(attempts)
         if self.handler.flow.batch_size is None:
             self.waiting.extend(attempts)
@@ -146,6 +147,7 @@ class Slice:
                 self.executor.reporter.lost(self.handler, together)
         else:
             verdicts.judge(attempt, error)
+            self._due_again |= attempt.outcome in _DUE_AGAIN and not attempt.delay
             if len(together) > 1 and attempt.outcome not in (Outcome.POSTPONED, Outcome.INTERRUPTED):
                 self._split(attempt, together)
             else:
@@ -182,7 +184,7 @@ class Slice:
                     self.executor.reporter.lost(self.handler, lost)
                     ended = [attempt for attempt in ended if attempt.recorded or attempt.subject in settled]
             self.unaccounted -= accounted
-            self.more |= bool(returned) or any(each.outcome in _DUE_AGAIN and not each.delay for each in unrecorded)
+            self.more |= bool(returned) or self._due_again
             self.executor.reporter.ended(self.handler, ended)
 
     def _store(self, connection: Connection, ended: list[Attempt], returned: list[int], whole_claim: bool) -> set[int]:

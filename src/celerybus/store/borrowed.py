@@ -26,7 +26,8 @@ class Lender:
     def __init__(self, connection: Connection, loop: asyncio.AbstractEventLoop | None = None) -> None:
         """`loop` is where an async driver's connection lives."""
         self.connection, self._loop = connection, loop
-        self.driver: Any = connection.connection.dbapi_connection
+        driver: Any = connection.connection.dbapi_connection
+        self.driver = driver
         self.savepoints: list[str] = []
         self.numbers = count()
         if connection.dialect.detect_autocommit_setting(self.driver) and not self._has_begun():

@@ -20,8 +20,9 @@ FAILED = d.state == constant(State.FAILED)
 UNCLAIMED = d.claim.is_(None)
 RELEASED: dict[str, Any] = {"claim": None, "process_id": None, "counted": None}
 
+SPANNED = d.subject.between(bindparam("first"), bindparam("last"))
 # The bounds are for when statistics are stale, and the planner would read all of a handler's rows for the list.
-THESE = among(d.subject, "subjects") & d.subject.between(bindparam("first"), bindparam("last"))
+THESE = among(d.subject, "subjects") & SPANNED
 
 
 def these(subjects: Collection[int]) -> dict[str, Any]:

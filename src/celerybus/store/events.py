@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from operator import itemgetter
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, exc, func, select
@@ -133,7 +133,7 @@ def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
     try:
         values = (*_as_json(new), b"%d" % new[0].priority_given, delay, b"%f" % clock.offset)
         sql = _FOR_LIBPQ if new[0].idempotency_key else _FOR_LIBPQ_WITHOUT_KEY
-        stored = driver.run_directly(sql, values, PATIENCE)
+        stored = cast(int | None, driver.run_directly(sql, values, PATIENCE))
     finally:
         if stored is None:
             pooled.invalidate()

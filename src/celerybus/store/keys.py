@@ -11,7 +11,7 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import ColumnElement, Connection, bindparam, literal_column, select, update
+from sqlalchemy import ColumnElement, Connection, and_, bindparam, literal_column, select, update
 
 from celerybus.store.deliveries import RELEASED, THESE, d, these
 from celerybus.store.sql import constant
@@ -21,8 +21,7 @@ from celerybus.store.tables import State, deliveries
 
 def in_line(of: Any, handler_id: Any) -> ColumnElement[bool]:
     """Deliveries that hold a place in a line. Only the keys' index has `+ 0`, so no other can be chosen."""
-    condition: ColumnElement[bool] = of.handler_id + literal_column("0") == handler_id
-    return condition & (of.state != constant(State.FAILED))
+    return and_(of.handler_id + literal_column("0") == handler_id, of.state != constant(State.FAILED))
 
 
 _CLAIMED = (d.handler_id == bindparam("handler")) & THESE

@@ -2,8 +2,10 @@
 
 import os
 import socket
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
+from itertools import count
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Any
 
 import psycopg
@@ -35,6 +37,9 @@ _OPENING = (
 )
 
 
+_numbers = count()
+
+
 class Unanswered(psycopg.OperationalError, TimeoutError):
     pass
 
@@ -43,6 +48,7 @@ class _Driver(psycopg.Connection[Any]):
     """A connection that can give up on a server that has gone silent."""
 
     patience: float | None = None
+    _templates: Mapping[str, str] = MappingProxyType({})  # those that `filled` has prepared, with their names
     _direct: tuple[bytes, ...] = ()  # the statements that `run_directly` has prepared
 
     def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
@@ -61,7 +67,25 @@ class _Driver(psycopg.Connection[Any]):
         self._check_connection_ok()
         self.pgconn.send_query(sql.encode())
         if (result := self.wait(execute(self.pgconn))[-1]).status == ExecStatus.FATAL_ERROR:
+            self._templates = {}  # the error may have come before a PREPARE
             raise psycopg.errors.error_from_result(result)
+
+    def filled(self, template: str, values: Sequence[str]) -> str:
+        """SQL for `command` that runs the template with these literals, keeping its plan where plans last."""
+        if self.prepare_threshold is None:
+            return template.format(*values)
+        name = self._templates.get(template)
+        preparing = ""
+        if name is None:
+            name = f"celerybus_{next(_numbers)}"
+            self._templates = {**self._templates, template: name}
+            preparing = f"PREPARE {name} AS {template.format(*(f'${n + 1}' for n in range(len(values))))}; "
+        return f"{preparing}EXECUTE {name}({', '.join(values)})"
+
+    def _deallocate(self, name: bytes | None) -> Any:
+        if name is None:  # psycopg drops all prepared statements after a rollback
+            self._templates = {}
+        return super()._deallocate(name)
 
     def run_directly(self, sql: bytes, values: Sequence[bytes | None], patience: float) -> int | None:
         """Straight through libpq, which takes a third of a cursor's time. The rows changed, or None after any error."""

@@ -9,7 +9,7 @@ from celerybus.outcomes import FINAL, Outcome
 from celerybus.store import keys, locks, progress, successes
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d, these
 from celerybus.store.sql import among, is_sqlite, now
-from celerybus.store.statements import Statement
+from celerybus.store.statements import Statement, command
 from celerybus.store.tables import Kind, State, attempts, deliveries
 
 
@@ -84,12 +84,13 @@ def settle_in_handler(
     connection: Connection, held: Held, endings: Sequence[Ending], *, whole_claim: bool, may_commit: bool
 ) -> bool:
     """In a handler's own transaction. False if the claim is lost, and the transaction must be rolled back."""
-    unkeyed = [ending for ending in _plain(held, endings) if ending.key is None]
-    if is_sqlite(connection) or len(unkeyed) < len(endings):
-        return len(settle(connection, held, endings)) == len(endings)
-    return successes.record_all_or_none(
-        connection, held.handler_id, held.token, endings, whole_claim=whole_claim, commit=may_commit
-    )
+    first = endings[0]
+    alone = len(endings) == 1 and first.key is None and _plain(held, endings)
+    if may_commit and alone and connection.dialect.driver.startswith("psycopg"):
+        return successes.mark_and_commit(connection, held.handler_id, held.token, first)
+    if len(endings) > 1 and not is_sqlite(connection):  # a plan that was made for an empty table would scan
+        command(connection, "SET LOCAL enable_seqscan = off")
+    return len(settle(connection, held, endings, whole_claim=whole_claim)) == len(endings)
 
 
 def _settle_one(connection: Connection, held: Held, ending: Ending) -> bool:

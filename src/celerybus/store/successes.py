@@ -1,21 +1,16 @@
-"""Records subscribers' first-time successes, which are nearly all endings, in bulk.
-
-On PostgreSQL this is the function `bus_succeed`, which the migration creates. A function keeps its plans behind a
-pooler, keeps to its indexes inside a handler's own transaction, and can share a round trip with the COMMIT.
-"""
+"""Records subscribers' first-time successes, which are nearly all endings, at the least cost."""
 
 from collections.abc import Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, delete, exc
 
-from celerybus.store.deliveries import d
-from celerybus.store.sql import among, array_text, clock, is_sqlite
-from celerybus.store.statements import Statement, command, on_driver, spelt
+from celerybus.store.deliveries import SPANNED, THESE, d, these
+from celerybus.store.sql import array_text, clock, is_sqlite
+from celerybus.store.statements import Statement, command, spelt
 from celerybus.store.tables import deliveries
 
-_CLAIM_LOST = "BUS01"
 _SPARSEST = 30
 
 
@@ -24,14 +19,15 @@ class Success(Protocol):
     duration: float
 
 
-_REMOVE = Statement(
-    delete(deliveries)
-    .where(d.handler_id == bindparam("handler"), d.claim == bindparam("token"), among(d.subject, "subjects"))
-    .returning(d.subject)
-)
+_HELD = delete(deliveries).where(d.handler_id == bindparam("handler"), d.claim == bindparam("token"))
+_REMOVE = Statement(_HELD.where(THESE).returning(d.subject))
+_REMOVE_SPAN = Statement(_HELD.where(SPANNED).returning(d.subject))
+_INTO = "INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)"
 _ADD_ATTEMPTS = spelt(
-    "INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at) "
-    "SELECT :handler, 1, 'done', CAST(key AS bigint), value, {now} FROM json_each(:durations)"
+    _INTO + " SELECT :handler, 1, 'done', {subject}, {microseconds} / CAST(1e6 AS double precision), {now} {source}",
+    subject=("unnest(CAST(CAST(:subjects AS text) AS bigint[]))", "json_extract(value, '$[0]')"),
+    microseconds=("unnest(CAST(CAST(:durations AS text) AS bigint[]))", "json_extract(value, '$[1]')"),
+    source=("", "FROM json_each(:pairs)"),
 )
 
 
@@ -39,45 +35,44 @@ def record(
     connection: Connection, handler_id: int, token: int, successes: Sequence[Success], *, whole_claim: bool
 ) -> set[int]:
     """Returns the subjects that the claim has lost. `whole_claim` says that it holds nothing else."""
-    if not is_sqlite(connection):
-        call = _call(handler_id, token, successes, whole_claim, all_or_none=False)
-        return set(on_driver(connection, call).fetchone()[0] or ())
+    chosen = these([success.subject for success in successes])
+    # Reading through a stretch of the index is several times as quick as looking each row up.
+    dense = whole_claim and chosen["last"] - chosen["first"] < _SPARSEST * len(successes)
+    removed = (_REMOVE_SPAN if dense else _REMOVE).rows(connection, handler=handler_id, token=token, **chosen)
+    lost = set()
+    if len(removed) < len(successes):
+        lost = set(chosen["subjects"]) - {subject for (subject,) in removed}
+        successes = [success for success in successes if success.subject not in lost]
     subjects = [success.subject for success in successes]
-    held = {subject for (subject,) in _REMOVE.rows(connection, handler=handler_id, token=token, subjects=subjects)}
-    durations = {success.subject: round(success.duration, 6) for success in successes if success.subject in held}
-    _ADD_ATTEMPTS.count(connection, handler=handler_id, durations=to_json(durations).decode())
-    return set(subjects) - held
+    durations = [int(success.duration * 1e6) for success in successes]
+    if is_sqlite(connection):
+        given = {"pairs": to_json(list(zip(subjects, durations, strict=True))).decode()}
+    else:
+        given = {"subjects": array_text(subjects), "durations": array_text(durations)}
+    _ADD_ATTEMPTS.count(connection, handler=handler_id, **given)
+    return lost
 
 
-def record_all_or_none(
-    connection: Connection,
-    handler_id: int,
-    token: int,
-    successes: Sequence[Success],
-    *,
-    whole_claim: bool,
-    commit: bool,
-) -> bool:
-    """PostgreSQL only. If any was lost the function raises, and the server skips the COMMIT behind it."""
-    call = _call(handler_id, token, successes, whole_claim, all_or_none=True)
+# If the claim is lost the subject is NULL, which is an error, and the server skips the COMMIT behind it.
+_MARK = (
+    "WITH gone AS (DELETE FROM bus_deliveries WHERE handler_id = {0} AND claim = {1} AND subject = {2} "
+    "RETURNING subject) " + _INTO + " VALUES ({0}, 1, 'done', (SELECT subject FROM gone), {3}, "
+    "statement_timestamp() + make_interval(secs => {4}))"
+)
+_NOT_NULL_VIOLATION = "23502"
+
+
+def mark_and_commit(connection: Connection, handler_id: int, token: int, success: Success) -> bool:
+    """One success and the handler's COMMIT in a single round trip, on psycopg. False if the claim is lost."""
+    # A second statement can follow only one without parameters. All these values are numbers of our own.
+    values = (f"{handler_id:d}", f"{token:d}", f"{success.subject:d}", f"'{success.duration:f}'", f"'{clock.offset:f}'")
+    driver: Any = connection.connection.dbapi_connection
+    mark = driver.filled(_MARK, values) if hasattr(type(driver), "filled") else _MARK.format(*values)
     try:
-        command(connection, f"{call}; COMMIT" if commit and "psycopg" in connection.dialect.driver else call)
+        command(connection, f"SET LOCAL enable_seqscan = off; {mark}; COMMIT")
     except exc.DBAPIError as error:
-        if _CLAIM_LOST in (getattr(error.orig, "sqlstate", None), getattr(error.orig, "pgcode", None)):
+        diagnosis = getattr(error.orig, "diag", None)
+        if diagnosis and (diagnosis.sqlstate, diagnosis.table_name) == (_NOT_NULL_VIOLATION, "bus_attempts"):
             return False
         raise
     return True
-
-
-def _call(handler_id: int, token: int, successes: Sequence[Success], whole_claim: bool, *, all_or_none: bool) -> str:
-    """The values are written into the text, as a second statement can follow only one without parameters.
-
-    All of them are numbers of our own.
-    """
-    subjects = [success.subject for success in successes]
-    microseconds = [int(success.duration * 1e6) for success in successes]
-    # Reading through a stretch of the index is several times as quick as looking each row up.
-    first, last = min(subjects), max(subjects)
-    span = f"'[{first},{last}]'" if whole_claim and 0 < last - first < _SPARSEST * len(subjects) else "NULL"
-    arrays = f"'{array_text(subjects)}', '{array_text(microseconds)}'"
-    return f"SELECT bus_succeed({handler_id:d}, {token:d}, {arrays}, {span}, '{clock.offset:f}', {all_or_none})"

@@ -21,52 +21,6 @@ QUEUE = (
 HISTORY = "autovacuum_vacuum_scale_factor = 0.05"
 
 
-# Deletes the deliveries that a claim still holds, adds their attempts, and returns the subjects that it has lost.
-# Each branch has but one plan, so stale statistics cannot make it scan.
-SUCCEED = """
-CREATE FUNCTION bus_succeed(
-    handler int, token bigint, subjects bigint[], microseconds bigint[], whole_claim_within int8range,
-    clock_offset float8, all_or_none boolean
-) RETURNS bigint[] LANGUAGE plpgsql SET enable_seqscan = off SET plan_cache_mode = force_generic_plan
-AS $$
-DECLARE
-    finished timestamptz := statement_timestamp() + make_interval(secs => clock_offset);
-    one bigint;
-    lost bigint[];
-BEGIN
-    IF whole_claim_within IS NULL THEN
-        FOREACH one IN ARRAY subjects LOOP
-            DELETE FROM bus_deliveries WHERE handler_id = handler AND subject = one AND claim = token;
-            IF NOT FOUND THEN
-                lost := lost || one;
-            END IF;
-        END LOOP;
-    ELSE
-        WITH gone AS (
-            DELETE FROM bus_deliveries WHERE handler_id = handler AND claim = token
-            AND subject >= lower(whole_claim_within) AND subject < upper(whole_claim_within)
-            RETURNING subject
-        )
-        SELECT ARRAY(SELECT unnest(subjects) EXCEPT SELECT subject FROM gone) INTO lost
-        WHERE (SELECT count(*) FROM gone) < cardinality(subjects);
-    END IF;
-    IF all_or_none AND lost IS NOT NULL THEN
-        RAISE EXCEPTION 'The claim is lost.' USING ERRCODE = 'BUS01';
-    END IF;
-    IF cardinality(subjects) = 1 AND lost IS NULL THEN
-        INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)
-        VALUES (handler, 1, 'done', subjects[1], microseconds[1] / 1e6::float8, finished);
-    ELSE
-        INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)
-        SELECT handler, 1, 'done', done.subject, done.took / 1e6::float8, finished
-        FROM (SELECT unnest(subjects) AS subject, unnest(microseconds) AS took) AS done
-        WHERE lost IS NULL OR done.subject != ALL(lost);
-    END IF;
-    RETURN lost;
-END
-$$"""
-
-
 def _partial_index(name: str, table: str, columns: list[Any], where: str, unique: bool = False) -> None:
     op.create_index(name, table, columns, unique=unique, postgresql_where=sa.text(where), sqlite_where=sa.text(where))
 
@@ -76,7 +30,6 @@ def upgrade() -> None:
     if op.get_context().dialect.name == "postgresql":
         # Half of each page is left free for the version of a row that a claim writes.
         op.execute(f"ALTER TABLE bus_deliveries SET ({QUEUE}, fillfactor = 45)")
-        op.execute(SUCCEED)
         for table in ("bus_outbox", "bus_wake_ups"):
             op.execute(f"ALTER TABLE {table} SET ({QUEUE})")
         for table in ("bus_events", "bus_attempts", "bus_references", "notification_log"):
