@@ -44,12 +44,10 @@ class Executor:
         self.watchdog = Watchdog(self)
         self.suspect = threading.Lock()  # held while a delivery that may kill the process runs
         self.told_to_stop = False
-        self._sums_due = 0.0
         self._claimers: dict[Handler, Claimer] = {}
         self._pumps: dict[Handler, Pump] = {}
         self._loop: Loop | None = None
         self._abandoned: list[settling.Held] = []
-        self._closing: list[Slice] = []
         self._making = threading.RLock()
         self._bookkeeper = Routine("bookkeeper", self._keep_books)
 
@@ -123,11 +121,6 @@ class Executor:
                 self.abandon(done)
         self.claimer(done.handler).learn(done)
 
-    def close_behind(self, done: Slice) -> None:
-        """While the process goes on to more urgent work."""
-        self._closing.append(done)
-        self._bookkeeper.poke()
-
     def abandon(self, doubtful: Slice) -> None:
         """Release, as soon as the database allows, whatever a claim may still hold."""
         self._forget(doubtful)
@@ -141,18 +134,11 @@ class Executor:
             self.suspect.release()
 
     def _keep_books(self) -> float:
-        while self._closing:
-            done = self._closing.pop(0)
-            self.close(done)
-            if done.has_more:
-                self.waker.now([done.lane])
         while self._abandoned:
             with self.database.transaction() as connection:
                 settling.give_back(connection, self._abandoned[0], None)
             del self._abandoned[0]
-        if self.stopping or time.monotonic() > self._sums_due:
-            self._sums_due = time.monotonic() + self.reporter.store_sums()
-        return max(0.0, self._sums_due - time.monotonic())
+        return self.reporter.store_sums()
 
     def _cut_connections(self) -> None:
         """Those in the pools too: a handler would wait on one until its time limit."""

@@ -14,7 +14,7 @@ from celerybus.delivery.attempt import Attempt, ClaimLost, GiveWay
 from celerybus.delivery.handler import Handler
 from celerybus.outcomes import Outcome, Skip
 from celerybus.priorities import LEVELS
-from celerybus.store import processes, settling
+from celerybus.store import processes, settling, wake_ups
 from celerybus.store.wake_ups import Lane
 
 if TYPE_CHECKING:
@@ -42,6 +42,7 @@ class Slice:
         self.claimed_at = time.monotonic()
         self.thread = threading.get_ident()
         self.more = False  # another claim would find work
+        self.wakes_the_rest = False  # its process will not make that claim soon, so recording sends a wake-up
         self.size = 0
         self.waiting: deque[Attempt] = deque()
         self.running: set[Attempt] = set()
@@ -174,17 +175,21 @@ class Slice:
             returned, self._returned = self._returned, []
             if giving_back:
                 returned += [each.subject for first in _drain(self.waiting) for each in first.batch or [first]]
-            unrecorded = [attempt for attempt in ended if not attempt.recorded]
+            self.more |= bool(returned) or self._due_again
             accounted = len(ended) + len(returned)
-            if unrecorded or returned:
+            unrecorded = [attempt for attempt in ended if not attempt.recorded]
+            lanes = [self.lane] if self.wakes_the_rest and self.has_more else []
+            if unrecorded or returned or lanes:
                 whole_claim = none_under_way and accounted == self.unaccounted
-                settled = self.executor.persistently(lambda on: self._store(on, unrecorded, returned, whole_claim))
+                settled, woken = self.executor.persistently(
+                    lambda on: (self._store(on, unrecorded, returned, whole_claim), wake_ups.reserve(on, lanes))
+                )
+                self.executor.waker.publish(woken)
                 if len(settled) < len(unrecorded):
                     lost = [attempt for attempt in unrecorded if attempt.subject not in settled]
                     self.executor.reporter.lost(self.handler, lost)
                     ended = [attempt for attempt in ended if attempt.recorded or attempt.subject in settled]
             self.unaccounted -= accounted
-            self.more |= bool(returned) or self._due_again
             self.executor.reporter.ended(self.handler, ended)
 
     def _store(self, connection: Connection, ended: list[Attempt], returned: list[int], whole_claim: bool) -> set[int]:

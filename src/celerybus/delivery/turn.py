@@ -22,15 +22,9 @@ def take_turn(executor: "Executor", handler: Handler, wake_up: WakeUp) -> None:
         answering = None
         try:
             current.run()
-        except BaseException:
+            over = current.must_give_way() or executor.stopping or time.monotonic() - began > TURN_SECONDS
+            current.wakes_the_rest = over
+        finally:
             executor.close(current)
-            raise
-        if current.must_give_way() and not executor.stopping:
-            executor.close_behind(current)
-            return
-        executor.close(current)
-        if not current.has_more:
-            return
-        if executor.stopping or time.monotonic() - began > TURN_SECONDS:
-            executor.waker.now([wake_up.lane])
+        if over or not current.has_more:
             return

@@ -114,9 +114,8 @@ class Watchdog:
     def _tidy(self) -> None:
         for each in self.slices.copy():
             if time.monotonic() - each.claimed_at > SLOW_SLICE and each.size and (each.waiting or each.ended):
+                each.wakes_the_rest = True
                 each.record(giving_back=each.has_begun)
-                if each.more:
-                    self._executor.waker.now([each.lane])
 
     def _give_up(self, hung: Attempt) -> None:
         """Record the time limit in the handler's place, which also stops it from ever committing."""
