@@ -18,7 +18,7 @@ class Animal(BaseModel):
 
 def scenario(bus):
     if "BUS_SCENARIO" in os.environ:  # in the worker: the real limit would take minutes to reach
-        emits.MAX_CIRCLING = 50
+        emits.MAX_CIRCLING = 2 * MAX_CHAIN
     bus.event("ranked.declared", priority=Priority.HIGH)(Animal)
 
     def subscribe(events, name, body, **options):

@@ -18,7 +18,6 @@ T = TypeVar("T")
 
 _TIMEOUT = 2.0
 _REST_AFTER_FAILURE = 1.0
-_ANNOUNCEMENTS_FOR_EACH_LOOK = 4
 _IMPATIENT = {
     "redis": {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT, "retry_on_timeout": False},
     "amqp": {"read_timeout": _TIMEOUT, "write_timeout": _TIMEOUT},
@@ -56,7 +55,6 @@ class Publisher:
         self._link = _Link(app.connection_for_write)
         self._using = threading.Lock()
         self._failed_at: float | None = None
-        self._unasked = 0  # announcements left before we look again whether anyone takes them
 
     def _try(self, action: Callable[[Any], T]) -> T | None:
         with self._using:
@@ -94,10 +92,7 @@ class Publisher:
 
     def announce_events(self) -> None:
         def announce(channel: Any) -> None:
-            if not self._unasked and not self._waiting(channel, NEW_EVENTS_QUEUE):
-                self._unasked = _ANNOUNCEMENTS_FOR_EACH_LOOK
-            if self._unasked:
-                self._unasked -= 1
+            if not self._waiting(channel, NEW_EVENTS_QUEUE):
                 self._publish(channel, NEW_EVENTS_QUEUE, "", content_type="text/plain", content_encoding="utf-8")
 
         self._try(announce)
