@@ -99,11 +99,10 @@ def test_emits_that_an_async_handler_gathers_are_all_stored(site):
     assert (site.outcomes(), site.count(tables.events, tables.events.c.name == "out.n")) == (["done"] * 6, 18)
 
 
-def test_statements_that_an_async_handler_gathers_commit_together_or_fail_together(site):
+def test_statements_that_an_async_handler_gathers_take_turns_in_one_transaction(site):
     site.bus.emit_many([("gather.writes", {})] * 6)
     site.settle()
-    assert len(site.effects()) == 3 * site.outcomes().count("done")
-    assert not any("time limit" in (attempt.detail or "") for attempt in site.attempts())
+    assert (site.outcomes(), len(site.effects())) == (["done"] * 6, 18)
 
 
 def test_in_an_async_handler_an_emit_with_a_key_must_be_awaited(site):

@@ -1,16 +1,20 @@
 """The connection that a handler works on."""
 
+import asyncio
 import re
 import sqlite3
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext, suppress
 from typing import Any
 
 from sqlalchemy import Connection, Engine, RootTransaction, exc
+from sqlalchemy.util import await_
 
 from celerybus.errors import BusError
 from celerybus.store import sqlite
 from celerybus.store.sql import is_sqlite
 
+_AT_ONCE = nullcontext()
 _KEPT = "celerybus_kept"
 _PATIENT = "celerybus_patient"
 _COMMIT = re.compile(rf"{sqlite.COMMENTS}(?:COMMIT|END)\b", re.IGNORECASE | re.DOTALL)
@@ -22,6 +26,9 @@ class HeldConnection(Connection):
     To the handler's code, commit and rollback behave as usual: a commit sets a savepoint, and a later rollback
     returns to it. SQLAlchemy has no public hook that can replace a commit, hence the private methods.
     """
+
+    _turn: asyncio.Lock | None = None
+    _running: object = None  # the task whose turn it is
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -42,10 +49,26 @@ class HeldConnection(Connection):
         sql = str(statement)
         if _COMMIT.match(sql):
             raise BusError("A handler's writes commit with its delivery, so it cannot run COMMIT as SQL.")
-        # Reads see the latest commit and hold no lock; the first write of any kind waits for the lock.
-        if dialect.name == "sqlite" and not sqlite.in_transaction(self) and not sqlite.is_read(sql):
-            self._run("BEGIN IMMEDIATE")
-        return super()._execute_context(dialect, constructor, statement, *args, **kwargs)
+        with self._in_turn() if dialect.is_async else _AT_ONCE:
+            # Reads see the latest commit and hold no lock; the first write of any kind waits for the lock.
+            if dialect.name == "sqlite" and not sqlite.in_transaction(self) and not sqlite.is_read(sql):
+                self._run("BEGIN IMMEDIATE")
+            return super()._execute_context(dialect, constructor, statement, *args, **kwargs)
+
+    @contextmanager
+    def _in_turn(self) -> Iterator[None]:
+        """An async handler may gather statements. None may begin a second transaction, or outlast the handler's."""
+        if not self.dialect.is_async or self._running is asyncio.current_task():
+            yield
+            return
+        self._turn = self._turn or asyncio.Lock()
+        await_(self._turn.acquire())
+        self._running = asyncio.current_task()
+        try:
+            yield
+        finally:
+            self._running = None
+            self._turn.release()
 
     def _begin_impl(self, transaction: RootTransaction) -> None:
         # An application's "begin" listener would start SQLite's transaction too early.
@@ -96,11 +119,12 @@ class HeldConnection(Connection):
             super()._rollback_impl()
 
     def release(self) -> None:
-        try:
-            self.discard()
-        except exc.SQLAlchemyError:
-            self.invalidate()
-        self.close()
+        with self._in_turn():
+            try:
+                self.discard()
+            except exc.SQLAlchemyError:
+                self.invalidate()
+            self.close()
 
     def cancel_statement(self) -> None:
         """From any thread. A statement would otherwise go on, with its locks, after its client has left."""
