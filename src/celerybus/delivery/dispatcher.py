@@ -17,6 +17,8 @@ SWEEP_PERIOD = 0.25
 
 # Younger than this, a wake-up may just be on its way into or out of the broker.
 _OVERDUE_WAKE_UP = 1.0
+_FIRST_BATCH = 250
+_DELIVERIES_IN_A_BATCH = 6000
 _SHORTEST_PAUSE = 0.01
 _LONGEST_PAUSE = 2.0
 
@@ -29,6 +31,7 @@ class Dispatcher:
         self._bookmark = Bookmark()
         self._announced = True
         self._backlog = False
+        self._batch = _FIRST_BATCH
         self._next_sweep = 0.0
         self.routine = Routine("dispatcher", self._step)
 
@@ -57,11 +60,14 @@ class Dispatcher:
 
     def _fan_out_batch(self, after: tuple[int, int], up_to: int) -> tuple[int, int] | None:
         with self._database.transaction() as connection:
-            fanned = fan_out.next_batch(connection, after, up_to)
+            fanned = fan_out.next_batch(connection, after, up_to, self._batch)
             if fanned.lanes:  # early: slices take about as long to give way as the wake-ups take to get out
                 self._runtime.bell.ring(min(lane.level for lane in fanned.lanes))
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._waker.publish(reserved)
+        # An urgent event waits for the batch under way, so the more subscribers, the fewer events.
+        fitting = _DELIVERIES_IN_A_BATCH // max(len(fanned.lanes), 3)
+        self._batch = max(fitting, 10) if fanned.last else _FIRST_BATCH
         return fanned.last
 
     def sweep(self) -> None:

@@ -17,7 +17,8 @@ from celerybus.store.wake_ups import Lane, WakeUp
 # Stands in for a lane where new events wait to be fanned out.
 NEW_EVENTS = Lane(0, 0)
 
-_BURST_PAUSE = 0.01
+_BURST_GAP = 0.003
+_BURST_PAUSE = 0.015
 _COMMIT_POLL = 0.0005
 _SWEEPER_SUFFICES = 1.0
 
@@ -39,6 +40,7 @@ class Waker:
         self._uncommitted: WeakKeyDictionary[Connection, set[Lane]] = WeakKeyDictionary()
         self._changing = threading.Lock()
         self._flushing = threading.Lock()
+        self._published_at = 0.0
         self._routine: Routine | None = None
 
     def publish(self, reserved: Iterable[WakeUp]) -> None:
@@ -96,8 +98,8 @@ class Waker:
                 self._routine = self._routine or Routine("waker", self._step).start()
         self._routine.poke()
 
-    def flush(self) -> None:
-        """Publish what is due."""
+    def flush(self) -> bool:
+        """Publish what is due, and say whether anything was."""
         with self._flushing:
             moment = time.monotonic()
             with self._changing:
@@ -110,15 +112,18 @@ class Waker:
                     else:
                         lanes |= theirs
             self.now(lanes)
+        return bool(lanes)
 
     def _step(self) -> float | None:
-        self.flush()
+        in_a_burst = time.monotonic() - self._published_at < _BURST_GAP
+        if self.flush():
+            if in_a_burst:
+                time.sleep(_BURST_PAUSE)  # so that the next wake-up stands for many
+            self._published_at = time.monotonic()
         with self._changing:
-            waits = [at - time.monotonic() for at in self._due.values()]
-            committing = len(self._committing)
-        if min(waits, default=1) <= 0 or committing > 1:  # more came meanwhile: let the burst gather
-            time.sleep(_BURST_PAUSE)
-        return _COMMIT_POLL if committing else min((max(wait, 0) for wait in waits), default=None)
+            if self._committing:
+                return _COMMIT_POLL
+            return min((max(at - time.monotonic(), 0) for at in self._due.values()), default=None)
 
     def stop(self) -> None:
         if self._routine:

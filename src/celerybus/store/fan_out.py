@@ -15,7 +15,7 @@ from celerybus.store.statements import Statement
 from celerybus.store.tables import events, handlers, outbox, subscriptions, unwanted
 from celerybus.store.wake_ups import Lane
 
-BATCH = 2000
+_BATCH = 2000
 
 o = outbox.c
 
@@ -55,15 +55,17 @@ _NEXT = (
         o.priority <= bindparam("up_to"),
     )
     .order_by(o.priority, o.event_seq)
-    .limit(BATCH)
+    .limit(bindparam("size", type_=Integer))
 )
 _TAKE = Statement(delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN))
 
 
-def next_batch(connection: Connection, after: tuple[int, int], up_to: int = Priority.LOWEST) -> Fanned:
+def next_batch(
+    connection: Connection, after: tuple[int, int], up_to: int = Priority.LOWEST, size: int = _BATCH
+) -> Fanned:
     """Fan out the most urgent events that wait, from a place in the queue up to a priority."""
-    taken = _TAKE.rows(connection, after_priority=after[0], after_seq=after[1], up_to=int(up_to))
-    last = max((priority, seq) for seq, _, priority, _ in taken) if len(taken) == BATCH else None
+    taken = _TAKE.rows(connection, after_priority=after[0], after_seq=after[1], up_to=int(up_to), size=size)
+    last = max((priority, seq) for seq, _, priority, _ in taken) if len(taken) == size else None
     return Fanned(_deliver(connection, taken), last)
 
 
@@ -71,7 +73,7 @@ def overtaken(connection: Connection, patterns: Collection[str], before: int) ->
     """Events for these patterns that were emitted before another, but being less urgent are not fanned out."""
     wanted = or_(False, *(o.name.like(_like(pattern), escape="!") for pattern in patterns))
     query = select(o.event_seq).where(o.event_seq < before, o.due_at.is_(None), wanted)
-    return list(connection.scalars(query.order_by(o.event_seq).limit(BATCH)))
+    return list(connection.scalars(query.order_by(o.event_seq).limit(_BATCH)))
 
 
 def these(connection: Connection, seqs: list[int]) -> set[Lane]:
