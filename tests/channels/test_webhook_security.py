@@ -54,3 +54,20 @@ def test_bad_settings_are_refused_at_once(options, cause):
     with pytest.raises(BusError, match=cause) as caught:
         WebhookChannel(**{"secret": SECRET} | options)
     assert "hunter2" not in str(caught.value)
+
+
+@pytest.mark.parametrize(
+    ("address", "echoed"),
+    [
+        ("/hooks?v=4&token=hunter2hunter2", "hunter2hunter2"),
+        ("/services/hunter2hunter2/send", "hunter2hunter2"),
+        ("/hooks?token=hunter2%2Bhunter2", "hunter2+hunter2"),
+        ("/hooks/hunter2%20x", "/hooks/hunter2%20x"),
+    ],
+)
+def test_a_part_of_the_url_that_the_endpoint_echoes_stays_out_of_the_error(start_http, address, echoed):
+    endpoint = start_http()
+    endpoint.answer = (404, {}, f"no such hooks: {echoed}".encode())
+    with pytest.raises(PermanentError, match="answered 404 no such hooks") as caught:
+        WebhookChannel(f"http://localhost:{endpoint.port}{address}", secret=SECRET)(notification())
+    assert "hunter2" not in str(caught.value)

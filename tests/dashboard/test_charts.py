@@ -37,3 +37,7 @@ def test_a_line_breaks_where_nothing_was_measured():
 @pytest.mark.parametrize(("seconds", "words"), [(0, "0 ms"), (0.0042, "4.2 ms"), (12.3, "12 s"), (5400, "1.5 h")])
 def test_durations_read_easily(seconds, words):
     assert wording.span(seconds) == words
+
+
+def test_a_count_just_under_a_million_is_rounded_to_one():
+    assert [wording.compact(count) for count in (999, 1_234, 999_499, 999_600)] == ["999", "1.23k", "999k", "1M"]

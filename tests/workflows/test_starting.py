@@ -6,6 +6,7 @@ from datetime import date
 from uuid import UUID
 
 import pytest
+from pydantic import BaseModel
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from celerybus import BusError
@@ -89,6 +90,24 @@ def test_once_means_one_run_ever_even_after_pruning(inline, key):
     assert inline.bus.start(flow, "b", {"y": 2, "x": 1}) == other != first
     inline.drain()
     assert inline.site.effects() == ["a", "b"]
+
+
+class Basket(BaseModel):
+    quantities: dict[str, int]
+
+
+def test_once_ignores_the_order_of_a_dict_inside_a_model_or_a_tuple(inline):
+    @inline.bus.workflow(once=True)
+    def flow(run, basket: Basket, *notes):
+        run.step(record, "ran")
+
+    one_way, other_way = {"x": 1, "y": 2}, {"y": 2, "x": 1}
+    first = inline.bus.start(flow, Basket(quantities=one_way), one_way)
+    assert inline.bus.start(flow, Basket(quantities=other_way), one_way) == first
+    assert inline.bus.start(flow, Basket(quantities=one_way), other_way) == first
+    assert inline.bus.start(flow, Basket(quantities={"x": 2, "y": 1}), one_way) != first
+    inline.drain()
+    assert inline.site.effects() == ["ran", "ran"]
 
 
 def test_a_bad_start_or_declaration_is_refused_before_anything_is_written(inline):

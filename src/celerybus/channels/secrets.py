@@ -8,9 +8,10 @@ from dataclasses import fields, is_dataclass
 from typing import Any
 from urllib.parse import quote
 
-from pydantic import BaseModel, Secret, SecretBytes, SecretStr
+from pydantic import BaseModel
 
-MASK = "**********"
+from celerybus.payloads import MASK, SECRETS
+
 LONGEST_QUOTE = 300
 
 
@@ -46,7 +47,7 @@ def _spellings(secret: object) -> set[str]:
 
 def _replace(value: Any, replacement: Callable[[Any], object]) -> Any:
     """A copy of the value, made of dicts and lists, with each secret replaced."""
-    if isinstance(value, SecretStr | SecretBytes | Secret):
+    if isinstance(value, SECRETS):
         return replacement(value.get_secret_value())
     if isinstance(value, BaseModel):
         return _replace(value.model_dump(), replacement)

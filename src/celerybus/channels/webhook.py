@@ -26,6 +26,7 @@ Secrets = str | SecretStr | Sequence[str | SecretStr]
 
 RETRIED = {401, 403, 408, 409, 423, 425, 429}  # besides 5xx; the first two are a failed login
 LONGEST_WAIT = 24 * 3600.0
+SHORTEST_TOKEN = 12  # a shorter piece of a URL is taken for a word or a version
 
 
 class WebhookChannel:
@@ -61,10 +62,7 @@ class WebhookChannel:
             answer = post(request, timeout=self._timeout, public_only=self._public_only, ssl_context=self._ssl_context)
             _raise_unless_accepted(answer)
         except (SendError, PermanentError, OutcomeUnknown) as error:
-            # A URL's path and query are often its password, and an endpoint may echo what it was sent.
-            private = [url.password, url.query.decode(), url.path if len(url.path) > 1 else ""]
-            private += request.headers.get("authorization", "").split()[-1:]
-            problem = quotable(str(error), notification.data, self._headers, list(map(SecretStr, private)))
+            problem = quotable(str(error), notification.data, self._headers, _credentials(request))
             error.args = (f"The webhook at {url.netloc.decode()} {problem}",)
             raise
         return _provider_id(answer)
@@ -90,6 +88,16 @@ def _parse_url(text: str, what: str) -> httpx.URL:
         if url.scheme in ("http", "https") and names_a_host and 0 <= (url.port or 0) < 65536:
             return url
     raise BusError(f"{what} must be a URL that starts with https:// or http:// and names a host.")
+
+
+def _credentials(request: httpx.Request) -> list[SecretStr]:
+    """A URL's path and query are often its password, and an endpoint may echo any piece of what it was sent."""
+    url = request.url
+    paths = [url.path, url.raw_path.decode().partition("?")[0]] if len(url.path) > 1 else []
+    pieces = [*url.path.split("/"), *(value for _, value in url.params.multi_items())]
+    tokens = [piece for piece in pieces if len(piece) >= SHORTEST_TOKEN]
+    login = request.headers.get("authorization", "").split()[-1:]
+    return [SecretStr(each) for each in (url.password, url.query.decode(), *paths, *tokens, *login)]
 
 
 def _header(name: str, value: object) -> SecretStr:

@@ -17,6 +17,7 @@ def number(value: float) -> str:
 
 
 def compact(value: float) -> str:
+    value = float(f"{value:.3g}")  # rounding may carry it into the next unit
     for size, suffix in ((1e9, "G"), (1e6, "M"), (1e3, "k")):
         if value >= size:
             return f"{value / size:.3g}{suffix}"

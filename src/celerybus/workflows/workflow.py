@@ -66,7 +66,8 @@ class Workflow(Startable):
         # A default is the same argument whether it is spelt out or not.
         parameters = self._signature.parameters
         given = {name: value for name, value in bound.arguments.items() if value != parameters[name].default}
-        return digest(payloads.encode(_sorted(given)))
+        plain = payloads.decode(payloads.encode(given))  # models become dicts, which can be sorted
+        return digest(payloads.encode(_sorted(plain)))
 
     def _each(self, name: str, value: Any, convert: Callable[[Any, str, Any], Any]) -> Any:
         """The annotation of `*args` or `**kwargs` is for each of their values."""
@@ -109,4 +110,4 @@ def _sorted(value: object) -> object:
     """Equal dicts give equal text, in whatever order they were built."""
     if isinstance(value, dict):
         return {key: _sorted(value[key]) for key in sorted(value, key=repr)}
-    return [_sorted(item) for item in value] if isinstance(value, list) else value
+    return type(value)(map(_sorted, value)) if isinstance(value, list | tuple) else value
