@@ -5,6 +5,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+STATUSES = ("pending", "sending", "sent", "failed", "skipped", "expired", "discarded")
+
 
 @dataclass(frozen=True, slots=True)
 class Attachment:
@@ -24,7 +26,7 @@ class Notification:
     attachments: tuple[Attachment, ...] = ()
     resource_id: str | None = None
     event_id: str | None = None
-    status: str = "pending"  # sending, sent, failed, expired, skipped or discarded
+    status: str = "pending"  # one of STATUSES
     attempts: int = 0
     doubtful: bool = False  # an attempt was cut short while the provider had it
     error: str | None = None

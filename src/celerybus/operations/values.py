@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
+from celerybus import notification
 from celerybus.store.tables import Kind
 
 T_co = TypeVar("T_co", covariant=True)
@@ -12,7 +13,7 @@ T_co = TypeVar("T_co", covariant=True)
 UNFINISHED_STATES = ("waiting", "running", "retrying", "scheduled", "blocked", "failed")
 FINISHED_STATES = ("done", "skipped", "undone", "discarded")
 STATES = UNFINISHED_STATES + FINISHED_STATES
-NOTIFICATION_STATUSES = ("pending", "sending", "sent", "failed", "skipped", "expired", "discarded")
+NOTIFICATION_STATUSES = notification.STATUSES
 RUN_STATUSES = ("running", "succeeded", "compensating", "compensated", "held", "failed", "skipped", "discarded")
 
 

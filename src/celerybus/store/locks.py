@@ -7,7 +7,6 @@ from celerybus.store.sql import is_sqlite
 _SPACE = 0x62757321  # "bus!", to stay clear of the application's own advisory locks
 _EXCLUSIVE = text(f"SELECT pg_advisory_xact_lock({_SPACE}, :id)")
 _SHARED = text(f"SELECT pg_advisory_xact_lock_shared({_SPACE}, :id)")
-_IF_FREE = text(f"SELECT pg_try_advisory_xact_lock({_SPACE}, :id)")
 
 # Positive ids are handlers'.
 SCHEMA = -1
@@ -18,7 +17,3 @@ RESCUE = -3
 def lock(connection: Connection, what: int, *, shared: bool = False) -> None:
     if not is_sqlite(connection):
         connection.execute(_SHARED if shared else _EXCLUSIVE, {"id": what})
-
-
-def try_lock(connection: Connection, what: int) -> bool:
-    return is_sqlite(connection) or bool(connection.scalar(_IF_FREE, {"id": what}))

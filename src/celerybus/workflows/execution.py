@@ -11,7 +11,7 @@ from celerybus.outcomes import RetryLater
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
 from celerybus.workflows import typed
-from celerybus.workflows.failures import Failure
+from celerybus.workflows.failures import Setback
 from celerybus.workflows.journal import Entry, Journal
 from celerybus.workflows.signals import NOT_A_FAILURE, MustUndo, for_a_fix
 from celerybus.workflows.step import BodyContext, Step, StepContext
@@ -52,7 +52,7 @@ class Execution:
             raise
         except BaseException as error:
             if self._left_with is None:
-                Failure(self._attempt, self._journal, error).between_steps()
+                Setback(self._attempt, self._journal, error).between_steps()
         if self._left_with is not None:
             raise self._left_with
 
@@ -104,7 +104,7 @@ class Execution:
         except NOT_A_FAILURE:
             raise
         except BaseException as error:
-            Failure(self._attempt, self._journal, error).in_step(step, entry, had_returned=had_returned)
+            Setback(self._attempt, self._journal, error).in_step(step, entry, had_returned=had_returned)
 
     def sleep(self, length: float) -> None:
         entry = self._journal.next(_SLEEP)

@@ -19,7 +19,7 @@ from celerybus.workflows.undoing import SKIPPED
 _FOR_GOOD = (Outcome.FAILED, Outcome.SKIPPED)
 
 
-class Failure:
+class Setback:
     def __init__(self, attempt: Attempt, journal: Journal, raised: BaseException) -> None:
         self._attempt, self._journal = attempt, journal
         self._error = verdicts.as_raised(attempt, raised)

@@ -13,7 +13,7 @@ from celerybus.delivery.handler import Registry
 from celerybus.durations import Duration, seconds
 from celerybus.errors import BusError, did_you_mean
 from celerybus.names import Key, checked_key, checked_name, digest, new_id
-from celerybus.notification import Attachment, Notification
+from celerybus.notification import STATUSES, Attachment, Notification
 from celerybus.options import count, flag, refuse_unknown
 from celerybus.priorities import checked_priority
 from celerybus.store import handlers, notifications
@@ -26,7 +26,6 @@ MAX_ATTACHED_BYTES = 40 * 1024 * 1024  # as stored: a third more than the files
 # Strict, because a chat handle or a list of addresses that was taken for one mailbox would stop another's mail.
 _ADDRESS = r'[^\s@<>,;:"/]+@[\w-]+(?:\.[\w-]+)+'
 _MAILBOX = re.compile(rf'(?P<bare>{_ADDRESS})|(?:"[^"]*"\s*|[^@<>"]*)<(?P<named>{_ADDRESS})>')
-_STATUSES = ("pending", "sending", "sent", "failed", "expired", "skipped", "discarded")
 
 
 class NotifyOptions(TypedDict, total=False):
@@ -180,7 +179,7 @@ def search(connection: Connection, filters: Mapping[str, Any]) -> list[Notificat
     given = {name: value for name, value in filters.items() if value is not None}
     limit = count(given.pop("limit"), "limit") if "limit" in given else None
     if "status" in given:
-        refuse_unknown([str(given["status"])], _STATUSES, "a status of a notification")
+        refuse_unknown([str(given["status"])], STATUSES, "a status of a notification")
     if "to" in given:
         given["to"] = _recipient(given["to"])
     columns = {"to": "recipient", "event_id": "causation_id"}
