@@ -41,6 +41,7 @@ def test_an_orders_missing_message_is_found_explained_and_sent_once(site, cli, r
     assert [each["kind"] for each in found] == ["event", "event", "notification", "run"]
     assert [each["to"] for each in cli.json("search +bad-1042")] == ["+bad-1042"]
 
+    assert cli.json("show bad-1042")["subject"]["id"] == event_id
     story = cli(f"show {event_id}").output
     for told in ("order.confirmed", "Run of fulfil", "step 1: reserve", "550 no such number", "Traceback"):
         assert told in story

@@ -67,6 +67,8 @@ def test_tail_prints_events_as_they_happen(embedded, cli):
         ("pause snyc", 4, "Did you mean 'sync'"),
         ("trigger sync", 4, "no job named"),
         ("replay snyc", 4, "Did you mean 'sync'"),
+        ("retry sync", 4, "give it with --subscriber"),
+        ("status -A app", 2, "-A goes first"),
         ("retry", 2, "--subscriber NAME or --all"),
         ("events --since lunch", 2, "such as 15m"),
         ("events order*", 2, "'order.*'"),

@@ -48,6 +48,23 @@ def test_what_fails_after_the_count_is_not_discarded(site, bus):
     assert [row.subject for row in site.deliveries()] == [2]
 
 
+def test_what_is_emitted_after_the_count_is_not_discarded(site, bus):
+    operations, waiting = Operations(bus), Selection(everything=True, states=["waiting"])
+    bus.emit("a.two")
+    fan(bus)
+    count = operations.count_discard(waiting)
+    later = bus.emit("a.two")
+    fan(bus)
+    change(bus, tables.events, tables.events.c.id == later, created_at=now(1))
+    assert operations.discard(replace(waiting, failed_by=count.at)) == count.deliveries == 1
+    assert [row.subject for row in site.deliveries()] == [2]
+
+
+def test_an_empty_pattern_does_not_replay_everything(bus):
+    with pytest.raises(BusError):
+        Operations(bus).replay(Replay(subscriber="first", name=""))
+
+
 def test_an_empty_selection_or_an_unknown_id_changes_nothing(site, bus):
     event_id = bus.emit("a.two")
     fail_all(bus)

@@ -55,7 +55,12 @@ class _Commands(click.Group):
         from celerybus.cli.exits import explained
 
         with explained():
-            return super().invoke(ctx)
+            try:
+                return super().invoke(ctx)
+            except click.NoSuchOption as error:
+                if error.option_name in ("-A", "--app"):
+                    ctx.fail(f"{error.option_name} goes first, as in `{ctx.find_root().command.name} -A app ...`.")
+                raise
 
 
 @click.group("celerybus", cls=_Commands, context_settings=_SETTINGS)

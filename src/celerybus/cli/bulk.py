@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
+from datetime import datetime, timedelta
 from typing import Any
 
 import click
@@ -18,6 +19,7 @@ from celerybus.cli.parameters import (
     time,
     together,
 )
+from celerybus.durations import seconds
 from celerybus.errors import BusError
 from celerybus.operations import Operations, Replay, Selection
 from celerybus.operations.failures import handler_of_group
@@ -136,7 +138,11 @@ def replay(operations: Operations, /, yes: bool, dry_run: bool, **options: Any) 
 
     It runs again for events that it has handled, unless --missed is given. It sends no notification twice.
     """
-    wanted = Replay(**options)
+    # The end is fixed now, so that what is emitted while the question waits is no part of the answer.
+    now, until = operations.status().at, options.pop("until")
+    if not isinstance(until, datetime):
+        until = now - timedelta(seconds=seconds(until, "--until") if until else 0)
+    wanted = Replay(until=min(until, now), **options)
     with quiet_imports():
         count = operations.count_replay(wanted)
         again = 0 if wanted.missed else max(0, count - operations.count_replay(replace(wanted, missed=True)))

@@ -13,7 +13,7 @@ from celerybus.cli.application import command_line, pass_operations
 from celerybus.cli.output import joined, relative, state, styled, timestamp
 from celerybus.cli.parameters import json_option
 from celerybus.cli.text import clipped, compact
-from celerybus.operations import Operations
+from celerybus.operations import NotFound, Operations
 from celerybus.operations.values import Delivery, RunRecord, Story, Subject
 from celerybus.operations.words import span
 
@@ -30,9 +30,9 @@ _OUR_FIRST_FRAMES = re.compile(r'(?<=call last\):\n)(  File "' + _PACKAGE + r".*
 def show(operations: Operations, any_id: str, verbose: bool, json: bool) -> None:
     """Tell an event's whole story: deliveries, attempts, mails, runs and the events it caused.
 
-    ID may also be that of a delivery, notification, run or tick.
+    ID may also be that of a delivery, notification, run or tick, or an id in an event's payload.
     """
-    story = operations.story(any_id)
+    story = _story(operations, any_id)
     if json:
         output.as_json(story)
         return
@@ -41,6 +41,21 @@ def show(operations: Operations, any_id: str, verbose: bool, json: bool) -> None
         output.note(f"What caused it: {command_line('show', story.subject.causation_id)}")
     if failed := [delivery.id for delivery in _all_deliveries(story) if delivery.state in _TROUBLED]:
         output.note(f"Try again now: {command_line('retry', *failed[:10])}")
+
+
+def _story(operations: Operations, any_id: str) -> Story:
+    try:
+        return operations.story(any_id)
+    except NotFound:
+        events = operations.events(reference=any_id).items
+        if not events:
+            raise
+    # Those that another of them caused are told in its story.
+    ids = {event.id for event in events}
+    newest, *others = [event for event in events if event.causation_id not in ids]
+    if others:
+        output.note(f"This is the newest story with that id. For the others: {command_line('search', any_id)}")
+    return operations.story(newest.id)
 
 
 def _all_deliveries(story: Story) -> Iterator[Delivery]:

@@ -3,7 +3,7 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime
+from datetime import datetime, timedelta
 
 from sqlalchemy import Connection
 
@@ -12,11 +12,11 @@ from celerybus.names import checked_key
 from celerybus.operations import failures, inputs, stories
 from celerybus.operations.directory import Directory, NotFound, parse_delivery_id
 from celerybus.operations.values import Count
-from celerybus.store.operating import listing, mending
+from celerybus.store.operating import listing, mending, paging
 from celerybus.store.operating.access import Access, current_time
 from celerybus.store.operating.mending import Filter
 from celerybus.store.operating.paging import AnyRow
-from celerybus.store.tables import Kind
+from celerybus.store.tables import SUBJECTS, Kind
 
 Progress = Callable[[int], object]  # called with how many more are done
 
@@ -34,7 +34,7 @@ class Selection:
     everything: bool = False  # must be said, if none of the three above is given
     states: Sequence[str] = ()  # by default "failed"; with ids, every state that allows the change
     since: inputs.When | None = None
-    failed_by: datetime | None = None
+    failed_by: datetime | None = None  # a Count's `at`: leaves out what was made, or has failed, since then
 
 
 class Mending:
@@ -54,6 +54,7 @@ class Mending:
                 inputs.moment(connection, selection.failed_by, "failed_by"),
             )
             self._targets = _targets(Directory(connection), selection)
+            self._ends = _ends(connection, self._filter.failed_by)
 
     def count(self) -> Count:
         counts: Counter[str] = Counter()
@@ -79,18 +80,27 @@ class Mending:
 
     def _batches(self) -> Iterator[tuple[AnyRow, list[int]]]:
         for handler, subjects in self._targets:
-            after = 0
+            after, end = 0, self._ends[Kind(handler.kind)]
             while True:
                 with self._access.transaction() as connection:
                     rows = mending.next_batch(connection, handler.id, self._filter, subjects, after)
-                if chosen := [row.subject for row in rows if self._in_group(handler.id, row.error)]:
+                chosen = [row.subject for row in rows if row.subject < end and self._in_group(handler.id, row.error)]
+                if chosen:
                     yield handler, chosen
-                if len(rows) < mending.BATCH:
+                if len(rows) < mending.BATCH or rows[-1].subject >= end:
                     break
                 after = rows[-1].subject
 
     def _in_group(self, handler_id: int, error: str | None) -> bool:
         return self._group is None or failures.group_id(handler_id, error) == self._group
+
+
+def _ends(connection: Connection, moment: datetime | None) -> dict[Kind, int]:
+    """For each kind, where the subjects that were made after the moment begin."""
+    if moment is None:
+        return dict.fromkeys(SUBJECTS, paging.END)
+    after = moment + timedelta(milliseconds=1)  # SQLite's clock is no finer
+    return {kind: paging.seq_at(connection, table, after) for kind, table in SUBJECTS.items()}
 
 
 def _targets(directory: Directory, selection: Selection) -> list[tuple[AnyRow, set[int] | None]]:
@@ -104,6 +114,8 @@ def _targets(directory: Directory, selection: Selection) -> list[tuple[AnyRow, s
         handler_ids &= {owner}
     named: defaultdict[int, set[int]] = defaultdict(set)
     for any_id in selection.ids:
+        if any(handler.name == any_id for handler in directory.by_id.values()):
+            raise NotFound(f"{any_id} is a handler's name, not an id. On the command line, give it with --subscriber.")
         kind, row = stories.require(directory, checked_key(any_id, "An id"))
         delivery = parse_delivery_id(any_id)
         for handler_id in [delivery[0]] if delivery else directory.ids_of(kind):

@@ -37,7 +37,7 @@ class Replaying:
         self._access = access
         self._priority = None if wanted.priority is None else checked_priority(wanted.priority)
         self._unrecorded: Description | None = None
-        pattern = checked_pattern(wanted.name or "*")
+        pattern = checked_pattern("*" if wanted.name is None else wanted.name)
         with access.transaction() as connection:
             directory = Directory(connection)
             handler_id, subscriptions = self._subscriptions(runtime, directory, wanted.subscriber)
