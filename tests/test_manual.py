@@ -1,5 +1,6 @@
 """The manual's examples run, and its links lead somewhere."""
 
+import os
 import re
 import subprocess
 import sys
@@ -20,6 +21,10 @@ def test_the_page_declares_nothing_that_a_worker_would_refuse(testbus):
     assert testbus.drain() == []
 """
 
+# What the examples read. Nothing connects to the SMTP server, and an empty DSN turns Sentry off.
+VARIABLES = {"SMTP_URL": "smtp://localhost", "ERP_SECRET": "whsec_" + "A" * 32, "SENTRY_DSN": ""}
+CONFIGURED = ("DATABASE_URL", "CELERY_BROKER_URL")
+
 
 def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
@@ -28,10 +33,14 @@ def examples(page):
 @pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
 def test_a_pages_examples_run_in_a_new_project(page, tmp_path):
     assert CliRunner().invoke(init, [str(tmp_path)]).exit_code == 0
-    (tmp_path / "tests" / "test_page.py").write_text("\n\n".join(examples(page)) + EPILOGUE)
+    for example in [*examples(page), EPILOGUE]:
+        named = re.match(r"# (\w+/\w+\.py)\n", example)  # it goes where the reader is told to put it
+        with (tmp_path / (named[1] if named else "tests/test_page.py")).open("a") as file:
+            file.write("\n\n" + example)
 
-    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", "tests/test_page.py"]
-    ran = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=False)
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", "--ignore", "tests/test_sign_up.py"]
+    env = {name: value for name, value in os.environ.items() if name not in CONFIGURED} | VARIABLES
+    ran = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=False)
 
     assert ran.returncode == 0, ran.stdout + ran.stderr
 
