@@ -52,9 +52,10 @@ class Presence:
                 processes.beat(connection, self.process)
         except exc.DBAPIError as error:
             self._last_beat = -LEASE
+            if not self._shared.is_sqlite:  # the pooled connections are gone too, and a handler would trip on one
+                self._shared.close()
             if is_silence(error):
                 self._after_silence = True
-                self._shared.close()
                 self._on_silence()
             raise
         if not self._is_fresh:

@@ -1,7 +1,6 @@
 """Keeps room in a worker's pool while slow handlers fill it, since nothing can pre-empt a running one."""
 
 import time
-from contextlib import suppress
 from typing import Any
 
 from celery.worker import state
@@ -24,7 +23,7 @@ class Room:
         self._consumer = consumer
         self._regular = 0
         self._spare = 0
-        self._needed_at = 0.0
+        self._needed_at = self._failed_at = -_KEEP_SPARE
         self._leaving = False  # a spare place gets no more work, and goes as soon as a process is idle
         self._slow_at: dict[str, float] = {}
 
@@ -33,7 +32,8 @@ class Room:
         pool = self._consumer.pool
         growable = hasattr(pool, "executor") or hasattr(pool, "grow")
         autoscaled = getattr(self._consumer.controller, "autoscaler", None)
-        return growable and self._regular > 1 and not autoscaled and state.should_stop is None
+        rested = time.monotonic() - self._failed_at > _KEEP_SPARE
+        return growable and rested and self._regular > 1 and not autoscaled and state.should_stop is None
 
     def refuses(self, task: str) -> bool:
         if not self._spare:
@@ -60,8 +60,8 @@ class Room:
             self._drop_an_idle_process()
         elif len(stalled) >= places and self._spare < min(len(ours), MOST_SPARE) and self._can_grow():
             log.info("Every place in the pool is held by slow work (%s); adding a spare one.", ", ".join(set(ours)))
-            self._resize(+1)
-            self._set_prefetch(+1)
+            if self._resize(+1):
+                self._set_prefetch(+1)
         elif self._spare and time.monotonic() - self._needed_at > _KEEP_SPARE:
             self._leaving = True
             self._set_prefetch(-1)  # first, so that a process falls idle even under a backlog
@@ -78,14 +78,21 @@ class Room:
         self._consumer._update_prefetch_count(by)
         self._consumer.qos.update()
 
-    def _resize(self, by: int) -> None:
+    def _resize(self, by: int) -> bool:
         pool = self._consumer.pool
         if hasattr(pool, "executor"):
             pool.limit = pool.executor._max_workers = pool.limit + by
-        elif by > 0:
-            pool.grow(1)
-            with suppress(OSError):  # out of memory or disk; the pool tries again by itself
-                pool.maintain_pool()
-        else:
+        elif by < 0:
             pool.shrink(1)
+        else:
+            pool.grow(1)
+            try:
+                pool.maintain_pool()
+            except OSError:  # out of memory or disk. The pool's own next try would end the worker.
+                pool._pool._processes -= 1
+                if pool._pool._putlock:
+                    pool._pool._putlock.shrink()
+                self._failed_at = time.monotonic()
+                return False
         self._spare += by
+        return True
