@@ -113,7 +113,7 @@ def idle(lab: Lab) -> Measures:
     for count in (SUBSCRIBERS, MANY_SUBSCRIBERS):
         with lab.rig(SYSTEMS["celerybus"], {"noop": count}) as rig:
             rig.warm_up("noop")
-            time.sleep(1)  # Lets the warm-up's last wake-ups pass.
+            time.sleep(3)  # Lets the warm-up's last wake-ups pass, and its statistics be stored.
             before = measures.cpu_seconds(*rig.workers)
             queries = _queries_a_second(lab, seconds)
             used = measures.cpu_seconds(*rig.workers) - before

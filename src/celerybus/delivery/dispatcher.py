@@ -31,6 +31,8 @@ class Dispatcher:
         self._bookmark = Bookmark()
         self._announced = True
         self._backlog = False
+        self._backlog_level = 0
+        self._overtaken_at = -1.0
         self._batch = _FIRST_BATCH
         self._next_sweep = 0.0
         self.routine = Routine("dispatcher", self._step)
@@ -47,7 +49,14 @@ class Dispatcher:
         finally:  # whatever is wrong with new events, retries must go on
             if time.monotonic() >= self._next_sweep:
                 self.sweep()
-        return 0.0 if self._backlog else max(0.0, self._next_sweep - time.monotonic())
+        if self._backlog:
+            return _SHORTEST_PAUSE if self._making_way else 0.0
+        return max(0.0, self._next_sweep - time.monotonic())
+
+    @property
+    def _making_way(self) -> bool:
+        """While urgent events keep coming, a backlog is fanned out in small batches with pauses between."""
+        return time.monotonic() - self._overtaken_at < 1
 
     def fan_out(self) -> None:
         announced, self._announced = self._announced, False
@@ -67,7 +76,15 @@ class Dispatcher:
         self._waker.publish(reserved)
         # An urgent event waits for the batch under way, so the more subscribers, the fewer events.
         fitting = _DELIVERIES_IN_A_BATCH // max(len(fanned.lanes), 3)
-        self._batch = max(fitting, 10) if fanned.last else _FIRST_BATCH
+        level = min((lane.level for lane in fanned.lanes), default=Priority.LOWEST)
+        if self._backlog and level < self._backlog_level:
+            self._overtaken_at = time.monotonic()
+        elif fanned.last:
+            self._backlog_level = level
+        if fanned.last:
+            self._batch = max(fitting // 8 if self._making_way else fitting, 10)
+        elif not self._backlog:
+            self._batch, self._backlog_level = _FIRST_BATCH, 0
         return fanned.last
 
     def sweep(self) -> None:
