@@ -1,11 +1,12 @@
 """The bus's database: its engines, its own transactions, and what counts as an outage."""
 
+import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
-from sqlalchemy import Connection, Engine, exc
+from sqlalchemy import Connection, Engine, PoolProxiedConnection, exc
 
 from celerybus.store import sqlite
 from celerybus.store.urls import database_url
@@ -20,6 +21,10 @@ class Database:
     def __init__(self, url: object) -> None:
         self.url = database_url(url)
         self.is_sqlite = self.url.drivername == "sqlite"
+
+    @cached_property
+    def _at_hand(self) -> dict[int, PoolProxiedConnection]:
+        return {}  # by process id, so that a forked child leaves its parent's alone
 
     def __str__(self) -> str:
         return self.url.set(drivername=self.url.get_backend_name(), query={}).render_as_string()
@@ -39,6 +44,17 @@ class Database:
         from celerybus.store import postgres
 
         return postgres.engine(self.url, isolation_level="AUTOCOMMIT", pool_reset_on_return=None, max_overflow=5)
+
+    def take_autocommit(self) -> PoolProxiedConnection:
+        try:
+            return self._at_hand.pop(os.getpid())
+        except KeyError:
+            return self.autocommit.raw_connection()
+
+    def keep_autocommit(self, connection: PoolProxiedConnection) -> None:
+        """One stays at hand, because a trip to the pool is a tenth of an emit's time."""
+        if self._at_hand.setdefault(os.getpid(), connection) is not connection:
+            connection.close()
 
     def async_engine(self, connections: int) -> "AsyncEngine":
         if self.is_sqlite:
@@ -82,6 +98,8 @@ class Database:
             postgres.name_connections(engine)
 
     def close(self) -> None:
+        if kept := self._at_hand.pop(os.getpid(), None):
+            kept.close()
         for name in ("engine", "autocommit"):
             if name in vars(self):
                 getattr(self, name).dispose()

@@ -124,7 +124,7 @@ def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
     if callers.database.is_sqlite or len(new) > CHUNK or not callers.is_prepared:
         return None
     try:
-        pooled = callers.database.autocommit.raw_connection()
+        pooled = callers.database.take_autocommit()
     except Exception:
         return None  # the usual path names the cause
     driver: Any = pooled.driver_connection
@@ -137,7 +137,8 @@ def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
     finally:
         if stored is None:
             pooled.invalidate()
-        pooled.close()
+        else:
+            callers.database.keep_autocommit(pooled)
     return stored
 
 

@@ -60,6 +60,15 @@ class _Driver(psycopg.Connection[Any]):
             self.pgconn.finish()
             raise Unanswered(f"The database did not answer within {self.patience:g} s.") from None
 
+    # SQLAlchemy and its pool end a transaction again that `command` has ended, and psycopg is slow to notice.
+    def commit(self) -> None:
+        if self.pgconn.transaction_status != TransactionStatus.IDLE:
+            super().commit()
+
+    def rollback(self) -> None:
+        if self.pgconn.transaction_status != TransactionStatus.IDLE:
+            super().rollback()
+
     def command(self, sql: str) -> None:
         """Several statements in one round trip, with the BEGIN if that is still due."""
         if not self.autocommit and self.pgconn.transaction_status == TransactionStatus.IDLE:

@@ -21,7 +21,7 @@ class Success(Protocol):
 
 _HELD = delete(deliveries).where(d.handler_id == bindparam("handler"), d.claim == bindparam("token"))
 _REMOVE = Statement(_HELD.where(THESE).returning(d.subject))
-_REMOVE_SPAN = Statement(_HELD.where(SPANNED).returning(d.subject))
+_REMOVE_SPAN = Statement(_HELD.where(SPANNED))
 _INTO = "INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)"
 _ADD_ATTEMPTS = spelt(
     _INTO + " SELECT :handler, 1, 'done', {subject}, {microseconds} / CAST(1e6 AS double precision), {now} {source}",
@@ -38,11 +38,13 @@ def record(
     chosen = these([success.subject for success in successes])
     # Reading through a stretch of the index is several times as quick as looking each row up.
     dense = whole_claim and chosen["last"] - chosen["first"] < _SPARSEST * len(successes)
-    removed = (_REMOVE_SPAN if dense else _REMOVE).rows(connection, handler=handler_id, token=token, **chosen)
+    fence = {"handler": handler_id, "token": token}
     lost = set()
-    if len(removed) < len(successes):
-        lost = set(chosen["subjects"]) - {subject for (subject,) in removed}
+    if not dense:
+        lost = set(chosen["subjects"]) - {subject for (subject,) in _REMOVE.rows(connection, **fence, **chosen)}
         successes = [success for success in successes if success.subject not in lost]
+    elif not _REMOVE_SPAN.count(connection, **fence, **chosen):  # a claim is only ever lost whole
+        return set(chosen["subjects"])
     subjects = [success.subject for success in successes]
     durations = [int(success.duration * 1e6) for success in successes]
     if is_sqlite(connection):
