@@ -75,7 +75,7 @@ def test_a_commit_whose_answer_is_lost_is_neither_repeated_nor_left_hanging(prod
         "a claim": ("hold", b"UPDATE bus_deliveries SET claim"),
         "a handler": ("hold", b"held 1"),
         "an async handler": ("hold.async", b"held_async 2"),
-        "a fan-out": ("hold", b"INSERT INTO bus_deliveries"),
+        "a fan-out": ("hold", b"[4]"),  # its list of events; the statement is prepared by now
     }
     for n, (what, (name, marker)) in enumerate(commits.items()):
         proxy.drop_next_commit_answer(after=marker)

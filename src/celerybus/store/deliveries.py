@@ -69,7 +69,7 @@ _ADD_KEYED = spelt(
 def add_new(connection: Connection, handler_ids: list[int], priority: int, subjects: Sequence[int]) -> None:
     """For each of the handlers, none of which may have any of the subjects yet."""
     lists = {"handlers": to_json(handler_ids).decode(), "subjects": to_json(subjects).decode()}
-    _ADD_NEW.count(connection, priority=priority, **lists)
+    _ADD_NEW.send(connection, priority=priority, **lists)
 
 
 def add_many(connection: Connection, handler_id: int, priority: int, keys: dict[int, str | None]) -> int:

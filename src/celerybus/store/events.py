@@ -1,8 +1,9 @@
 """Storing events, and reading them for subscribers."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from operator import itemgetter
-from typing import Any, NamedTuple, cast
+from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, exc, func, select
@@ -11,7 +12,7 @@ from celerybus.store import sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import PATIENCE
 from celerybus.store.held import HeldConnection
-from celerybus.store.sql import SQLITE_NOW, among, clock, is_sqlite
+from celerybus.store.sql import NOW, among, clock, is_sqlite
 from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import events
 
@@ -44,7 +45,7 @@ _POSTGRESQL = f"""
 WITH stored AS (
     INSERT INTO bus_events ({_COLUMNS})
     SELECT {", ".join(f"(e->>{_PLACE[name]})" + "::int" * (name == "priority") for name in _COPIED)},
-           statement_timestamp() + make_interval(secs => :clock_offset)
+           {{now}}
     FROM (SELECT jsonb_array_elements(CAST(:events AS jsonb)) AS e) AS given
     ON CONFLICT DO NOTHING RETURNING seq, id, name, priority, created_at
 ), indexed AS (
@@ -54,19 +55,11 @@ INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at)
 SELECT seq, name, priority, :priority_given, created_at + make_interval(secs => :delay) FROM stored
 """
 _ON_POSTGRESQL = spelt(_POSTGRESQL)
-_FOR_LIBPQ = (
-    _POSTGRESQL.replace(":events", "$1")
-    .replace(":references", "$2")
-    .replace(":priority_given", "$3")
-    .replace(":delay", "$4")
-    .replace(":clock_offset", "$5")
-    .encode()
-)
 # Allowing for a conflict costs a quarter of the statement's time, and a fresh id without a key can have none.
-_FOR_LIBPQ_WITHOUT_KEY = _FOR_LIBPQ.replace(b"ON CONFLICT DO NOTHING", b"")
+_FRESH_ON_POSTGRESQL = spelt(_POSTGRESQL.replace("ON CONFLICT DO NOTHING", ""))
 
 _SQLITE_EVENT = (
-    f"INSERT INTO bus_events ({_COLUMNS}) VALUES ({'?, ' * len(_COPIED)}{SQLITE_NOW} + ?) ON CONFLICT DO NOTHING"
+    f"INSERT INTO bus_events ({_COLUMNS}) VALUES ({'?, ' * len(_COPIED)}{NOW[1].format('?')}) ON CONFLICT DO NOTHING"
 )
 _SQLITE_OUTBOX = (
     "INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at) "
@@ -82,19 +75,20 @@ def insert(connection: Connection, new: Sequence[NewEvent]) -> int:
             return _insert_on_sqlite(connection, new)
         # Where each statement commits, only a single one is all or none.
         size = len(new) if getattr(connection.connection.dbapi_connection, "autocommit", False) else CHUNK
-        options = {"priority_given": new[0].priority_given, "delay": new[0].delay}
-        stored = 0
-        for start in range(0, len(new), size):
-            given, references = _as_json(new[start : start + size])
-            stored += _ON_POSTGRESQL.count(connection, events=given.decode(), references=references.decode(), **options)
+        chunks = (new[start : start + size] for start in range(0, len(new), size))
+        return sum(_ON_POSTGRESQL.count(connection, **_parameters(chunk)) for chunk in chunks)
     except exc.StatementError as error:
         error.hide_parameters = True  # a payload may hold a secret
         raise
-    return stored
 
 
-def _as_json(new: Sequence[NewEvent]) -> tuple[bytes, bytes]:
-    return to_json(new), to_json({event.id: event.references for event in new if event.references})
+def _parameters(new: Sequence[NewEvent]) -> dict[str, object]:
+    return {
+        "events": to_json(new).decode(),
+        "references": to_json({event.id: event.references for event in new if event.references}).decode(),
+        "priority_given": new[0].priority_given,
+        "delay": new[0].delay,
+    }
 
 
 def _insert_on_sqlite(connection: Connection, new: Sequence[NewEvent]) -> int:
@@ -128,12 +122,12 @@ def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
     except Exception:
         return None  # the usual path names the cause
     driver: Any = pooled.driver_connection
-    delay = None if new[0].delay is None else b"%f" % new[0].delay
+    driver.patience = PATIENCE
+    statement = _ON_POSTGRESQL if new[0].idempotency_key else _FRESH_ON_POSTGRESQL
     stored: int | None = None
     try:
-        values = (*_as_json(new), b"%d" % new[0].priority_given, delay, b"%f" % clock.offset)
-        sql = _FOR_LIBPQ if new[0].idempotency_key else _FOR_LIBPQ_WITHOUT_KEY
-        stored = cast(int | None, driver.run_directly(sql, values, PATIENCE))
+        with suppress(driver.Error):
+            stored = statement.run_on(driver, _parameters(new)).command_tuples
     finally:
         if stored is None:
             pooled.invalidate()

@@ -69,16 +69,16 @@ def park_out_of_turn(connection: Connection, handler_id: int, token: int, subjec
     if not late:
         return set()
     parked = {row.subject for row in late}
-    _PARK.count(connection, handler=handler_id, **these(parked))
+    _PARK.send(connection, handler=handler_id, **these(parked))
     lines, least = to_json({row.key for row in late}).decode(), max(row.priority for row in late)
-    _PARK_THE_REST.count(connection, handler=handler_id, keys=lines, after=max(parked), least=least)
+    _PARK_THE_REST.send(connection, handler=handler_id, keys=lines, after=max(parked), least=least)
     for subject, key, priority, ahead in late:
         if ahead is not None and ahead > priority:  # what holds up urgent work is urgent
-            _HURRY.count(connection, handler=handler_id, key=key, before=subject, to=priority)
+            _HURRY.send(connection, handler=handler_id, key=key, before=subject, to=priority)
     return parked
 
 
 def unblock(connection: Connection, handler_id: int, keys: Collection[str]) -> None:
     """Make ready the first in line of each key, after a delivery with that key has left or been released."""
     if keys:
-        _UNBLOCK.count(connection, handler=handler_id, keys=to_json(list(keys)).decode())
+        _UNBLOCK.send(connection, handler=handler_id, keys=to_json(list(keys)).decode())

@@ -3,10 +3,11 @@
 from sqlalchemy import Connection, text
 
 from celerybus.store.sql import is_sqlite
+from celerybus.store.statements import Statement
 
 _SPACE = 0x62757321  # "bus!", to stay clear of the application's own advisory locks
-_EXCLUSIVE = text(f"SELECT pg_advisory_xact_lock({_SPACE}, :id)")
-_SHARED = text(f"SELECT pg_advisory_xact_lock_shared({_SPACE}, :id)")
+_EXCLUSIVE = Statement(text(f"SELECT pg_advisory_xact_lock({_SPACE}, :id)"))
+_SHARED = Statement(text(f"SELECT pg_advisory_xact_lock_shared({_SPACE}, :id)"))
 
 # Positive ids are handlers'.
 SCHEMA = -1
@@ -15,5 +16,6 @@ RESCUE = -3
 
 
 def lock(connection: Connection, what: int, *, shared: bool = False) -> None:
+    """It is held from the next statement on."""
     if not is_sqlite(connection):
-        connection.execute(_SHARED if shared else _EXCLUSIVE, {"id": what})
+        (_SHARED if shared else _EXCLUSIVE).send(connection, id=what)

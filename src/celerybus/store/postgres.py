@@ -2,19 +2,15 @@
 
 import os
 import socket
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager, suppress
-from itertools import count
-from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, cast
 
-import psycopg
-from psycopg.generators import execute
-from psycopg.pq import ExecStatus, TransactionStatus
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 
 from celerybus.store import forks
-from celerybus.store.statements import command
+from celerybus.store.driver import Driver, Unanswered
+from celerybus.store.statements import guarded
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -30,88 +26,18 @@ _CONNECT_DEFAULTS = {
 
 # Our tables swing between empty and huge faster than statistics follow, and every statement of ours has its
 # index. The timeouts keep a frozen process from holding up the others.
-_OPENING = (
-    "SET TRANSACTION ISOLATION LEVEL READ COMMITTED; SET LOCAL TimeZone = 'UTC'; "
-    "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL enable_sort = off; "
-    "SET LOCAL jit = off; SET LOCAL lock_timeout = '5s'; SET LOCAL idle_in_transaction_session_timeout = '8s'"
-)
-
-
-_numbers = count()
-
-
-class Unanswered(psycopg.OperationalError, TimeoutError):
-    pass
-
-
-class _Driver(psycopg.Connection[Any]):
-    """A connection that can give up on a server that has gone silent."""
-
-    patience: float | None = None
-    _templates: Mapping[str, str] = MappingProxyType({})  # those that `filled` has prepared, with their names
-    _direct: tuple[bytes, ...] = ()  # the statements that `run_directly` has prepared
-
-    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        try:
-            return super().wait(gen, interval, self.patience if timeout is None else timeout)
-        except psycopg.errors._WaitTimeout:
-            if timeout is not None:
-                raise
-            self.pgconn.finish()
-            raise Unanswered(f"The database did not answer within {self.patience:g} s.") from None
-
-    # SQLAlchemy and its pool end a transaction again that `command` has ended, and psycopg is slow to notice.
-    def commit(self) -> None:
-        if self.pgconn.transaction_status != TransactionStatus.IDLE:
-            super().commit()
-
-    def rollback(self) -> None:
-        if self.pgconn.transaction_status != TransactionStatus.IDLE:
-            super().rollback()
-
-    def command(self, sql: str) -> None:
-        """Several statements in one round trip, with the BEGIN if that is still due."""
-        if not self.autocommit and self.pgconn.transaction_status == TransactionStatus.IDLE:
-            sql = f"BEGIN; {sql}"
-        self._check_connection_ok()
-        self.pgconn.send_query(sql.encode())
-        if (result := self.wait(execute(self.pgconn))[-1]).status == ExecStatus.FATAL_ERROR:
-            self._templates = {}  # the error may have come before a PREPARE
-            raise psycopg.errors.error_from_result(result)
-
-    def filled(self, template: str, values: Sequence[str]) -> str:
-        """SQL for `command` that runs the template with these literals, keeping its plan where plans last."""
-        if self.prepare_threshold is None:
-            return template.format(*values)
-        name = self._templates.get(template)
-        preparing = ""
-        if name is None:
-            name = f"celerybus_{next(_numbers)}"
-            self._templates = {**self._templates, template: name}
-            preparing = f"PREPARE {name} AS {template.format(*(f'${n + 1}' for n in range(len(values))))}; "
-        return f"{preparing}EXECUTE {name}({', '.join(values)})"
-
-    def _deallocate(self, name: bytes | None) -> Any:
-        if name is None:  # psycopg drops all prepared statements after a rollback
-            self._templates = {}
-        return super()._deallocate(name)
-
-    def run_directly(self, sql: bytes, values: Sequence[bytes | None], patience: float) -> int | None:
-        """Straight through libpq, which takes a third of a cursor's time. The rows changed, or None after any error."""
-        self.patience, pgconn = patience, self.pgconn
-        try:
-            if self.prepare_threshold is None:
-                pgconn.send_query_params(sql, values)
-            else:
-                if sql not in self._direct:
-                    pgconn.send_prepare(b"celerybus_%d" % len(self._direct), sql)
-                    self.wait(execute(pgconn))
-                    self._direct += (sql,)
-                pgconn.send_query_prepared(b"celerybus_%d" % self._direct.index(sql), values)
-            result = self.wait(execute(pgconn))[-1]
-        except psycopg.Error:
-            return None
-        return result.command_tuples if result.status == ExecStatus.COMMAND_OK else None
+_SETTINGS = {
+    "TimeZone": "UTC",
+    "enable_seqscan": "off",
+    "enable_bitmapscan": "off",
+    "enable_sort": "off",
+    "jit": "off",
+    "lock_timeout": "5s",
+    "idle_in_transaction_session_timeout": "8s",
+}
+_SET_LOCAL = (
+    "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items())
+).encode()
 
 
 def _with_defaults(url: URL) -> URL:
@@ -122,8 +48,8 @@ def engine(url: URL, **options: Any) -> Engine:
     made = create_engine(_with_defaults(url), pool_use_lifo=True, hide_parameters=True, **options)
 
     @event.listens_for(made, "do_connect")
-    def connect(_dialect: object, _record: object, args: Any, params: dict[str, Any]) -> _Driver:
-        return _Driver.connect(*args, **{"application_name": application_name, **params})
+    def connect(_dialect: object, _record: object, args: Any, params: dict[str, Any]) -> Driver:
+        return Driver.connect(*args, **{"application_name": application_name, **params})
 
     event.listen(made, "connect", _mind_poolers)
     return forks.renew_after_fork(made)
@@ -180,12 +106,15 @@ def brisk_transaction(connection: Connection, patience: float) -> Iterator[None]
             driver.patience = None
 
 
-def _open(connection: Connection, patience: float) -> Any:
-    driver: Any = connection.connection.driver_connection
+def _open(connection: Connection, patience: float) -> Driver:
+    driver = cast(Driver, connection.connection.driver_connection)
     try:
         driver.patience = patience
         connection.begin()
-        command(connection, _OPENING)
+        driver.begin(b"BEGIN ISOLATION LEVEL READ COMMITTED")
+        driver.queue(_SET_LOCAL)
+        if driver.may_be_gone:  # better to learn it now, while another can take its place
+            guarded(connection, "BEGIN", driver.exchange)
     except BaseException:
         connection.invalidate()
         raise

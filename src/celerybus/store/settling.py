@@ -9,7 +9,7 @@ from celerybus.outcomes import FINAL, Outcome
 from celerybus.store import keys, locks, progress, successes
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d, these
 from celerybus.store.sql import among, is_sqlite, now
-from celerybus.store.statements import Statement, command
+from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, State, attempts, deliveries
 
 
@@ -88,8 +88,8 @@ def settle_in_handler(
     alone = len(endings) == 1 and first.key is None and _plain(held, endings)
     if may_commit and alone and connection.dialect.driver.startswith("psycopg"):
         return successes.mark_and_commit(connection, held.handler_id, held.token, first)
-    if len(endings) > 1 and not is_sqlite(connection):  # a plan that was made for an empty table would scan
-        command(connection, "SET LOCAL enable_seqscan = off")
+    if len(endings) > 1 and not is_sqlite(connection):
+        successes.NO_SCANS.send(connection)
     return len(settle(connection, held, endings, whole_claim=whole_claim)) == len(endings)
 
 
@@ -111,7 +111,7 @@ def _settle_one(connection: Connection, held: Held, ending: Ending) -> bool:
         )
     if not changed:
         return False
-    _ADD_ATTEMPT.count(
+    _ADD_ATTEMPT.send(
         connection,
         handler_id=held.handler_id,
         subject=ending.subject,

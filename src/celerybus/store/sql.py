@@ -17,6 +17,7 @@ from sqlalchemy import (
     Text,
     TypeDecorator,
     bindparam,
+    cast,
     literal,
     literal_column,
 )
@@ -36,7 +37,8 @@ class Clock:
 
 clock = Clock()
 
-SQLITE_NOW = "((julianday('now') - 2440587.5) * 86400.0)"
+# The time so many seconds from now, for PostgreSQL and for SQLite.
+NOW = ("(statement_timestamp() + make_interval(secs => {0}))", "((julianday('now') - 2440587.5) * 86400.0 + {0})")
 
 
 def is_sqlite(connection: Connection) -> bool:
@@ -87,7 +89,7 @@ def _construct(name: str, kind: TypeEngine[Any] | None, on_sqlite: str, on_postg
     return construct
 
 
-_Now = _construct("Now", Moment(), f"({SQLITE_NOW} + {{0}})", "(statement_timestamp() + make_interval(secs => {0}))")
+_Now = _construct("Now", Moment(), on_postgresql=NOW[0], on_sqlite=NOW[1])
 _Between = _construct("Between", Float(), "({1} - {0})", "date_part('epoch', {1} - {0})")
 _Among = _construct("Among", None, "({0} IN (SELECT value FROM json_each({1})))", "({0} = ANY(CAST({1} AS bigint[])))")
 _Rows = _construct("Rows", None, "(rowid IN {0})", "(ctid = ANY(ARRAY{0}))")
@@ -97,7 +99,7 @@ CLOCK_OFFSET = bindparam("clock_offset", type_=Float, callable_=lambda: clock.of
 
 
 def now(plus: float | ColumnElement[float] | None = None) -> ColumnElement[datetime]:
-    moment: ColumnElement[datetime] = _Now(CLOCK_OFFSET if plus is None else CLOCK_OFFSET + plus)
+    moment: ColumnElement[datetime] = _Now(CLOCK_OFFSET if plus is None else CLOCK_OFFSET + cast(plus, Float))
     return moment
 
 

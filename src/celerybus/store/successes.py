@@ -1,14 +1,14 @@
 """Records subscribers' first-time successes, which are nearly all endings, at the least cost."""
 
 from collections.abc import Sequence
-from typing import Any, Protocol
+from typing import Protocol
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, bindparam, delete, exc
+from sqlalchemy import Connection, bindparam, delete, exc, text
 
 from celerybus.store.deliveries import SPANNED, THESE, d, these
-from celerybus.store.sql import array_text, clock, is_sqlite
-from celerybus.store.statements import Statement, command, spelt
+from celerybus.store.sql import NOW, array_text, clock, is_sqlite
+from celerybus.store.statements import Statement, guarded, on_cursor, own_driver, spelt
 from celerybus.store.tables import deliveries
 
 _SPARSEST = 30
@@ -51,27 +51,39 @@ def record(
         given = {"pairs": to_json(list(zip(subjects, durations, strict=True))).decode()}
     else:
         given = {"subjects": array_text(subjects), "durations": array_text(durations)}
-    _ADD_ATTEMPTS.count(connection, handler=handler_id, **given)
+    _ADD_ATTEMPTS.send(connection, handler=handler_id, **given)
     return lost
 
 
 # If the claim is lost the subject is NULL, which is an error, and the server skips the COMMIT behind it.
 _MARK = (
-    "WITH gone AS (DELETE FROM bus_deliveries WHERE handler_id = {0} AND claim = {1} AND subject = {2} "
-    "RETURNING subject) " + _INTO + " VALUES ({0}, 1, 'done', (SELECT subject FROM gone), {3}, "
-    "statement_timestamp() + make_interval(secs => {4}))"
+    "WITH gone AS (DELETE FROM bus_deliveries WHERE handler_id = {handler} AND claim = {token} AND subject = {subject} "
+    f"RETURNING subject) {_INTO} VALUES ({{handler}}, 1, 'done', (SELECT subject FROM gone), {{duration}}, "
+    f"{NOW[0].format('{clock_offset}')})"
 )
+_MARK_ON_OWN_DRIVER = Statement(text(_MARK.replace("{", ":").replace("}", "")))
 _NOT_NULL_VIOLATION = "23502"
+
+# For a handler's transaction, where a plan that was made for an empty table would scan.
+_NO_SCANS = "SET LOCAL enable_seqscan = off"
+NO_SCANS = Statement(text(_NO_SCANS))
 
 
 def mark_and_commit(connection: Connection, handler_id: int, token: int, success: Success) -> bool:
     """One success and the handler's COMMIT in a single round trip, on psycopg. False if the claim is lost."""
-    # A second statement can follow only one without parameters. All these values are numbers of our own.
-    values = (f"{handler_id:d}", f"{token:d}", f"{success.subject:d}", f"'{success.duration:f}'", f"'{clock.offset:f}'")
-    driver: Any = connection.connection.dbapi_connection
-    mark = driver.filled(_MARK, values) if hasattr(type(driver), "filled") else _MARK.format(*values)
+    numbers: dict[str, object] = {
+        "handler": handler_id,
+        "token": token,
+        "subject": success.subject,
+        "duration": success.duration,
+    }
     try:
-        command(connection, f"SET LOCAL enable_seqscan = off; {mark}; COMMIT")
+        if driver := own_driver(connection):
+            NO_SCANS.queue_on(driver, {})
+            _MARK_ON_OWN_DRIVER.queue_on(driver, numbers)
+            guarded(connection, _MARK, driver.commit)
+        else:  # a second statement can follow only one without parameters; these numbers are all our own
+            on_cursor(connection, f"{_NO_SCANS}; {_MARK.format(**numbers, clock_offset=clock.offset)}; COMMIT")
     except exc.DBAPIError as error:
         diagnosis = getattr(error.orig, "diag", None)
         if diagnosis and (diagnosis.sqlstate, diagnosis.table_name) == (_NOT_NULL_VIOLATION, "bus_attempts"):

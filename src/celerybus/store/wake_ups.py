@@ -64,7 +64,7 @@ def _parameters(wake_up: WakeUp) -> dict[str, int]:
 
 def answer(connection: Connection, wake_up: WakeUp) -> None:
     """A wake-up that has been replaced frees no place, so doubles die out instead of multiplying."""
-    _ANSWER.count(connection, **_parameters(wake_up))
+    _ANSWER.send(connection, **_parameters(wake_up))
 
 
 def replace(connection: Connection, lanes: Collection[Lane]) -> list[WakeUp]:
