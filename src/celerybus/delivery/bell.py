@@ -3,21 +3,39 @@
 import math
 import mmap
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 
 from celerybus.priorities import LEVELS
 
-_ABORTED = len(LEVELS)
+_ABORTED, _AWAITED = len(LEVELS), len(LEVELS) + 1
+_LONGEST_WAIT, _POLL = 0.01, 0.0002
 
 
 class Bell:
     def __init__(self) -> None:
         # For each level, when work that is more urgent was last announced.
-        self.rung_at = memoryview(mmap.mmap(-1, 8 * (len(LEVELS) + 1))).cast("d")
+        self.rung_at = memoryview(mmap.mmap(-1, 8 * (_AWAITED + 1))).cast("d")
 
     def ring(self, level: int) -> None:
         if not self.stopping:
             for place in range(LEVELS.index(level) + 1, len(LEVELS)):
                 self.rung_at[place] = time.monotonic()
+
+    @contextmanager
+    def ringing_ahead(self, level: int) -> Iterator[None]:
+        """While the work is still being made ready, since slices take about as long to give way."""
+        self.rung_at[_AWAITED] = time.monotonic() + _LONGEST_WAIT
+        self.ring(level)
+        try:
+            yield
+        finally:
+            self.rung_at[_AWAITED] = 0.0
+
+    def await_wake_ups(self) -> None:
+        """A process that gave way too early would only be handed less urgent work again."""
+        while time.monotonic() < self.rung_at[_AWAITED]:
+            time.sleep(_POLL)
 
     def stop(self) -> None:
         for place in range(len(LEVELS)):

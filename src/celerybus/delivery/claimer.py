@@ -124,5 +124,5 @@ class Claimer:
             if not made.holds_suspect:
                 kept, found.more, found.retry_in = [], False, _SUSPECT_PATIENCE
         if len(kept) < len(rows):
-            settling.give_back(connection, made.held, [row.subject for row in rows[len(kept) :]])
+            settling.give_back(connection, made.held, {row.subject: row.key for row in rows[len(kept) :]})
         return kept

@@ -136,7 +136,7 @@ class Executor:
     def _keep_books(self) -> float:
         while self._abandoned:
             with self.database.transaction() as connection:
-                settling.give_back(connection, self._abandoned[0], None)
+                settling.give_back_all(connection, self._abandoned[0])
             del self._abandoned[0]
         return self.reporter.store_sums()
 

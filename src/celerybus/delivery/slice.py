@@ -52,7 +52,7 @@ class Slice:
         self.unaccounted = 0  # deliveries neither recorded nor given back
         self._place = LEVELS.index(lane.level)
         self._turn_began = turn_began
-        self._returned: list[int] = []
+        self._returned: list[Attempt] = []
         self._due_again = False  # a retry without a delay
         self._recording = threading.Lock()
         self._starting = threading.Lock()
@@ -143,7 +143,7 @@ class Slice:
         if attempt.recorded:  # the commit went through, and something after it failed
             self.ended.extend(together)
         elif isinstance(error, GiveWay | ClaimLost):
-            self._returned += [each.subject for each in together]
+            self._returned += together
             if isinstance(error, ClaimLost):
                 self.executor.reporter.lost(self.handler, together)
         else:
@@ -161,7 +161,7 @@ class Slice:
         batch = [failed.again(), *batch[1:]]
         middle = len(batch) // 2
         if self.handler.flow.rate:  # each half is a call, and only a claim can spend the rate
-            self._returned += [each.subject for each in batch]
+            self._returned += batch
             self.executor.claimer(self.handler).halve_batches(middle)
             return
         self._queue_batch(batch[middle:])
@@ -174,7 +174,7 @@ class Slice:
             ended = list(_drain(self.ended))
             returned, self._returned = self._returned, []
             if giving_back:
-                returned += [each.subject for first in _drain(self.waiting) for each in first.batch or [first]]
+                returned += [each for first in _drain(self.waiting) for each in first.batch or [first]]
             self.more |= bool(returned) or self._due_again
             accounted = len(ended) + len(returned)
             unrecorded = [attempt for attempt in ended if not attempt.recorded]
@@ -192,10 +192,12 @@ class Slice:
             self.unaccounted -= accounted
             self.executor.reporter.ended(self.handler, ended)
 
-    def _store(self, connection: Connection, ended: list[Attempt], returned: list[int], whole_claim: bool) -> set[int]:
+    def _store(
+        self, connection: Connection, ended: list[Attempt], returned: list[Attempt], whole_claim: bool
+    ) -> set[int]:
         for attempt in ended:
             if attempt.dead_backend is not None:  # the server may not know yet, and still hold its locks
                 processes.end_transactions(connection, self.executor.process.id, attempt.dead_backend)
         if returned:
-            settling.give_back(connection, self.held, returned)
+            settling.give_back(connection, self.held, {each.subject: each.key for each in returned})
         return settling.settle(connection, self.held, ended, whole_claim=whole_claim) if ended else set()

@@ -26,5 +26,7 @@ def take_turn(executor: "Executor", handler: Handler, wake_up: WakeUp) -> None:
             current.wakes_the_rest = over
         finally:
             executor.close(current)
+        if current.must_give_way():
+            executor.bell.await_wake_ups()
         if over or not current.has_more:
             return

@@ -14,8 +14,8 @@ from celerybus.store import handlers, wake_ups
 from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane, WakeUp
 
-# Stands in for a lane where new events wait to be fanned out.
-NEW_EVENTS = Lane(0, 0)
+# Stands in for a handler's id, in the lanes where new events wait to be fanned out.
+NEW_EVENTS = 0
 
 _BURST_GAP = 0.003
 _BURST_PAUSE = 0.015
@@ -27,7 +27,7 @@ class Publisher(Protocol):
     """None of these raises, or waits long, when the broker is away."""
 
     def wake(self, kind: str, name: str, wake_up: WakeUp) -> None: ...
-    def announce_events(self) -> None: ...
+    def announce_events(self, level: int) -> None: ...
     def waiting_at(self, level: int) -> int | None: ...
 
 
@@ -59,9 +59,9 @@ class Waker:
         self._owners = {}
 
     def now(self, lanes: Collection[Lane]) -> None:
-        if NEW_EVENTS in lanes:
-            self.publisher.announce_events()
-        if lanes := [lane for lane in lanes if lane != NEW_EVENTS]:
+        if levels := [lane.level for lane in lanes if lane.handler_id == NEW_EVENTS]:
+            self.publisher.announce_events(max(levels))
+        if lanes := [lane for lane in lanes if lane.handler_id != NEW_EVENTS]:
             with self._database.transaction() as connection:
                 reserved = wake_ups.reserve(connection, lanes)
             self.publish(reserved)

@@ -18,6 +18,9 @@ class Bookmark:
         self.position = START  # (priority, seq)
         self._expires = 0.0
 
+    def expire(self) -> None:
+        self._expires = 0.0
+
     @contextmanager
     def scan(self) -> Iterator[tuple[int, int]]:
         started = time.monotonic()

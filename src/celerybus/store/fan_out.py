@@ -10,7 +10,7 @@ from celerybus import payloads
 from celerybus.names import digest, key_from, matches, specificity
 from celerybus.priorities import Priority, delivery_priority, level_of
 from celerybus.store import debouncing, deliveries
-from celerybus.store.sql import among, now, taken_by, upsert
+from celerybus.store.sql import among, now, one_of, taken_by, upsert
 from celerybus.store.statements import Statement
 from celerybus.store.tables import events, handlers, outbox, subscriptions, unwanted
 from celerybus.store.wake_ups import Lane
@@ -34,15 +34,16 @@ class Subscription(NamedTuple):
     debounce_max: float | None
 
 
-_SUBSCRIPTIONS = Statement(
-    select(
-        subscriptions.c.handler_id,
-        subscriptions.c.pattern,
-        subscriptions.c.key_field,
-        handlers.c.priority,
-        handlers.c.debounce,
-        handlers.c.debounce_max,
-    ).join_from(subscriptions, handlers, handlers.c.id == subscriptions.c.handler_id)
+_SUBSCRIPTIONS = select(
+    subscriptions.c.handler_id,
+    subscriptions.c.pattern,
+    subscriptions.c.key_field,
+    handlers.c.priority,
+    handlers.c.debounce,
+    handlers.c.debounce_max,
+).join_from(subscriptions, handlers, handlers.c.id == subscriptions.c.handler_id)
+_MAY_MATCH = Statement(
+    _SUBSCRIPTIONS.where(one_of(subscriptions.c.pattern, "names") | subscriptions.c.pattern.contains("*"))
 )
 
 _TAKEN = (o.event_seq, o.name, o.priority, o.priority_given)
@@ -97,7 +98,7 @@ def subscriptions_to(name: str, recorded: Sequence[Subscription]) -> Collection[
 
 
 def recorded_subscriptions(connection: Connection) -> list[Subscription]:
-    return [Subscription(*row) for row in _SUBSCRIPTIONS.rows(connection)]
+    return [Subscription(*row) for row in connection.execute(_SUBSCRIPTIONS)]
 
 
 def _deliver(connection: Connection, taken: Sequence[Any]) -> set[Lane]:
@@ -107,7 +108,7 @@ def _deliver(connection: Connection, taken: Sequence[Any]) -> set[Lane]:
     for seq, name, priority, priority_given in taken:
         alike[name, priority, priority_given].append(seq)
 
-    recorded = recorded_subscriptions(connection)
+    recorded = _MAY_MATCH.rows(connection, names={name for name, _, _ in alike})
     plain: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     keyed: list[tuple[Subscription, int, list[int]]] = []
     for (name, priority, priority_given), seqs in sorted(alike.items()):

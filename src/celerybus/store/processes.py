@@ -148,9 +148,9 @@ def rescue(connection: Connection, process_id: int) -> tuple[int, Crash | None]:
     suspects = held if len(held) == 1 else [row for row in held if row.strikes >= SUSPECT]
     crash = _charge(connection, suspects[0]) if len(suspects) == 1 else None
 
-    claims: defaultdict[settling.Held, list[int]] = defaultdict(list)
+    claims: defaultdict[settling.Held, dict[int, str | None]] = defaultdict(dict)
     for row in held:
-        claims[settling.Held(Kind(row.kind), row.handler_id, row.claim)].append(row.subject)
+        claims[settling.Held(Kind(row.kind), row.handler_id, row.claim)][row.subject] = row.key
     for claim, subjects in claims.items():
         settling.give_back(connection, claim, subjects)
         these = (d.handler_id == claim.handler_id) & among(d.subject, subjects)

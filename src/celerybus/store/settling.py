@@ -1,9 +1,9 @@
 """Recording how attempts ended. Every change is fenced by the claim's token."""
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, insert, update
+from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, insert, select, update
 
 from celerybus.outcomes import FINAL, Outcome
 from celerybus.store import keys, locks, progress, successes
@@ -127,8 +127,8 @@ def _settle_one(connection: Connection, held: Held, ending: Ending) -> bool:
 
 _TOUCH = Statement(update(deliveries).where(_ONE).values(claim=d.claim))
 _START_AFRESH = Statement(update(deliveries).where(_ONE).values(failures=0, crashes=0, strikes=0, error=None))
-_GIVE_BACK = Statement(update(deliveries).where(_MANY).values(RELEASED).returning(d.key))
-_GIVE_BACK_ALL = Statement(update(deliveries).where(_FENCE).values(RELEASED).returning(d.key))
+_GIVE_BACK = Statement(update(deliveries).where(_MANY).values(RELEASED))
+_STILL_HELD = Statement(select(d.subject, d.key).where(_FENCE))
 
 
 def fence(connection: Connection, held: Held, subject: int, *, progressed: bool) -> bool:
@@ -137,15 +137,19 @@ def fence(connection: Connection, held: Held, subject: int, *, progressed: bool)
     return bool((_START_AFRESH if progressed else _TOUCH).count(connection, **this))
 
 
-def give_back(connection: Connection, held: Held, subjects: Collection[int] | None) -> None:
-    """Release deliveries at no cost in attempts: these, or all that the claim may hold."""
-    locks.lock(connection, held.handler_id, shared=True)
-    fence = {"handler": held.handler_id, "token": held.token}
-    if subjects is None:
-        released = _GIVE_BACK_ALL.rows(connection, **fence)
-    else:
-        released = _GIVE_BACK.rows(connection, **fence, **these(subjects))
-    keys.unblock(connection, held.handler_id, {key for (key,) in released if key is not None})
+def give_back(connection: Connection, held: Held, keys_by_subject: Mapping[int, str | None]) -> None:
+    """Release deliveries at no cost in attempts."""
+    lines = {key for key in keys_by_subject.values() if key is not None}
+    if lines:
+        locks.lock(connection, held.handler_id, shared=True)
+    _GIVE_BACK.send(connection, handler=held.handler_id, token=held.token, **these(keys_by_subject))
+    keys.unblock(connection, held.handler_id, lines)
+
+
+def give_back_all(connection: Connection, held: Held) -> None:
+    """Whatever a claim may still hold."""
+    if rows := _STILL_HELD.rows(connection, handler=held.handler_id, token=held.token):
+        give_back(connection, held, dict(rows))
 
 
 def end_waiting(

@@ -73,6 +73,14 @@ class _List(TypeDecorator[Iterable[Any]]):
         return to_json(value).decode() if dialect.name == "sqlite" else array_text(value)
 
 
+class _Json(TypeDecorator[Iterable[str]]):
+    impl = Text
+    cache_ok = True
+
+    def process_bind_param(self, value: Iterable[str] | None, dialect: Dialect) -> str:
+        return to_json(value).decode()
+
+
 def array_text(numbers: object) -> str:
     """A PostgreSQL array, made several times faster than the driver would."""
     return f"{{{to_json(numbers).decode()[1:-1]}}}"
@@ -92,6 +100,12 @@ def _construct(name: str, kind: TypeEngine[Any] | None, on_sqlite: str, on_postg
 _Now = _construct("Now", Moment(), on_postgresql=NOW[0], on_sqlite=NOW[1])
 _Between = _construct("Between", Float(), "({1} - {0})", "date_part('epoch', {1} - {0})")
 _Among = _construct("Among", None, "({0} IN (SELECT value FROM json_each({1})))", "({0} = ANY(CAST({1} AS bigint[])))")
+_OneOf = _construct(
+    "OneOf",
+    None,
+    "({0} IN (SELECT value FROM json_each({1})))",
+    "({0} = ANY(ARRAY(SELECT json_array_elements_text(CAST({1} AS json)))))",
+)
 _Rows = _construct("Rows", None, "(rowid IN {0})", "(ctid = ANY(ARRAY{0}))")
 _Address = _construct("Address", None, "rowid", "ctid")
 
@@ -112,6 +126,12 @@ def among(column: Any, numbers: str | Iterable[int]) -> ColumnElement[bool]:
     """`column` is one of these integers, or of those in the parameter with this name."""
     values = bindparam(numbers, type_=_List()) if isinstance(numbers, str) else literal(list(numbers), _List())
     condition: ColumnElement[bool] = _Among(column, values)
+    return condition
+
+
+def one_of(column: Any, parameter: str) -> ColumnElement[bool]:
+    """`column` is one of the texts in the parameter with this name."""
+    condition: ColumnElement[bool] = _OneOf(column, bindparam(parameter, type_=_Json()))
     return condition
 
 

@@ -3,6 +3,7 @@
 import random
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from operator import attrgetter
 from typing import Any, TypedDict, TypeVar
 
 from pydantic import BaseModel
@@ -16,7 +17,7 @@ from celerybus.errors import BusError
 from celerybus.events import Catalog
 from celerybus.names import Key, checked_key, new_id, references_in
 from celerybus.options import refuse_unknown
-from celerybus.priorities import checked_priority
+from celerybus.priorities import checked_priority, level_of
 from celerybus.store import events
 from celerybus.store.events import NewEvent
 from celerybus.store.wake_ups import Lane
@@ -31,6 +32,7 @@ MAX_METADATA_BYTES = 64 * 1024
 
 _COUNT_ONE_IN = 20  # counting a loop's events is slow, and a loop has plenty
 _stopped_loops: set[str] = set()
+_PRIORITY = attrgetter("priority")
 
 
 class EmitManyOptions(TypedDict, total=False):
@@ -111,7 +113,7 @@ class Emits:
 
     @property
     def lane(self) -> Lane | None:
-        return None if self.new[0].delay else NEW_EVENTS
+        return None if self.new[0].delay else Lane(NEW_EVENTS, level_of(max(map(_PRIORITY, self.new))))
 
     def _stop_wide_loops(self, connection: Connection, origin: Origin) -> None:
         for event in self.new:

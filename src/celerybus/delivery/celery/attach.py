@@ -6,7 +6,8 @@ from typing import Any
 
 from celery import signals
 
-from celerybus.delivery.celery.queues import Connection, queue_named
+from celerybus.delivery.celery.connection import Connection
+from celerybus.delivery.celery.queues import queue_named
 from celerybus.delivery.runtime import Runtime
 from celerybus.errors import BusError
 from celerybus.priorities import LEVELS

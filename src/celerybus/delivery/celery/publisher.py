@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 from uuid import uuid4
 
 from kombu import Consumer, Producer
+from kombu.utils.encoding import bytes_to_str
 
 from celerybus.delivery.celery.queues import NEW_EVENTS_QUEUE, queue_named, task_name
 from celerybus.delivery.routine import log
@@ -18,6 +19,7 @@ T = TypeVar("T")
 
 _TIMEOUT = 2.0
 _REST_AFTER_FAILURE = 1.0
+_MOST_ANNOUNCEMENTS = 10
 _IMPATIENT = {
     "redis": {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT, "retry_on_timeout": False},
     "amqp": {"read_timeout": _TIMEOUT, "write_timeout": _TIMEOUT},
@@ -55,6 +57,7 @@ class Publisher:
         self._link = _Link(app.connection_for_write)
         self._using = threading.Lock()
         self._failed_at: float | None = None
+        self._was_heard = False
 
     def _try(self, action: Callable[[Any], T]) -> T | None:
         with self._using:
@@ -90,10 +93,17 @@ class Publisher:
         options = {"headers": headers, "serializer": self._app.conf.task_serializer, **properties}
         self._try(lambda channel: self._publish(channel, Priority(level).queue, body, **options))
 
-    def announce_events(self) -> None:
+    def announce_events(self, level: int) -> None:
+        """Unless announcements are piling up. While they were not, that is looked at afterwards, which is sooner."""
+
+        def is_piling_up(channel: Any) -> bool:
+            self._was_heard = self._waiting(channel, NEW_EVENTS_QUEUE) < _MOST_ANNOUNCEMENTS
+            return not self._was_heard
+
         def announce(channel: Any) -> None:
-            if not self._waiting(channel, NEW_EVENTS_QUEUE):
-                self._publish(channel, NEW_EVENTS_QUEUE, "", content_type="text/plain", content_encoding="utf-8")
+            if self._was_heard or not is_piling_up(channel):
+                self._publish(channel, NEW_EVENTS_QUEUE, Priority(level).name, content_type="text/plain")
+                is_piling_up(channel)
 
         self._try(announce)
 
@@ -104,17 +114,18 @@ class Publisher:
 class Listener:
     """Hears emitters' announcements. The pool's prefetch limit does not hold for its connection."""
 
-    def __init__(self, app: Any, on_announcement: Callable[[], None]) -> None:
+    def __init__(self, app: Any, on_announcement: Callable[[int], None]) -> None:
         self._app, self._on_announcement = app, on_announcement
         self._link = _Link(app.connection_for_read)
+
+    def _hear(self, message: Any) -> None:
+        self._on_announcement(Priority.__members__.get(bytes_to_str(message.body), Priority.LOWEST))
 
     def listen(self) -> float:
         try:
             if self._link.connection is None:
                 queue = queue_named(self._app, NEW_EVENTS_QUEUE)
-                Consumer(
-                    self._link.channel(), [queue], no_ack=True, on_message=lambda _: self._on_announcement()
-                ).consume()
+                Consumer(self._link.channel(), [queue], no_ack=True, on_message=self._hear).consume()
             with suppress(TimeoutError):
                 self._link.connection.drain_events(timeout=1)
         except Exception:

@@ -11,6 +11,7 @@ from celerybus.delivery.celery.reception import Reception
 from celerybus.delivery.celery.room import LOOK_PERIOD, Room
 from celerybus.delivery.celery.tasks import Tasks
 from celerybus.delivery.dispatcher import Dispatcher
+from celerybus.delivery.fanner import Fanner
 from celerybus.delivery.presence import Presence, this_process
 from celerybus.delivery.routine import Routine
 from celerybus.delivery.runtime import Runtime
@@ -66,13 +67,18 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         gc.freeze()
 
     def start(self, worker: Any) -> None:
-        dispatcher = Dispatcher(self.runtime)
-        dispatcher.routine.step()  # the most urgent work is in the broker before the first message is taken
+        fanner = Fanner(self.runtime)
+        dispatcher = Dispatcher(self.runtime, fanner.announce)
+        # The most urgent work is in the broker before the first message is taken.
+        fanner.backlog.step()
+        dispatcher.routine.step()
         self._routines = [
             self._presence.routine.start(),
+            fanner.prompt.start(),
+            fanner.backlog.start(),
             dispatcher.routine.start(),
             Sweeper(self.runtime, self._presence).routine.start(),
-            Routine("listener", Listener(self.runtime.app, dispatcher.announce).listen).start(),
+            Routine("listener", Listener(self.runtime.app, fanner.announce).listen).start(),
         ]
 
     def _on_signal(self, **_: object) -> None:

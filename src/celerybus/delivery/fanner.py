@@ -1,0 +1,78 @@
+"""In a worker's main process: fans new events out. It holds no place in the pool, so it goes on while all are busy."""
+
+import time
+from typing import TYPE_CHECKING
+
+from celerybus.delivery.routine import Routine
+from celerybus.priorities import Priority
+from celerybus.store import fan_out, wake_ups
+from celerybus.store.bookmarks import START, Bookmark
+
+if TYPE_CHECKING:
+    from celerybus.delivery.runtime import Runtime
+
+_FIRST_BATCH = 100
+_LARGEST_BATCH = 2000
+_DELIVERIES_IN_A_BATCH = 50_000
+_DELIVERIES_ON_SQLITE = 6000  # where urgent events must wait for the batch under way
+_MAKE_WAY_FOR = 1.0
+
+
+class Fanner:
+    """Two threads, so that an urgent event never waits for a batch of the backlog."""
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._database, self._waker, self._bell = runtime.database, runtime.waker, runtime.bell
+        self._announced: set[int] = set()
+        self._bookmark = Bookmark()
+        self._backlog_from: int | None = None  # the priority that the backlog has reached, while there is one
+        self._size = _FIRST_BATCH
+        self._overtaken_at = -_MAKE_WAY_FOR
+        self.prompt = Routine("fan-out", self._take_announced)
+        self.backlog = Routine("fan-out of the backlog", self._work_off_backlog)
+
+    def announce(self, level: int) -> None:
+        """There are new events, at this level or more urgent ones."""
+        self._announced.add(level)
+        self.prompt.poke()
+
+    def _take_announced(self) -> None:
+        levels = self._announced.copy()
+        self._announced -= levels
+        if not levels:
+            return
+        up_to, backlog_from = max(levels), self._backlog_from
+        if backlog_from is not None and up_to >= backlog_from:
+            up_to = backlog_from - 1
+            self.backlog.poke()
+        with self._bell.ringing_ahead(min(levels)):
+            fanned = self._fan_out(START, up_to, _FIRST_BATCH)
+        if fanned.lanes and backlog_from is not None:
+            self._overtaken_at = time.monotonic()
+        if fanned.last:
+            self._backlog_from = fanned.last[0]
+            self._bookmark.expire()
+            self.backlog.poke()
+
+    def _work_off_backlog(self) -> float | None:
+        began = time.monotonic()
+        making_way = began - self._overtaken_at < _MAKE_WAY_FOR
+        with self._bookmark.scan() as after:
+            fanned = self._fan_out(after, Priority.LOWEST, self._size // 8 + 1 if making_way else self._size)
+        if fanned.last is None:
+            self._backlog_from, self._size = None, _FIRST_BATCH
+            return None if after == START else 0.0  # a scan from a bookmark knows nothing of what lies before it
+        self._bookmark.position, self._backlog_from = fanned.last, fanned.last[0]
+        most = _DELIVERIES_ON_SQLITE if self._database.is_sqlite else _DELIVERIES_IN_A_BATCH
+        self._size = min(most // max(len(fanned.lanes), 1) + 1, 4 * self._size, _LARGEST_BATCH)
+        # While urgent events keep coming, the backlog leaves them most of the time.
+        return 3 * (time.monotonic() - began) if making_way else 0.0
+
+    def _fan_out(self, after: tuple[int, int], up_to: int, size: int) -> fan_out.Fanned:
+        with self._database.transaction() as connection:
+            fanned = fan_out.next_batch(connection, after, up_to, size)
+            reserved = wake_ups.reserve(connection, fanned.lanes)
+        self._waker.publish(reserved)
+        if fanned.lanes:  # also for a lane whose wake-up was already waiting
+            self._bell.ring(min(lane.level for lane in fanned.lanes))
+        return fanned
