@@ -3,8 +3,6 @@
 import math
 import mmap
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 
 from celerybus.priorities import LEVELS
 
@@ -22,15 +20,13 @@ class Bell:
             for place in range(LEVELS.index(level) + 1, len(LEVELS)):
                 self.rung_at[place] = time.monotonic()
 
-    @contextmanager
-    def ringing_ahead(self, level: int) -> Iterator[None]:
-        """While the work is still being made ready, since slices take about as long to give way."""
+    def ring_ahead(self, level: int) -> None:
+        """For work that is still being made ready, since slices take about as long to give way."""
         self.rung_at[_AWAITED] = time.monotonic() + _LONGEST_WAIT
         self.ring(level)
-        try:
-            yield
-        finally:
-            self.rung_at[_AWAITED] = 0.0
+
+    def wake_ups_are_out(self) -> None:
+        self.rung_at[_AWAITED] = 0.0
 
     def await_wake_ups(self) -> None:
         """A process that gave way too early would only be handed less urgent work again."""

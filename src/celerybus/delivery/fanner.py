@@ -33,6 +33,7 @@ class Fanner:
 
     def announce(self, level: int) -> None:
         """There are new events, at this level or more urgent ones."""
+        self._bell.ring_ahead(level)
         self._announced.add(level)
         self.prompt.poke()
 
@@ -45,8 +46,8 @@ class Fanner:
         if backlog_from is not None and up_to >= backlog_from:
             up_to = backlog_from - 1
             self.backlog.poke()
-        with self._bell.ringing_ahead(min(levels)):
-            fanned = self._fan_out(START, up_to, _FIRST_BATCH)
+        fanned = self._fan_out(START, up_to, _FIRST_BATCH)
+        self._bell.wake_ups_are_out()
         if fanned.lanes and backlog_from is not None:
             self._overtaken_at = time.monotonic()
         if fanned.last:
@@ -70,6 +71,7 @@ class Fanner:
 
     def _fan_out(self, after: tuple[int, int], up_to: int, size: int) -> fan_out.Fanned:
         with self._database.transaction() as connection:
+            fan_out.commit_lazily(connection)
             fanned = fan_out.next_batch(connection, after, up_to, size)
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._waker.publish(reserved)

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from typing import Protocol
 from weakref import WeakKeyDictionary
 
@@ -26,7 +26,7 @@ _SWEEPER_SUFFICES = 1.0
 class Publisher(Protocol):
     """None of these raises, or waits long, when the broker is away."""
 
-    def wake(self, kind: str, name: str, wake_up: WakeUp) -> None: ...
+    def wake(self, wake_ups: Sequence[tuple[str, str, WakeUp]]) -> None: ...
     def announce_events(self, level: int) -> None: ...
     def waiting_at(self, level: int) -> int | None: ...
 
@@ -44,10 +44,9 @@ class Waker:
         self._routine: Routine | None = None
 
     def publish(self, reserved: Iterable[WakeUp]) -> None:
-        for wake_up in sorted(reserved, key=lambda wake_up: wake_up.lane.level):
-            if owner := self._owner(wake_up.lane.handler_id):
-                self.publisher.wake(*owner, wake_up)
-                self._bell.ring(wake_up.lane.level)
+        if by_level := sorted(reserved, key=lambda each: each.lane.level):
+            self.publisher.wake([(*owner, each) for each in by_level if (owner := self._owner(each.lane.handler_id))])
+            self._bell.ring(by_level[0].lane.level)
 
     def _owner(self, handler_id: int) -> tuple[str, str] | None:
         if handler_id not in self._owners:

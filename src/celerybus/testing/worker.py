@@ -2,7 +2,7 @@
 
 import asyncio
 from collections import Counter, defaultdict
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -36,7 +36,7 @@ class SilentWaker(Waker):
         super().__init__(runtime.database, self, runtime.bell)
         self.held_back: dict[Lane, float] = {}
 
-    def wake(self, kind: str, name: str, wake_up: WakeUp) -> None: ...
+    def wake(self, wake_ups: Sequence[tuple[str, str, WakeUp]]) -> None: ...
     def announce_events(self, level: int) -> None: ...
     def waiting_at(self, level: int) -> None: ...
     def publish(self, reserved: object) -> None: ...

@@ -2,9 +2,9 @@
 
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
 from kombu import Consumer, Producer
@@ -26,12 +26,22 @@ _IMPATIENT = {
 }
 
 
+class Call(NamedTuple):
+    """A handler's task, and its arguments."""
+
+    task: str
+    level: int
+    token: int
+    passed_on: int = 0
+
+
 class _Link:
     """A connection that is made when needed and dropped at its first error."""
 
     def __init__(self, connect: Callable[..., Any]) -> None:
         self._connect = connect
         self.connection: Any = None
+        self._producer: Producer | None = None
 
     def channel(self) -> Any:
         if self.connection is None:
@@ -44,8 +54,12 @@ class _Link:
             }
         return self.connection.default_channel
 
+    def producer(self) -> Producer:
+        self._producer = self._producer or Producer(self.channel(), auto_declare=False)
+        return self._producer
+
     def drop(self) -> None:
-        connection, self.connection = self.connection, None
+        connection, self.connection, self._producer = self.connection, None, None
         if connection is not None:
             with suppress(Exception):
                 connection.collect(socket_timeout=0.1)
@@ -57,14 +71,14 @@ class Publisher:
         self._link = _Link(app.connection_for_write)
         self._using = threading.Lock()
         self._failed_at: float | None = None
-        self._was_heard = False
+        self._room = 0  # for announcements, before the queue must be looked at again
 
-    def _try(self, action: Callable[[Any], T]) -> T | None:
+    def _try(self, action: Callable[[Producer], T]) -> T | None:
         with self._using:
             if self._failed_at is not None and time.monotonic() - self._failed_at < _REST_AFTER_FAILURE:
                 return None
             try:
-                result = action(self._link.channel())
+                result = action(self._link.producer())
             except Exception as error:
                 self._link.drop()
                 if self._failed_at is None:
@@ -74,41 +88,45 @@ class Publisher:
             self._failed_at = None
             return result
 
-    def _publish(self, channel: Any, queue: str, body: object, **options: Any) -> None:
+    def _publish(self, producer: Producer, queue: str, body: object, **options: Any) -> None:
         # Straight to the queue: bindings vanish with a wiped Redis, and the application's routes are its own.
         declare = [queue_named(self._app, queue)] if self._link.connection.transport.driver_type == "amqp" else []
-        Producer(channel, auto_declare=False).publish(body, exchange="", routing_key=queue, declare=declare, **options)
+        producer.publish(body, exchange="", routing_key=queue, declare=declare, **options)
 
-    def _waiting(self, channel: Any, queue: str) -> int:
-        return int(queue_named(self._app, queue).queue_declare(channel=channel).message_count)
+    def _waiting(self, producer: Producer, queue: str) -> int:
+        return int(queue_named(self._app, queue).queue_declare(channel=producer.channel).message_count)
 
-    def wake(self, kind: str, name: str, wake_up: WakeUp) -> None:
-        self.send(task_name(kind, name), wake_up.lane.level, wake_up.token)
+    def wake(self, wake_ups: Sequence[tuple[str, str, WakeUp]]) -> None:
+        self.send([Call(task_name(kind, name), int(each.lane.level), each.token) for kind, name, each in wake_ups])
 
-    def send(self, task: str, level: int, token: int, passed_on: int = 0) -> None:
-        arguments = (int(level), token, passed_on)
-        headers, properties, body, _ = self._app.amqp.as_task_v2(
-            str(uuid4()), task, arguments, ignore_result=True, argsrepr=Priority(level).name, kwargsrepr="{}"
-        )
-        options = {"headers": headers, "serializer": self._app.conf.task_serializer, **properties}
-        self._try(lambda channel: self._publish(channel, Priority(level).queue, body, **options))
+    def send(self, calls: Sequence[Call]) -> None:
+        def publish(producer: Producer) -> None:
+            with producer.batch():
+                for task, *arguments in calls:
+                    level = Priority(arguments[0])
+                    headers, properties, body, _ = self._app.amqp.as_task_v2(
+                        str(uuid4()), task, arguments, ignore_result=True, argsrepr=level.name, kwargsrepr="{}"
+                    )
+                    self._publish(producer, level.queue, body, headers=headers, serializer=serializer, **properties)
+
+        serializer = self._app.conf.task_serializer
+        if calls:
+            self._try(publish)
 
     def announce_events(self, level: int) -> None:
-        """Unless announcements are piling up. While they were not, that is looked at afterwards, which is sooner."""
+        """Unless announcements are piling up unheard."""
 
-        def is_piling_up(channel: Any) -> bool:
-            self._was_heard = self._waiting(channel, NEW_EVENTS_QUEUE) < _MOST_ANNOUNCEMENTS
-            return not self._was_heard
-
-        def announce(channel: Any) -> None:
-            if self._was_heard or not is_piling_up(channel):
-                self._publish(channel, NEW_EVENTS_QUEUE, Priority(level).name, content_type="text/plain")
-                is_piling_up(channel)
+        def announce(producer: Producer) -> None:
+            if self._room <= 0:
+                self._room = _MOST_ANNOUNCEMENTS - self._waiting(producer, NEW_EVENTS_QUEUE)
+            if self._room > 0:
+                self._room -= 1
+                self._publish(producer, NEW_EVENTS_QUEUE, Priority(level).name, content_type="text/plain")
 
         self._try(announce)
 
     def waiting_at(self, level: int) -> int | None:
-        return self._try(lambda channel: self._waiting(channel, Priority(level).queue))
+        return self._try(lambda producer: self._waiting(producer, Priority(level).queue))
 
 
 class Listener:

@@ -4,7 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
-from celerybus.delivery.celery.publisher import Publisher
+from celerybus.delivery.celery.publisher import Call, Publisher
 from celerybus.delivery.celery.queues import TASK_PREFIX
 from celerybus.delivery.celery.room import Room
 from celerybus.delivery.routine import Routine, log
@@ -21,7 +21,7 @@ class Reception(dict[str, Strategy]):
     def __init__(self, publisher: Publisher, room: Room) -> None:
         super().__init__()
         self._publisher, self._room = publisher, room
-        self._held: dict[tuple[str, int], tuple[int, int]] = {}
+        self._held: dict[tuple[str, int], Call] = {}
         self._holding = threading.Lock()
         self._resting = True
         self.routine = Routine("reception", self._step)
@@ -51,7 +51,7 @@ class Reception(dict[str, Strategy]):
         level, token, passes = message.decode()[0]
         if passes < _MOST_PASSES:
             with self._holding:
-                self._held[task, level] = token, passes + 1
+                self._held[task, level] = Call(task, level, token, passes + 1)
                 if self._resting:
                     self.routine.poke()
 
@@ -61,6 +61,5 @@ class Reception(dict[str, Strategy]):
                 self._resting = False
                 return _PASS_ON_AFTER
             held, self._held, self._resting = self._held, {}, True
-        for (task, level), (token, passes) in held.items():
-            self._publisher.send(task, level, token, passes)
+        self._publisher.send(list(held.values()))
         return None
