@@ -11,7 +11,7 @@ import psycopg
 from psycopg._preparing import Prepare
 from psycopg.abc import PQGen
 from psycopg.adapt import PyFormat, Transformer
-from psycopg.generators import fetch_many, send
+from psycopg.generators import execute, fetch_many, send
 from psycopg.pq import ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
@@ -91,9 +91,12 @@ class Driver(psycopg.Connection[Any]):
     def exchange(self, send_last: Callable[[], None] | None = None) -> PGresult:
         """Send what is queued, and return the result of the last statement."""
         queued, self._queued = self._queued, []
-        self._check_connection_ok()
         try:
-            results: list[PGresult] = self.wait(self._converse(queued, send_last))
+            if len(queued) == 1 and not send_last and (name := self._names.get(queued[0][0])):
+                self.pgconn.send_query_prepared(name, queued[0][1], None, Format.BINARY)
+                results: list[PGresult] = self.wait(execute(self.pgconn))
+            else:
+                results = self.wait(self._converse(queued, send_last))
         except BaseException:
             self.pgconn.finish()  # with answers unread, it is of no more use
             raise

@@ -1,7 +1,7 @@
 """Storing events, and reading them for subscribers."""
 
 from collections.abc import Sequence
-from contextlib import suppress
+from functools import cache
 from operator import itemgetter
 from typing import Any, NamedTuple
 
@@ -40,31 +40,41 @@ _PLACE = {name: place for place, name in enumerate(NewEvent._fields)}
 _copied = itemgetter(*(_PLACE[name] for name in _COPIED))
 _COLUMNS = ", ".join([*_COPIED, "created_at"])
 
-# Events travel as JSON, which every driver takes alike, however many there are.
-_POSTGRESQL = f"""
-WITH stored AS (
-    INSERT INTO bus_events ({_COLUMNS})
-    SELECT {", ".join(f"(e->>{_PLACE[name]})" + "::int" * (name == "priority") for name in _COPIED)},
-           {{now}}
-    FROM (SELECT jsonb_array_elements(CAST(:events AS jsonb)) AS e) AS given
-    ON CONFLICT DO NOTHING RETURNING seq, id, name, priority, created_at
-), indexed AS (
-    INSERT INTO bus_references SELECT jsonb_array_elements_text(CAST(:references AS jsonb) -> id), seq FROM stored
-)
-INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at)
-SELECT seq, name, priority, :priority_given, created_at + make_interval(secs => :delay) FROM stored
-"""
-_ON_POSTGRESQL = spelt(_POSTGRESQL)
-# Allowing for a conflict costs a quarter of the statement's time, and a fresh id without a key can have none.
-_FRESH_ON_POSTGRESQL = spelt(_POSTGRESQL.replace("ON CONFLICT DO NOTHING", ""))
+_OUTBOX = "INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at)"
+
+
+@cache
+def _on_postgresql(*, as_json: bool, may_repeat: bool, has_references: bool) -> Statement:
+    """As JSON, any number of events suit any driver alike. Each part that is left out saves a tenth of the time."""
+    if as_json:
+        values = ", ".join(f"(e->>{_PLACE[name]})" + "::int" * (name == "priority") for name in _COPIED)
+        source = f"SELECT {values}, {{now}} FROM (SELECT jsonb_array_elements(CAST(:events AS jsonb)) AS e) AS given"
+    else:
+        source = f"VALUES ({', '.join(f':{name}' for name in _COPIED)}, {{now}})"
+    indexed = (
+        ", indexed AS (INSERT INTO bus_references "
+        "SELECT jsonb_array_elements_text(CAST(:references AS jsonb) -> id), seq FROM stored)"
+    )
+    return spelt(
+        f"WITH stored AS (INSERT INTO bus_events ({_COLUMNS}) {source} {'ON CONFLICT DO NOTHING' * may_repeat} "
+        f"RETURNING seq, id, name, priority, created_at){indexed * has_references} {_OUTBOX} "
+        "SELECT seq, name, priority, :priority_given, created_at + make_interval(secs => :delay) FROM stored"
+    )
+
+
+def _prepare(new: Sequence[NewEvent], *, as_json: bool, may_repeat: bool) -> tuple[Statement, dict[str, object]]:
+    given: dict[str, object] = new[0]._asdict()
+    if as_json:
+        given["events"] = to_json(new).decode()
+    if references := {event.id: event.references for event in new if event.references}:
+        given["references"] = to_json(references).decode()
+    return _on_postgresql(as_json=as_json, may_repeat=may_repeat, has_references=bool(references)), given
+
 
 _SQLITE_EVENT = (
     f"INSERT INTO bus_events ({_COLUMNS}) VALUES ({'?, ' * len(_COPIED)}{NOW[1].format('?')}) ON CONFLICT DO NOTHING"
 )
-_SQLITE_OUTBOX = (
-    "INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at) "
-    "SELECT seq, name, priority, ?, created_at + ? FROM bus_events WHERE id = ?"
-)
+_SQLITE_OUTBOX = f"{_OUTBOX} SELECT seq, name, priority, ?, created_at + ? FROM bus_events WHERE id = ?"
 _SQLITE_REFERENCE = "INSERT INTO bus_references SELECT ?, seq FROM bus_events WHERE id = ?"
 
 
@@ -75,20 +85,11 @@ def insert(connection: Connection, new: Sequence[NewEvent]) -> int:
             return _insert_on_sqlite(connection, new)
         # Where each statement commits, only a single one is all or none.
         size = len(new) if getattr(connection.connection.dbapi_connection, "autocommit", False) else CHUNK
-        chunks = (new[start : start + size] for start in range(0, len(new), size))
-        return sum(_ON_POSTGRESQL.count(connection, **_parameters(chunk)) for chunk in chunks)
+        chunks = (_prepare(new[at : at + size], as_json=True, may_repeat=True) for at in range(0, len(new), size))
+        return sum(statement.count(connection, **given) for statement, given in chunks)
     except exc.StatementError as error:
         error.hide_parameters = True  # a payload may hold a secret
         raise
-
-
-def _parameters(new: Sequence[NewEvent]) -> dict[str, object]:
-    return {
-        "events": to_json(new).decode(),
-        "references": to_json({event.id: event.references for event in new if event.references}).decode(),
-        "priority_given": new[0].priority_given,
-        "delay": new[0].delay,
-    }
 
 
 def _insert_on_sqlite(connection: Connection, new: Sequence[NewEvent]) -> int:
@@ -121,13 +122,14 @@ def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
         pooled = callers.database.take_autocommit()
     except Exception:
         return None  # the usual path names the cause
-    driver: Any = pooled.driver_connection
+    driver: Any = pooled.dbapi_connection
     driver.patience = PATIENCE
-    statement = _ON_POSTGRESQL if new[0].idempotency_key else _FRESH_ON_POSTGRESQL
     stored: int | None = None
     try:
-        with suppress(driver.Error):
-            stored = statement.run_on(driver, _parameters(new)).command_tuples
+        statement, given = _prepare(new, as_json=len(new) > 1, may_repeat=new[0].idempotency_key is not None)
+        stored = statement.run_on(driver, given).command_tuples
+    except driver.Error:
+        pass
     finally:
         if stored is None:
             pooled.invalidate()

@@ -54,7 +54,8 @@ class Statement:
             self.count(connection, **parameters)
 
     def queue_on(self, driver: "Driver", parameters: dict[str, object]) -> None:
-        driver.queue(self._numbered.encoded, self._numbered.values(parameters))
+        compiled = self._numbered
+        driver.queue(compiled.encoded, compiled.values(parameters))
 
     def run_on(self, driver: "Driver", parameters: dict[str, object]) -> Any:
         self.queue_on(driver, parameters)
@@ -103,7 +104,7 @@ class _Compiled:
         values = {**self._fixed, **given, "clock_offset": clock.offset}
         for name, convert in self._converters.items():
             values[name] = convert(values[name])
-        return values if self._order is None else [values[name] for name in self._order]
+        return values if self._order is None else [*map(values.__getitem__, self._order)]
 
 
 @cache
