@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import select
 
 from celerybus.outcomes import FINAL, Outcome
-from celerybus.store import tables
+from celerybus.store import packs, tables
 from chaos import books
 from chaos.stage import Stage
 
@@ -35,10 +35,11 @@ class Audit:
 
     def figures(self) -> dict[str, int]:
         count, outcome = self._stage.count, tables.attempts.c.outcome
+        packed = list(packs.unpack(self._stage.rows(select(tables.packs))))
         return {
             "orders committed": len(self._customers),
             "orders rolled back": self._stage.rolled_back(),
-            "deliveries": count(tables.attempts, outcome.in_(FINAL)),
+            "deliveries": count(tables.attempts, outcome.in_(FINAL)) + len(packed),
             "attempts that crashed": count(tables.attempts, outcome == Outcome.CRASHED),
             "attempts interrupted at no cost": count(tables.attempts, outcome == Outcome.INTERRUPTED),
             "runs finished": self._runs["succeeded"],

@@ -13,7 +13,15 @@ from tests.support.scenario import write
 
 ROUNDS, EVENTS = 12, 200
 MEGABYTE = 2**20
-HISTORY = [tables.events, tables.references, tables.attempts, tables.notifications, tables.runs, tables.steps]
+HISTORY = [
+    tables.events,
+    tables.references,
+    tables.attempts,
+    tables.packs,
+    tables.notifications,
+    tables.runs,
+    tables.steps,
+]
 
 
 def churn(bus):

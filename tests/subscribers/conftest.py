@@ -18,7 +18,7 @@ def running(shared_site, request):
 def site(running):
     """With no trace of the module's earlier tests."""
     with running.engine.begin() as connection:
-        for table in (effects, tables.outbox, tables.deliveries, tables.attempts, tables.events):
+        for table in (effects, tables.outbox, tables.deliveries, tables.attempts, tables.packs, tables.events):
             connection.execute(delete(table))
     (running.folder / "notes").unlink(missing_ok=True)
     return running

@@ -4,11 +4,12 @@ import json
 import os
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 from sqlalchemy import create_engine, func, select
 from sqlalchemy.orm import Session
 
-from celerybus.store import tables
+from celerybus.store import packs, tables
 from celerybus.store.urls import database_url
 from harness import celery_beat, celery_worker, wait_until
 from tests.support.scenario import effects, make_bus, metadata
@@ -92,7 +93,10 @@ class Site:
         return query if name is None else query.where(tables.handlers.c.name == name)
 
     def attempts(self, name=None):
-        return self.rows(self._of_handler(tables.attempts, name).order_by(tables.attempts.c.finished_at))
+        found = self.rows(self._of_handler(tables.attempts, name))
+        for pack in self.rows(self._of_handler(tables.packs, name)):
+            found += [SimpleNamespace(**each._asdict(), name=pack.name) for each in packs.unpack([pack])]
+        return sorted(found, key=lambda attempt: attempt.finished_at)
 
     def outcomes(self, name=None):
         return [attempt.outcome for attempt in self.attempts(name)]

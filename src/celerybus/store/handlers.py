@@ -14,6 +14,7 @@ from celerybus.store.tables import (
     deliveries,
     handlers,
     names,
+    packs,
     subscriptions,
     wake_ups,
 )
@@ -108,7 +109,7 @@ def _merge(connection: Connection, kind: Kind, former: int, *, into: int) -> Non
         .where(deliveries.c.handler_id == former)
         .values(handler_id=into, claim=None, process_id=None, counted=None)
     )
-    for table in (names, attempts, SUBJECTS[kind]):
+    for table in (names, attempts, packs, SUBJECTS[kind]):
         if "handler_id" in table.c:
             connection.execute(update(table).where(table.c.handler_id == former).values(handler_id=into))
     for table in (subscriptions, wake_ups):

@@ -7,7 +7,7 @@ from sqlalchemy import Connection, Table, bindparam, delete, exists, select, upd
 
 from celerybus import payloads
 from celerybus.names import references_in
-from celerybus.store import locks
+from celerybus.store import locks, packs
 from celerybus.store.database import Database
 from celerybus.store.sql import among, now
 from celerybus.store.statistics import ALL_TIME
@@ -73,6 +73,7 @@ def _prune_batch(connection: Connection, kind: Kind, after: int, retention: floa
         connection.execute(
             delete(attempts).where(among(attempts.c.handler_id, owners), among(attempts.c.subject, finished))
         )
+        packs.forget(connection, owners, finished)
     return _delete(connection, kind, table, finished) if finished else 0, page[-1][0] if len(page) == BATCH else None
 
 
@@ -94,7 +95,10 @@ def _still_needed(connection: Connection, kind: Kind, owners: list[int], seqs: l
     if kind is Kind.CHANNEL:  # while its event can be replayed, the row is what stops a second send
         replayable = exists().where(events.c.id == notifications.c.causation_id)
         queries.append(select(notifications.c.seq).where(within(notifications.c.seq), replayable))
-    return {seq for query in queries for seq in connection.scalars(query)}
+    needed = {seq for query in queries for seq in connection.scalars(query)}
+    return needed | {
+        each.subject for each in packs.of(connection, owners, seqs, packs.p.finished_at >= now(-retention))
+    }
 
 
 def _delete(connection: Connection, kind: Kind, table: Table, seqs: list[int]) -> int:

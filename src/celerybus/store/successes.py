@@ -1,13 +1,16 @@
 """Records subscribers' first-time successes, which are nearly all endings, at the least cost."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Protocol
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, delete, exc, text
 
+from celerybus.store import packs
 from celerybus.store.deliveries import SPANNED, THESE, d, these
-from celerybus.store.sql import NOW, array_text, clock, is_sqlite
+from celerybus.store.packs import BLOCK, FEWEST
+from celerybus.store.sql import NOW, clock
 from celerybus.store.statements import Statement, guarded, on_cursor, own_driver, spelt
 from celerybus.store.tables import deliveries
 
@@ -24,10 +27,8 @@ _REMOVE = Statement(_HELD.where(THESE).returning(d.subject))
 _REMOVE_SPAN = Statement(_HELD.where(SPANNED))
 _INTO = "INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)"
 _ADD_ATTEMPTS = spelt(
-    _INTO + " SELECT :handler, 1, 'done', {subject}, {microseconds} / CAST(1e6 AS double precision), {now} {source}",
-    subject=("unnest(CAST(CAST(:subjects AS text) AS bigint[]))", "json_extract(value, '$[0]')"),
-    microseconds=("unnest(CAST(CAST(:durations AS text) AS bigint[]))", "json_extract(value, '$[1]')"),
-    source=("", "FROM json_each(:pairs)"),
+    _INTO + " SELECT :handler, 1, 'done', CAST(key AS bigint), CAST(value AS double precision) / 1e6, {now} FROM {all}",
+    all=("json_each_text(CAST(:microseconds AS json))", "json_each(:microseconds)"),
 )
 
 
@@ -45,14 +46,18 @@ def record(
         successes = [success for success in successes if success.subject not in lost]
     elif not _REMOVE_SPAN.count(connection, **fence, **chosen):  # a claim is only ever lost whole
         return set(chosen["subjects"])
-    subjects = [success.subject for success in successes]
-    durations = [int(success.duration * 1e6) for success in successes]
-    if is_sqlite(connection):
-        given = {"pairs": to_json(list(zip(subjects, durations, strict=True))).decode()}
-    else:
-        given = {"subjects": array_text(subjects), "durations": array_text(durations)}
-    _ADD_ATTEMPTS.send(connection, handler=handler_id, **given)
+    _add(connection, handler_id, successes)
     return lost
+
+
+def _add(connection: Connection, handler_id: int, successes: Sequence[Success]) -> None:
+    by_block: defaultdict[int, dict[int, int]] = defaultdict(dict)
+    for success in successes:
+        by_block[success.subject // BLOCK][success.subject] = int(success.duration * 1e6)
+    if packed := {block: each for block, each in by_block.items() if len(each) >= FEWEST}:
+        packs.add(connection, handler_id, packed)
+    if single := {subject: took for block in by_block.keys() - packed for subject, took in by_block[block].items()}:
+        _ADD_ATTEMPTS.send(connection, handler=handler_id, microseconds=to_json(single).decode())
 
 
 # If the claim is lost the subject is NULL, which is an error, and the server skips the COMMIT behind it.

@@ -2,7 +2,7 @@
 
 A *handler* is a subscriber, channel, job or workflow. Its *subjects* are, in that order, events, notifications,
 ticks and runs, each known by its `seq`. A *delivery* is a handler's unfinished work on one subject; once it is
-over, only its *attempts* remain.
+over, only its *attempts* remain, some of them in *packs*.
 """
 
 from enum import StrEnum
@@ -203,6 +203,16 @@ attempts = Table(
     Column("detail", Text),  # the error, the reason, a provider's id or a job's summary
     Column("traceback", Text),
     Index("bus_attempts_subject", "handler_id", "subject"),
+)
+
+packs = Table(
+    "bus_packs",
+    metadata,
+    _required("block", BigInteger),
+    _required("finished_at", Moment),
+    _required("handler_id", Integer),
+    _required("microseconds", Text),  # a JSON object: how long each subject took
+    Index("bus_packs_block", "handler_id", "block"),
 )
 
 notifications = _subjects(

@@ -2,16 +2,21 @@
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
+from operator import attrgetter
+from typing import Any
 
 from sqlalchemy import BigInteger, Connection, literal, select
 
-from celerybus.outcomes import FINAL
+from celerybus.outcomes import FINAL, Outcome
+from celerybus.store import packs
 from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
 from celerybus.store.operating.paging import SCAN, AnyRow, Condition
 from celerybus.store.sql import among, constant
 from celerybus.store.tables import State, attempts, deliveries, handlers
 
 a = attempts.c
+
+_IN_ORDER = attrgetter("finished_at")
 
 TRIED = d.failures + d.crashes > 0
 
@@ -66,8 +71,10 @@ def attempted_subjects(
         stopped = connection.scalar(query.where(a.subject >= lowest).offset(SCAN).limit(1))
         query = query.where(a.outcome == outcome)
     query = query.where(a.subject >= (stopped or lowest))  # given two lower bounds, SQLite uses only the first
-    found = connection.scalars(query.distinct().limit(limit)).all()
-    return found, stopped if len(found) < limit else None
+    found = set(connection.scalars(query.distinct().limit(limit)))
+    if outcome in (None, Outcome.DONE):
+        found.update(packs.highest_subjects(connection, handler_id, stopped or lowest, before, limit))
+    return sorted(found, reverse=True)[:limit], stopped if len(found) < limit else None
 
 
 def unfinished(connection: Connection, handler_ids: Collection[int], subjects: Collection[int]) -> Sequence[AnyRow]:
@@ -75,15 +82,16 @@ def unfinished(connection: Connection, handler_ids: Collection[int], subjects: C
     return connection.execute(query).all()
 
 
-def endings(connection: Connection, handler_ids: Collection[int], subjects: Collection[int]) -> Sequence[AnyRow]:
+def endings(connection: Connection, handler_ids: Collection[int], subjects: Collection[int]) -> Sequence[Any]:
     """Oldest first: a replayed event has ended more than once."""
     query = select(attempts).where(
         among(a.handler_id, handler_ids), among(a.subject, subjects), a.outcome.in_(sorted(FINAL))
     )
-    return connection.execute(query.order_by(a.finished_at)).all()
+    return sorted([*connection.execute(query), *packs.of(connection, handler_ids, subjects)], key=_IN_ORDER)
 
 
-def latest_attempts(connection: Connection, handler_id: int, subject: int, limit: int) -> Sequence[AnyRow]:
+def latest_attempts(connection: Connection, handler_id: int, subject: int, limit: int) -> Sequence[Any]:
     """Oldest first."""
     query = select(attempts).where(a.handler_id == handler_id, a.subject == subject)
-    return connection.execute(query.order_by(a.finished_at.desc(), a.number.desc()).limit(limit)).all()[::-1]
+    rows = connection.execute(query.order_by(a.finished_at.desc(), a.number.desc()).limit(limit)).all()
+    return sorted([*rows[::-1], *packs.of(connection, [handler_id], [subject])], key=_IN_ORDER)[-limit:]

@@ -32,8 +32,9 @@ def upgrade() -> None:
         op.execute(f"ALTER TABLE bus_deliveries SET ({QUEUE}, fillfactor = 45)")
         for table in ("bus_outbox", "bus_wake_ups"):
             op.execute(f"ALTER TABLE {table} SET ({QUEUE})")
-        for table in ("bus_events", "bus_attempts", "bus_references", "notification_log"):
+        for table in ("bus_events", "bus_attempts", "bus_packs", "bus_references", "notification_log"):
             op.execute(f"ALTER TABLE {table} SET ({HISTORY})")
+        op.execute("ALTER TABLE bus_packs SET (toast_tuple_target = 8160)")  # compressing them is slow
 
 
 def _create_tables() -> None:
@@ -138,6 +139,14 @@ def _create_tables() -> None:
     )
     _partial_index("bus_outbox_delayed", "bus_outbox", ["due_at"], where="due_at IS NOT NULL")
     _partial_index("bus_outbox_ready", "bus_outbox", ["priority", "event_seq"], where="due_at IS NULL")
+    op.create_table(
+        "bus_packs",
+        sa.Column("block", sa.BigInteger(), nullable=False),
+        sa.Column("finished_at", MOMENT, nullable=False),
+        sa.Column("handler_id", sa.Integer(), nullable=False),
+        sa.Column("microseconds", sa.Text(), nullable=False),
+    )
+    op.create_index("bus_packs_block", "bus_packs", ["handler_id", "block"])
     op.create_table(
         "bus_processes",
         sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
