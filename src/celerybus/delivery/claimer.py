@@ -22,7 +22,8 @@ SLICE_SECONDS = 0.04
 LARGEST_SLICE = 2000
 
 _STRIKES = attrgetter("strikes")
-_FASTEST_GROWTH = 32
+_FASTEST_GROWTH = 100
+_CLAIMING_EACH = 4e-6  # seconds
 _SUSPECT_PATIENCE = 0.25
 
 
@@ -88,24 +89,16 @@ class Claimer:
         if flow.rate and not flow.batch_size:  # what is given back has spent its share of the rate
             size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
         bookmark = self._bookmarks[made.lane.level]
-        with bookmark.scan() as after:
-            one_by_one = not handler.is_async or flow.batch_size is not None
-            found = claims.claim(
-                connection,
-                claims.Request(
-                    made.lane,
-                    made.held.token,
-                    self._executor.process.id,
-                    size,
-                    flow,
-                    handler.patterns,
-                    one_by_one,
-                    after,
-                ),
-            )
-        # A key that is unblocked comes back behind any bookmark, and must not wait.
-        if len(found.rows) == size and found.more and not flow.keyed:
-            bookmark.position = found.rows[-1][:2]
+        one_by_one = not handler.is_async or flow.batch_size is not None
+        request = claims.Request(
+            made.lane, made.held.token, self._executor.process.id, size, flow, handler.patterns, one_by_one
+        )
+        if flow.keyed:  # a key that is unblocked comes back behind any bookmark, and must not wait
+            return claims.claim(connection, request)
+        request.after = bookmark.begin()
+        found = claims.claim(connection, request)
+        last = found.rows[-1][:2] if found.rows else None
+        found.more = bookmark.end(last, full=found.more, useful=len(found.rows) * _CLAIMING_EACH)
         return found
 
     def _apart_from_suspects(self, connection: Connection, made: Slice, found: claims.Claim) -> Sequence[Any]:

@@ -29,16 +29,16 @@ class Dispatcher:
 
     def _sweep(self) -> float:
         began = time.monotonic()
-        survey, due, on_their_way = self._look()
+        survey, unwoken, on_their_way = self._look()
         looking_took = time.monotonic() - began
         if survey.next_due_in is not None and survey.next_due_in <= 0:
             with self._database.transaction() as connection:
                 deliveries.promote(connection)
-            survey, due, on_their_way = self._look()
+            survey, unwoken, on_their_way = self._look()
         if survey.events_wait:
             self._announce(Priority.LOWEST)
-        self._waker.now(due - on_their_way.keys())
-        self._replace_lost({lane: age for lane, age in on_their_way.items() if lane in due})
+        self._waker.now(unwoken)
+        self._replace_lost(on_their_way)
 
         # Looking gets slow where an open transaction keeps dead rows, and must not crowd out the work.
         pause = min(max(SWEEP_PERIOD, 20 * looking_took), _LONGEST_PAUSE)
@@ -51,8 +51,9 @@ class Dispatcher:
             survey = deliveries.survey(connection)
             if not survey.deliveries_wait:
                 return survey, set(), {}
-            known = [handler.id for handler in self._runtime.handlers]
-            return survey, deliveries.due_lanes(connection, known), wake_ups.ages(connection)
+            known = {handler.id for handler in self._runtime.handlers}
+            ages = {lane: age for lane, age in wake_ups.ages(connection).items() if lane.handler_id in known}
+            return survey, deliveries.due_lanes(connection, known, woken_too=False), ages
 
     def _replace_lost(self, ages: dict[Lane, float]) -> None:
         """A wake-up may wait long in a starved queue. It is only lost if the queue is too short to hold it."""

@@ -15,6 +15,7 @@ _FIRST_BATCH = 100
 _LARGEST_BATCH = 2000
 _DELIVERIES_IN_A_BATCH = 50_000
 _DELIVERIES_ON_SQLITE = 6000  # where urgent events must wait for the batch under way
+_DELIVERING_EACH = 5e-6  # seconds
 _MAKE_WAY_FOR = 1.0
 
 
@@ -58,12 +59,15 @@ class Fanner:
     def _work_off_backlog(self) -> float | None:
         began = time.monotonic()
         making_way = began - self._overtaken_at < _MAKE_WAY_FOR
-        with self._bookmark.scan() as after:
-            fanned = self._fan_out(after, Priority.LOWEST, self._size // 8 + 1 if making_way else self._size)
+        size = self._size // 8 + 1 if making_way else self._size
+        fanned = self._fan_out(self._bookmark.begin(), Priority.LOWEST, size)
+        again = self._bookmark.end(
+            fanned.last, full=fanned.last is not None, useful=size * len(fanned.lanes) * _DELIVERING_EACH
+        )
         if fanned.last is None:
             self._backlog_from, self._size = None, _FIRST_BATCH
-            return None if after == START else 0.0  # a scan from a bookmark knows nothing of what lies before it
-        self._bookmark.position, self._backlog_from = fanned.last, fanned.last[0]
+            return 0.0 if again else None
+        self._backlog_from = fanned.last[0]
         most = _DELIVERIES_ON_SQLITE if self._database.is_sqlite else _DELIVERIES_IN_A_BATCH
         self._size = min(most // max(len(fanned.lanes), 1) + 1, 4 * self._size, _LARGEST_BATCH)
         # While urgent events keep coming, the backlog leaves them most of the time.

@@ -78,7 +78,7 @@ def claim(connection: Connection, request: Request) -> Claim:
     if flow.batch_wait:
         gathered, waited = _GATHERED.rows(connection, **_scan(request, request.after, size))[0]
         if gathered < size and (waited or 0) < flow.batch_wait:
-            return Claim(more=request.after != START, retry_in=flow.batch_wait - waited if gathered else None)
+            return Claim(retry_in=flow.batch_wait - waited if gathered else None)
 
     found = _take(connection, request, size)
     if flow.keyed and found.rows:
@@ -104,8 +104,7 @@ def _take(connection: Connection, request: Request, size: int) -> Claim:
     owner = {"token": request.token, "process": request.process_id, "count_it": counted or None}
     rows = sorted(_CLAIM.rows(connection, **_scan(request, request.after, size), **owner))
     more = len(rows) == size and _GATHERED.rows(connection, **_scan(request, rows[-1][:2], 1))[0][0] > 0
-    # A scan that began at a bookmark knows nothing of what lies before it.
-    return Claim(rows, more or request.after != START)
+    return Claim(rows, more)
 
 
 def _keep_in_order(connection: Connection, request: Request, found: Claim) -> None:

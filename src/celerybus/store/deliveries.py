@@ -1,15 +1,16 @@
 """Adding deliveries, and finding those that are due."""
 
 from collections.abc import Collection, Sequence
+from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, bindparam, func, insert, select, update
+from sqlalchemy import Boolean, ColumnElement, Connection, bindparam, case, exists, func, insert, select, update
 
 from celerybus.priorities import LEVELS, level_of
 from celerybus.store.sql import among, constant, now, seconds_since, taken_by
 from celerybus.store.statements import Statement, spelt
-from celerybus.store.tables import State, deliveries, handlers, outbox
+from celerybus.store.tables import State, deliveries, handlers, outbox, wake_ups
 from celerybus.store.wake_ups import Lane
 
 d = deliveries.c
@@ -116,23 +117,29 @@ def survey(connection: Connection) -> Survey:
     return Survey(event is not None, delivery is not None, min(waits, default=None))
 
 
-_DUE_LANES = select(
-    handlers.c.id,
-    *(
+def _due_at(above: int, level: int) -> ColumnElement[Any]:
+    first = (
         select(d.priority)
-        .where(d.handler_id == handlers.c.id, READY, UNCLAIMED, d.priority > int(above), d.priority <= int(level))
+        .where(d.handler_id == handlers.c.id, READY, UNCLAIMED, d.priority > above, d.priority <= level)
         .order_by(d.priority, d.subject)
         .limit(1)
-        .scalar_subquery()
-        for above, level in zip((0, *LEVELS), LEVELS, strict=False)
-    ),
-).where(among(handlers.c.id, "ids"), ~handlers.c.paused)
+    )
+    woken = exists().where(wake_ups.c.handler_id == handlers.c.id, wake_ups.c.level == level)
+    return case((bindparam("woken_too", type_=Boolean) | ~woken, first.scalar_subquery()))
 
 
-def due_lanes(connection: Connection, handler_ids: Collection[int]) -> set[Lane]:
+_DUE_LANES = Statement(
+    select(handlers.c.id, *(_due_at(int(above), int(level)) for above, level in pairwise((0, *LEVELS)))).where(
+        among(handlers.c.id, "ids"), ~handlers.c.paused
+    )
+)
+
+
+def due_lanes(connection: Connection, handler_ids: Collection[int], *, woken_too: bool = True) -> set[Lane]:
+    """Passing over the lanes whose wake-up is on its way spares the busy ones, which are slow to look into."""
     return {
         Lane(handler_id, level_of(priority))
-        for handler_id, *priorities in connection.execute(_DUE_LANES, {"ids": list(handler_ids)})
+        for handler_id, *priorities in _DUE_LANES.rows(connection, ids=list(handler_ids), woken_too=woken_too)
         for priority in priorities
         if priority is not None
     }
