@@ -4,6 +4,7 @@ import sys
 
 import pytest
 
+from celerybus.delivery.celery.publisher import MOST_ANNOUNCEMENTS
 from celerybus.store import tables
 from harness import Process
 from tests.faults.workload import assert_effects, emit_numbers, outlast, steady, stream, worked
@@ -37,7 +38,7 @@ def test_with_workers_down_redis_stays_small_however_many_events_and_emitters_co
     assert emitters.wait(120) == 0
 
     assert site.count(tables.outbox) == 2040
-    assert 1 <= messages_in(own_redis) <= 2
+    assert 1 <= messages_in(own_redis) <= MOST_ANNOUNCEMENTS
     with own_redis.client() as client:
         assert client.dbsize() <= 3
 

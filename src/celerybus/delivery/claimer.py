@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 
 from celerybus.delivery.handler import Handler
 from celerybus.delivery.slice import Slice
-from celerybus.store import claims, deliveries, fan_out, locks, settling, wake_ups
+from celerybus.store import claims, deliveries, fan_out, limits, locks, settling, wake_ups
 from celerybus.store.bookmarks import Bookmark
 from celerybus.store.processes import SUSPECT
 from celerybus.store.wake_ups import Lane, WakeUp
@@ -64,6 +64,8 @@ class Claimer:
                     wake_ups.answer(connection, answering)
                 found = self._claim(connection, made, size)
                 rows = self._apart_from_suspects(connection, made, found)
+                if rows and made.is_counted_by_its_last:
+                    limits.hold_place(connection, handler.id, made.held.token, rows[-1].subject, rows[-1].subject)
                 loaded = handler.load(connection, [row.subject for row in rows]) if rows else ()
                 lanes = {made.lane} if answering and found.more and rows else set()
                 if handler.flow.keyed and not rows:  # the next in line may be at a less urgent level
@@ -89,9 +91,8 @@ class Claimer:
         if flow.rate and not flow.batch_size:  # what is given back has spent its share of the rate
             size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
         bookmark = self._bookmarks[made.lane.level]
-        one_by_one = not handler.is_async or flow.batch_size is not None
         request = claims.Request(
-            made.lane, made.held.token, self._executor.process.id, size, flow, handler.patterns, one_by_one
+            made.lane, made.held.token, self._executor.process.id, size, flow, handler.patterns, handler.runs_one_by_one
         )
         if flow.keyed:  # a key that is unblocked comes back behind any bookmark, and must not wait
             return claims.claim(connection, request)

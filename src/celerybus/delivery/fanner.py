@@ -11,12 +11,11 @@ from celerybus.store.bookmarks import START, Bookmark
 if TYPE_CHECKING:
     from celerybus.delivery.runtime import Runtime
 
-_FIRST_BATCH = 100
-_LARGEST_BATCH = 2000
-_DELIVERIES_IN_A_BATCH = 50_000
-_DELIVERIES_ON_SQLITE = 6000  # where urgent events must wait for the batch under way
+_FIRST_BATCH, _SMALLEST_BATCH, _LARGEST_BATCH = 100, 10, 2000
+_BATCH_SECONDS = 0.2
+_BATCH_SECONDS_ON_SQLITE = 0.025  # where all other writers must wait for it
 _DELIVERING_EACH = 5e-6  # seconds
-_MAKE_WAY_FOR = 1.0
+_MAKE_WAY_FOR, _MAKING_WAY_SECONDS = 1.0, 0.005
 
 
 class Fanner:
@@ -28,6 +27,7 @@ class Fanner:
         self._bookmark = Bookmark()
         self._backlog_from: int | None = None  # the priority that the backlog has reached, while there is one
         self._size = _FIRST_BATCH
+        self._batch_seconds = _BATCH_SECONDS_ON_SQLITE if self._database.is_sqlite else _BATCH_SECONDS
         self._overtaken_at = -_MAKE_WAY_FOR
         self.prompt = Routine("fan-out", self._take_announced)
         self.backlog = Routine("fan-out of the backlog", self._work_off_backlog)
@@ -58,20 +58,21 @@ class Fanner:
 
     def _work_off_backlog(self) -> float | None:
         began = time.monotonic()
-        making_way = began - self._overtaken_at < _MAKE_WAY_FOR
-        size = self._size // 8 + 1 if making_way else self._size
-        fanned = self._fan_out(self._bookmark.begin(), Priority.LOWEST, size)
-        again = self._bookmark.end(
-            fanned.last, full=fanned.last is not None, useful=size * len(fanned.lanes) * _DELIVERING_EACH
-        )
+        fanned = self._fan_out(self._bookmark.begin(), Priority.LOWEST, self._size)
+        useful = self._size * len(fanned.lanes) * _DELIVERING_EACH
+        again = self._bookmark.end(fanned.last, full=fanned.last is not None, useful=useful)
         if fanned.last is None:
             self._backlog_from, self._size = None, _FIRST_BATCH
             return 0.0 if again else None
         self._backlog_from = fanned.last[0]
-        most = _DELIVERIES_ON_SQLITE if self._database.is_sqlite else _DELIVERIES_IN_A_BATCH
-        self._size = min(most // max(len(fanned.lanes), 1) + 1, 4 * self._size, _LARGEST_BATCH)
-        # While urgent events keep coming, the backlog leaves them most of the time.
-        return 3 * (time.monotonic() - began) if making_way else 0.0
+        return self._pace(time.monotonic() - began)
+
+    def _pace(self, took: float) -> float:
+        """Size the next batch, and return the pause before it. While urgent events keep coming, they get most time."""
+        making_way = time.monotonic() - self._overtaken_at < _MAKE_WAY_FOR
+        seconds = _MAKING_WAY_SECONDS if making_way else self._batch_seconds
+        self._size = max(_SMALLEST_BATCH, min(int(self._size * seconds / took), 4 * self._size, _LARGEST_BATCH))
+        return 3 * min(took, self._batch_seconds) if making_way else 0.0
 
     def _fan_out(self, after: tuple[int, int], up_to: int, size: int) -> fan_out.Fanned:
         with self._database.transaction() as connection:

@@ -59,6 +59,11 @@ class Handler(ABC):
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
 
+    @property
+    def runs_one_by_one(self) -> bool:
+        """Whether a slice's calls are made in turn, not side by side."""
+        return not self.is_async or self.flow.batch_size is not None
+
     def prepare(self, default: Retry) -> None:
         """Called once all packages are imported. Raises a BusError for a mistake that must stop the start."""
         self.retry = default.overridden(self.options.retry)

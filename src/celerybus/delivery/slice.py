@@ -5,6 +5,7 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
@@ -14,13 +15,14 @@ from celerybus.delivery.attempt import Attempt, ClaimLost, GiveWay
 from celerybus.delivery.handler import Handler
 from celerybus.outcomes import Outcome, Skip
 from celerybus.priorities import LEVELS
-from celerybus.store import processes, settling, wake_ups
+from celerybus.store import limits, processes, settling, wake_ups
 from celerybus.store.wake_ups import Lane
 
 if TYPE_CHECKING:
     from celerybus.delivery.executor import Executor
 
 
+_SUBJECT = attrgetter("subject")
 _DUE_AGAIN = frozenset({Outcome.RETRYING, Outcome.POSTPONED})
 
 
@@ -52,6 +54,7 @@ class Slice:
         self.unaccounted = 0  # deliveries neither recorded nor given back
         self._place = LEVELS.index(lane.level)
         self._turn_began = turn_began
+        self._span = (0, 0)  # its lowest and highest subjects, where a limit needs them
         self._returned: list[Attempt] = []
         self._due_again = False  # a retry without a delay
         self._recording = threading.Lock()
@@ -60,6 +63,8 @@ class Slice:
     def fill(self, rows: Sequence[Any], work: Mapping[int, Any]) -> None:
         attempts = [Attempt(self, row, work.get(row.subject)) for row in rows]
         self.size = self.unaccounted = len(attempts)
+        if rows and self.is_counted_by_its_last:
+            self._span = min(map(_SUBJECT, rows)), max(map(_SUBJECT, rows))
         if self.handler.flow.batch_size is None:
             self.waiting.extend(attempts)
         elif attempts:
@@ -78,6 +83,12 @@ class Slice:
     def has_more(self) -> bool:
         """What has just ended may have freed a key, or a place under a limit."""
         return self.more or (self.handler.flow.exclusive and self.size > 0)
+
+    @property
+    def is_counted_by_its_last(self) -> bool:
+        """Under a concurrency limit. Marking each delivery would cost a quarter of its time."""
+        flow = self.handler.flow
+        return flow.concurrency is not None and not flow.keyed and self.handler.runs_one_by_one
 
     @property
     def has_begun(self) -> bool:
@@ -200,4 +211,7 @@ class Slice:
                 processes.end_transactions(connection, self.executor.process.id, attempt.dead_backend)
         if returned:
             settling.give_back(connection, self.held, {each.subject: each.key for each in returned})
-        return settling.settle(connection, self.held, ended, whole_claim=whole_claim) if ended else set()
+        settled = settling.settle(connection, self.held, ended, whole_claim=whole_claim) if ended else set()
+        if returned and not whole_claim and self.is_counted_by_its_last:  # the last has gone, and one still runs
+            limits.hold_place(connection, self.handler.id, self.held.token, *self._span)
+        return settled

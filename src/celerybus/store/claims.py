@@ -100,7 +100,7 @@ def _scan(request: Request, after: tuple[int, int], size: int) -> dict[str, Any]
 
 
 def _take(connection: Connection, request: Request, size: int) -> Claim:
-    counted = request.flow.keyed or request.flow.concurrency is not None
+    counted = request.flow.keyed or (request.flow.concurrency is not None and not request.one_by_one)
     owner = {"token": request.token, "process": request.process_id, "count_it": counted or None}
     rows = sorted(_CLAIM.rows(connection, **_scan(request, request.after, size), **owner))
     more = len(rows) == size and _GATHERED.rows(connection, **_scan(request, rows[-1][:2], 1))[0][0] > 0

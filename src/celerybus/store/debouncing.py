@@ -2,22 +2,25 @@
 
 from collections import defaultdict
 from collections.abc import Iterable
-from datetime import timedelta
+from datetime import datetime, timedelta
 from typing import Any
 
 from sqlalchemy import Connection, bindparam, select, update
 
 from celerybus.outcomes import Outcome
 from celerybus.store import locks, settling
-from celerybus.store.deliveries import UNCLAIMED, d
+from celerybus.store.deliveries import THESE, UNCLAIMED, d, these
 from celerybus.store.keys import in_line
-from celerybus.store.sql import now
+from celerybus.store.sql import constant, now, one_of
+from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, State, deliveries
 
-_POSTPONE = (
-    update(deliveries)
-    .where(d.handler_id == bindparam("handler"), d.subject == bindparam("newest"))
-    .values(state=State.SCHEDULED)
+_WAITING = select(d.key, d.subject, d.priority, d.debounced_since).where(
+    in_line(d, bindparam("handler")), one_of(d.key, "keys"), UNCLAIMED, d.failures == 0
+)
+_POSTPONE = Statement(
+    update(deliveries).where(d.handler_id == bindparam("handler"), THESE).values(state=constant(State.SCHEDULED)),
+    setting=("due_at", "debounced_since", "priority"),
 )
 
 
@@ -28,36 +31,22 @@ def debounce(
     locks.lock(connection, handler_id)
     moment = connection.execute(select(now())).scalar_one()
     waiting: defaultdict[str, list[Any]] = defaultdict(list)
-    for row in connection.execute(
-        select(d.key, d.subject, d.priority, d.debounced_since).where(
-            in_line(d, handler_id),
-            d.key.in_({key for key in keys if key is not None}),
-            UNCLAIMED,
-            d.failures == 0,
-        )
-    ):
+    for row in connection.execute(_WAITING, {"handler": handler_id, "keys": set(keys) - {None}}):
         waiting[row.key].append(row)
 
-    postponed, superseded = [], []
+    alike: defaultdict[tuple[datetime, int], list[int]] = defaultdict(list)
+    superseded = []
     for rows in waiting.values():
         *older, newest = sorted(row.subject for row in rows)
-        since = min(row.debounced_since or moment for row in rows)
+        alike[min(row.debounced_since or moment for row in rows), min(row.priority for row in rows)].append(newest)
+        superseded += older
+    for (since, priority), subjects in alike.items():
         due_at = moment + timedelta(seconds=quiet)
         if longest is not None:
             due_at = min(due_at, since + timedelta(seconds=longest))
-        priority = min(row.priority for row in rows)
-        postponed.append(
-            {
-                "handler": handler_id,
-                "newest": newest,
-                "due_at": due_at,
-                "debounced_since": since,
-                "priority": priority,
-            }
+        _POSTPONE.send(
+            connection, handler=handler_id, **these(subjects), due_at=due_at, debounced_since=since, priority=priority
         )
-        superseded += older
-    if postponed:
-        connection.execute(_POSTPONE, postponed)
     settling.end_waiting(
         connection,
         Kind.SUBSCRIBER,

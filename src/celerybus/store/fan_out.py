@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Sequence
+from functools import cache
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Connection, Integer, bindparam, delete, or_, select, text, tuple_
@@ -81,9 +82,14 @@ def next_batch(
 
 def overtaken(connection: Connection, patterns: Collection[str], before: int) -> list[int]:
     """Events for these patterns that were emitted before another, but being less urgent are not fanned out."""
+    return [seq for (seq,) in _waiting_for(tuple(patterns)).rows(connection, before=before)]
+
+
+@cache
+def _waiting_for(patterns: tuple[str, ...]) -> Statement:
     wanted = or_(False, *(o.name.like(_like(pattern), escape="!") for pattern in patterns))
-    query = select(o.event_seq).where(o.event_seq < before, o.due_at.is_(None), wanted)
-    return list(connection.scalars(query.order_by(o.event_seq).limit(_BATCH)))
+    query = select(o.event_seq).where(o.event_seq < bindparam("before"), o.due_at.is_(None), wanted)
+    return Statement(query.order_by(o.event_seq).limit(_BATCH))
 
 
 def these(connection: Connection, seqs: list[int]) -> set[Lane]:

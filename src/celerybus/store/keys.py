@@ -7,14 +7,14 @@ Claims hold the handler's lock exclusively and everything that unblocks holds it
 behind one that is just finishing.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Collection
 from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import ColumnElement, Connection, and_, bindparam, literal_column, select, update
+from sqlalchemy import ColumnElement, Connection, Integer, and_, bindparam, literal_column, select, update
 
-from celerybus.store.deliveries import RELEASED, THESE, d, these
-from celerybus.store.sql import constant
+from celerybus.store.deliveries import RELEASED, SPANNED, THESE, UNCLAIMED, d, these
+from celerybus.store.sql import constant, one_of
 from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import State, deliveries
 
@@ -24,7 +24,7 @@ def in_line(of: Any, handler_id: Any) -> ColumnElement[bool]:
     return and_(of.handler_id + literal_column("0") == handler_id, of.state != constant(State.FAILED))
 
 
-_CLAIMED = (d.handler_id == bindparam("handler")) & THESE
+_HANDLER = bindparam("handler", type_=Integer)
 _other = deliveries.alias("other").c
 _AHEAD = (
     select(_other.priority)
@@ -35,46 +35,57 @@ _AHEAD = (
 )
 # A later delivery may be running, if this one's emit committed late or a person has retried it.
 _RUNNING = select(_other.key).where(
-    _other.handler_id == bindparam("handler"), _other.counted.is_not(None), _other.claim != bindparam("token")
+    _other.handler_id == _HANDLER, _other.counted.is_not(None), _other.claim != bindparam("token")
 )
 _OUT_OF_TURN = Statement(
-    select(d.subject, d.key, d.priority, _AHEAD).where(_CLAIMED, _AHEAD.is_not(None) | d.key.in_(_RUNNING))
+    select(d.subject, d.key, d.priority, _AHEAD).where(
+        d.handler_id == _HANDLER,
+        SPANNED,
+        d.claim == bindparam("token"),
+        _AHEAD.is_not(None) | d.key.in_(_RUNNING),
+    )
 )
-_PARK = Statement(update(deliveries).where(_CLAIMED).values(state=constant(State.BLOCKED), **RELEASED))
-
-_LINES = ("json_array_elements_text(CAST(:keys AS json)) AS line", "json_each(:keys) AS line")
-_IN_LINE = "handler_id + 0 = :handler AND state != 'failed'"
-_PARK_THE_REST = spelt(
-    f"UPDATE bus_deliveries SET state = 'blocked' WHERE {_IN_LINE} AND key {{among}} AND subject > :after "
-    "AND priority >= :least AND state || '' = 'ready' AND claim IS NULL",
-    among=(f"= ANY(ARRAY(SELECT value FROM {_LINES[0]}))", f"IN (SELECT value FROM {_LINES[1]})"),
+_BLOCK = update(deliveries).values(state=constant(State.BLOCKED))
+_PARK = Statement(_BLOCK.where(d.handler_id == _HANDLER, THESE).values(RELEASED))
+_PARK_THE_REST = Statement(
+    _BLOCK.where(
+        in_line(d, _HANDLER),
+        one_of(d.key, "keys"),
+        d.subject > bindparam("after"),
+        d.priority >= bindparam("least"),
+        d.state.concat(constant("")) == constant(State.READY),  # spelt so that the index of ready work is not chosen
+        UNCLAIMED,
+    )
 )
-_HURRY = spelt(
-    f"UPDATE bus_deliveries SET priority = :to WHERE {_IN_LINE} AND key = :key AND subject < :before AND priority > :to"
+_HURRY = Statement(
+    update(deliveries)
+    .where(in_line(d, _HANDLER), d.key == bindparam("line"), d.subject < bindparam("before"))
+    .where(d.priority > bindparam("to"))
+    .values(priority=bindparam("to"))
 )
 _UNBLOCK = spelt(
     "UPDATE bus_deliveries SET state = 'ready' WHERE state = 'blocked' AND {rows}(SELECT ("
-    f"SELECT {{address}} FROM bus_deliveries WHERE {_IN_LINE} AND key = line.value ORDER BY subject LIMIT 1"
-    ") FROM {lines}){end}",
+    "SELECT {address} FROM bus_deliveries WHERE handler_id + 0 = :handler AND state != 'failed' AND key = line.value "
+    "ORDER BY subject LIMIT 1) FROM {lines} AS line){end}",
     rows=("ctid = ANY(ARRAY", "rowid IN "),
     address=("ctid", "rowid"),
-    lines=_LINES,
+    lines=("json_array_elements_text(CAST(:keys AS json))", "json_each(:keys)"),
     end=(")", ""),
 )
 
 
-def park_out_of_turn(connection: Connection, handler_id: int, token: int, subjects: Sequence[int]) -> set[int]:
+def park_out_of_turn(connection: Connection, handler_id: int, token: int, subjects: Collection[int]) -> set[int]:
     """Release and park those of a fresh claim's deliveries that must wait, and return their subjects."""
     late = _OUT_OF_TURN.rows(connection, handler=handler_id, token=token, **these(subjects))
     if not late:
         return set()
     parked = {row.subject for row in late}
     _PARK.send(connection, handler=handler_id, **these(parked))
-    lines, least = to_json({row.key for row in late}).decode(), max(row.priority for row in late)
+    lines, least = {row.key for row in late}, max(row.priority for row in late)
     _PARK_THE_REST.send(connection, handler=handler_id, keys=lines, after=max(parked), least=least)
     for subject, key, priority, ahead in late:
         if ahead is not None and ahead > priority:  # what holds up urgent work is urgent
-            _HURRY.send(connection, handler=handler_id, key=key, before=subject, to=priority)
+            _HURRY.send(connection, handler=handler_id, line=key, before=subject, to=priority)
     return parked
 
 

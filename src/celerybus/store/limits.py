@@ -2,16 +2,16 @@
 
 import json
 
-from sqlalchemy import Connection, bindparam, distinct, func, select, update
+from sqlalchemy import Connection, bindparam, func, select, true, update
 
 from celerybus.options import Rate
-from celerybus.store.deliveries import d
+from celerybus.store.deliveries import SPANNED, d
 from celerybus.store.sql import now
-from celerybus.store.tables import handlers
+from celerybus.store.statements import Statement
+from celerybus.store.tables import deliveries, handlers
 
-_COUNTED = select(func.count(), func.count(distinct(d.claim))).where(
-    d.handler_id == bindparam("handler"), d.counted.is_not(None)
-)
+_claims = select(func.count().label("deliveries")).where(d.handler_id == bindparam("handler"), d.counted.is_not(None))
+_COUNTED = Statement(_claims.group_by(d.claim))
 _THIS = handlers.c.id == bindparam("handler")
 _RECENT = select(handlers.c.recent_calls, now()).where(_THIS)
 _REMEMBER = update(handlers).where(_THIS)
@@ -21,8 +21,20 @@ _MOST_ENTRIES = 100
 
 def running(connection: Connection, handler_id: int, *, one_by_one: bool) -> int:
     """How many calls are under way. A claim whose deliveries run one by one is a single call at a time."""
-    deliveries, claims = connection.execute(_COUNTED, {"handler": handler_id}).one()
-    return claims if one_by_one else deliveries
+    claims = _COUNTED.rows(connection, handler=handler_id)
+    return len(claims) if one_by_one else sum(claim.deliveries for claim in claims)
+
+
+_HOLD = Statement(
+    update(deliveries)
+    .where(d.handler_id == bindparam("handler"), SPANNED, d.claim == bindparam("token"))
+    .values(counted=true())
+)
+
+
+def hold_place(connection: Connection, handler_id: int, token: int, first: int, last: int) -> None:
+    """Count a claim as under way for as long as it holds any of the subjects from `first` to `last`."""
+    _HOLD.send(connection, handler=handler_id, token=token, first=first, last=last)
 
 
 class Window:

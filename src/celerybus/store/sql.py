@@ -99,7 +99,13 @@ def _construct(name: str, kind: TypeEngine[Any] | None, on_sqlite: str, on_postg
 
 _Now = _construct("Now", Moment(), on_postgresql=NOW[0], on_sqlite=NOW[1])
 _Between = _construct("Between", Float(), "({1} - {0})", "date_part('epoch', {1} - {0})")
-_Among = _construct("Among", None, "({0} IN (SELECT value FROM json_each({1})))", "({0} = ANY(CAST({1} AS bigint[])))")
+# Without the subquery PostgreSQL would parse the list again for each row that it filters.
+_Among = _construct(
+    "Among",
+    None,
+    "({0} IN (SELECT value FROM json_each({1})))",
+    "({0} = ANY(CAST((SELECT CAST({1} AS bigint[])) AS bigint[])))",
+)
 _OneOf = _construct(
     "OneOf",
     None,

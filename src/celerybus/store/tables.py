@@ -179,7 +179,7 @@ deliveries = Table(
     Column("claim", BigInteger),
     Column("process_id", BigInteger),
     Column("key", _Word),
-    Column("counted", Boolean),  # true while it runs under a key or a concurrency limit
+    Column("counted", Boolean),  # true while it holds a key, or a place under a concurrency limit
     Column("debounced_since", Moment),
     Column("error", Text),
     _partial("bus_deliveries_ready", "handler_id", "priority", "subject", where="state = 'ready'"),

@@ -19,7 +19,7 @@ T = TypeVar("T")
 
 _TIMEOUT = 2.0
 _REST_AFTER_FAILURE = 1.0
-_MOST_ANNOUNCEMENTS = 10
+MOST_ANNOUNCEMENTS = 10
 _IMPATIENT = {
     "redis": {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT, "retry_on_timeout": False},
     "amqp": {"read_timeout": _TIMEOUT, "write_timeout": _TIMEOUT},
@@ -118,7 +118,7 @@ class Publisher:
 
         def announce(producer: Producer) -> None:
             if self._room <= 0:
-                self._room = _MOST_ANNOUNCEMENTS - self._waiting(producer, NEW_EVENTS_QUEUE)
+                self._room = MOST_ANNOUNCEMENTS - self._waiting(producer, NEW_EVENTS_QUEUE)
             if self._room > 0:
                 self._room -= 1
                 self._publish(producer, NEW_EVENTS_QUEUE, Priority(level).name, content_type="text/plain")
