@@ -1,22 +1,20 @@
 """The notification log."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
-from functools import cache
-from typing import Any
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Executable, Float, Row, bindparam, select, update
+from sqlalchemy import Connection, Float, Row, bindparam, select, update
 
 from celerybus.store import deliveries
-from celerybus.store.sql import among, now, upsert_for
+from celerybus.store.sql import among, now
+from celerybus.store.statements import Statement, upserting
 from celerybus.store.tables import notifications
 from celerybus.store.wake_ups import Lane
 
 n = notifications.c
 
 
-@dataclass(slots=True)
-class NewNotification:
+class NewNotification(NamedTuple):
     id: str
     handler_id: int
     priority: int
@@ -34,11 +32,10 @@ class NewNotification:
     expires_in: float | None
 
 
-@cache
-def _insert(dialect: str) -> Executable:
-    return (
-        upsert_for(dialect, notifications)
-        .values(
+_INSERT = upserting(
+    notifications,
+    lambda insert: (
+        insert.values(
             status="pending",
             created_at=now(),
             once_until=now(bindparam("once_per", type_=Float)),
@@ -46,17 +43,19 @@ def _insert(dialect: str) -> Executable:
         )
         .on_conflict_do_nothing()
         .returning(n.seq)
-    )
-
-
-_END_WINDOW = update(notifications).where(n.once_key == bindparam("key"), n.once_until <= now()).values(once_key=None)
+    ),
+    NewNotification._fields,
+)
+_END_WINDOW = Statement(
+    update(notifications).where(n.once_key == bindparam("key"), n.once_until <= now()).values(once_key=None)
+)
 
 
 def insert(connection: Connection, new: NewNotification) -> Lane | None:
     """Returns the lane to wake, or None if a unique key says that it is a repeat."""
     if new.once_key is not None:
-        connection.execute(_END_WINDOW, {"key": new.once_key})
-    seq = connection.scalar(_insert(connection.dialect.name), {name: getattr(new, name) for name in new.__slots__})
+        _END_WINDOW.send(connection, key=new.once_key)
+    seq = _INSERT.scalar(connection, **new._asdict())
     return None if seq is None else deliveries.add(connection, new.handler_id, seq, new.priority)
 
 
@@ -68,7 +67,7 @@ def load(connection: Connection, seqs: list[int]) -> Sequence[Row[*tuple[Any, ..
 
 
 # Finding it "sending" means that an earlier attempt never reported back.
-_BEGIN = (
+_BEGIN = Statement(
     update(notifications)
     .where(n.seq == bindparam("this"), n.expires_at.is_(None) | (n.expires_at > now()))
     .values(status="sending", attempts=n.attempts + 1, doubtful=n.doubtful | (n.status == "sending"))
@@ -78,7 +77,7 @@ _BEGIN = (
 
 def begin_sending(connection: Connection, seq: int) -> bool | None:
     """Returns whether an earlier attempt is in doubt, or None if the notification has expired."""
-    doubtful: bool | None = connection.scalar(_BEGIN, {"this": seq})
+    doubtful: bool | None = _BEGIN.scalar(connection, this=seq)
     return doubtful
 
 

@@ -1,13 +1,15 @@
 """Keeps the status of a notification, tick or run in step with its delivery, whoever changes that."""
 
 from collections.abc import Collection
+from functools import cache
 from typing import Any
 
-from sqlalchemy import Connection, case, select, update
+from sqlalchemy import Connection, Text, bindparam, case, select, update
 
 from celerybus.outcomes import FINAL, Outcome
 from celerybus.store.deliveries import SCHEDULED, d
 from celerybus.store.sql import among, now
+from celerybus.store.statements import Statement
 from celerybus.store.tables import SUBJECTS, Kind, State, deliveries, notifications, runs, steps
 
 EXPIRED = "expired before it could be sent"
@@ -31,8 +33,15 @@ def reflect(
 ) -> None:
     if kind is Kind.SUBSCRIBER:
         return
-    table = SUBJECTS[kind]
-    values: dict[str, Any] = {"status": _status(kind, outcome, detail, doubtful)}
+    _reflecting(kind, outcome, detail == EXPIRED, doubtful).send(connection, seqs=list(subjects), detail=detail)
+    if kind is Kind.WORKFLOW and outcome is Outcome.POSTPONED:
+        _wake_if_cancelled(connection, subjects)
+
+
+@cache
+def _reflecting(kind: Kind, outcome: Outcome, expired: bool, doubtful: bool) -> Statement:
+    table, detail = SUBJECTS[kind], bindparam("detail", type_=Text)
+    values: dict[str, Any] = {"status": _status(kind, outcome, expired, doubtful)}
     if outcome is not Outcome.POSTPONED:
         values["error"] = None if outcome is Outcome.DONE else detail
     if outcome in FINAL:
@@ -40,16 +49,14 @@ def reflect(
     if outcome is Outcome.DONE and kind is not Kind.WORKFLOW:
         values["provider_id" if kind is Kind.CHANNEL else "summary"] = detail
     if kind is Kind.CHANNEL:
-        values |= _of_a_send(outcome, detail, doubtful)
-    connection.execute(update(table).where(among(table.c.seq, subjects)).values(values))
-    if kind is Kind.WORKFLOW and outcome is Outcome.POSTPONED:
-        _wake_if_cancelled(connection, subjects)
+        values |= _of_a_send(outcome, expired, doubtful)
+    return Statement(update(table).where(among(table.c.seq, "seqs")).values(values))
 
 
-def _of_a_send(outcome: Outcome, detail: str | None, doubtful: bool) -> dict[str, Any]:
+def _of_a_send(outcome: Outcome, expired: bool, doubtful: bool) -> dict[str, Any]:
     n = notifications.c
     # These call no provider, so "sending" is left over from an attempt that never reported back.
-    never_reported = outcome in (Outcome.CRASHED, Outcome.DISCARDED) or detail == EXPIRED
+    never_reported = outcome in (Outcome.CRASHED, Outcome.DISCARDED) or expired
     cut_short = outcome is not Outcome.DONE and (doubtful or never_reported)
     in_doubt = n.doubtful | ((n.status == "sending") & cut_short)
     values: dict[str, Any] = {"doubtful": in_doubt}
@@ -60,13 +67,13 @@ def _of_a_send(outcome: Outcome, detail: str | None, doubtful: bool) -> dict[str
     return values
 
 
-def _status(kind: Kind, outcome: Outcome, detail: str | None, doubtful: bool) -> Any:
+def _status(kind: Kind, outcome: Outcome, expired: bool, doubtful: bool) -> Any:
     match outcome:
         case Outcome.DONE:
             return _SUCCESS[kind]
         case Outcome.UNDONE:
             return "compensated"
-        case Outcome.SKIPPED if kind is Kind.CHANNEL and detail == EXPIRED:
+        case Outcome.SKIPPED if kind is Kind.CHANNEL and expired:
             return "expired"
         case Outcome.FAILED if kind is Kind.WORKFLOW and doubtful:
             return "held"

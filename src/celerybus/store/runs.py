@@ -1,16 +1,15 @@
 """Workflows' runs and their steps."""
 
 from collections import defaultdict
-from dataclasses import dataclass
 from enum import StrEnum
-from functools import cache
 from typing import NamedTuple
 
-from sqlalchemy import Connection, Executable, Float, bindparam, delete, func, select, update
+from sqlalchemy import Connection, Float, bindparam, delete, func, select, update
 
 from celerybus.store import deliveries, tables
 from celerybus.store.deliveries import UNCLAIMED, d
-from celerybus.store.sql import among, now, seconds_since, upsert_for
+from celerybus.store.sql import among, now, seconds_since
+from celerybus.store.statements import Statement, upserting
 from celerybus.store.tables import State, runs, steps
 from celerybus.store.wake_ups import Lane
 
@@ -29,8 +28,7 @@ class StepStatus(StrEnum):
 IN_DOUBT = (StepStatus.STARTED, StepStatus.UNKNOWN)
 
 
-@dataclass(slots=True)
-class NewRun:
+class NewRun(NamedTuple):
     id: str
     handler_id: int
     priority: int
@@ -41,13 +39,11 @@ class NewRun:
     once: bool
 
 
-@cache
-def _insert(dialect: str) -> Executable:
-    return (
-        upsert_for(dialect, runs).values(status="running", created_at=now()).on_conflict_do_nothing().returning(r.seq)
-    )
-
-
+_INSERT = upserting(
+    runs,
+    lambda insert: insert.values(status="running", created_at=now()).on_conflict_do_nothing().returning(r.seq),
+    NewRun._fields,
+)
 _HOLDER = select(r.id).where(
     r.handler_id == bindparam("handler"), r.key == bindparam("wanted"), r.once | r.finished_at.is_(None)
 )
@@ -56,7 +52,7 @@ _HOLDER = select(r.id).where(
 def insert(connection: Connection, new: NewRun) -> tuple[str, Lane | None]:
     """Returns the id of the run, or of the one that already holds its key, and the lane to wake."""
     while True:  # the holder may finish between the two statements
-        seq = connection.scalar(_insert(connection.dialect.name), {name: getattr(new, name) for name in new.__slots__})
+        seq = _INSERT.scalar(connection, **new._asdict())
         if seq is not None:
             return new.id, deliveries.add(connection, new.handler_id, seq, new.priority)
         if holder := connection.scalar(_HOLDER, {"handler": new.handler_id, "wanted": new.key}):
@@ -94,19 +90,20 @@ def load(connection: Connection, seqs: list[int]) -> list[StoredRun]:
     return [StoredRun._make([*row, recorded[row.seq]]) for row in connection.execute(_LOAD, {"seqs": seqs})]
 
 
-@cache
-def _save_step(dialect: str) -> Executable:
-    saving = upsert_for(dialect, steps).values(at=now(bindparam("delay", type_=Float)))
-    return saving.on_conflict_do_update(
+_SAVE_STEP = upserting(
+    steps,
+    lambda insert: insert.values(at=now(bindparam("delay", type_=Float))).on_conflict_do_update(
         index_elements=["run_seq", "position"],
-        set_={name: saving.excluded[name] for name in ("status", "result", "at")},
-    )
+        set_={name: insert.excluded[name] for name in ("status", "result", "at")},
+    ),
+    ("run_seq", "position", *StoredStep._fields),
+)
 
 
 def save_step(connection: Connection, seq: int, position: int, step: StoredStep) -> None:
     name, fingerprint, status, result, ago = step
     values = {"name": name, "fingerprint": fingerprint, "status": status, "result": result, "delay": -ago}
-    connection.execute(_save_step(connection.dialect.name), {"run_seq": seq, "position": position, **values})
+    _SAVE_STEP.send(connection, run_seq=seq, position=position, **values)
 
 
 def step_status(connection: Connection, seq: int, position: int) -> str | None:
@@ -119,7 +116,7 @@ def forget_step(connection: Connection, seq: int, position: int) -> None:
 
 
 _THIS = r.seq == bindparam("this")
-_UNDO_REASON = select(r.undo_reason).where(_THIS).with_for_update(key_share=True)
+_UNDO_REASON = Statement(select(r.undo_reason).where(_THIS).with_for_update(key_share=True))
 _BEGIN_UNDO = (
     update(runs)
     .where(_THIS, r.finished_at.is_(None))
@@ -130,7 +127,7 @@ _FORGET_SLEEP = delete(steps).where(s.run_seq == bindparam("this"), s.status == 
 
 def undo_reason(connection: Connection, seq: int) -> str | None:
     """Locks the run, so the answer holds until this transaction ends."""
-    reason: str | None = connection.scalar(_UNDO_REASON, {"this": seq})
+    reason: str | None = _UNDO_REASON.scalar(connection, this=seq)
     return reason
 
 

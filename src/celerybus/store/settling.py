@@ -8,7 +8,7 @@ from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, inse
 from celerybus.outcomes import FINAL, Outcome
 from celerybus.store import keys, locks, progress, successes
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d, these
-from celerybus.store.sql import among, is_sqlite, now
+from celerybus.store.sql import among, now
 from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, State, attempts, deliveries
 
@@ -88,8 +88,7 @@ def settle_in_handler(
     alone = len(endings) == 1 and first.key is None and _plain(held, endings)
     if may_commit and alone and connection.dialect.driver.startswith("psycopg"):
         return successes.mark_and_commit(connection, held.handler_id, held.token, first)
-    if len(endings) > 1 and not is_sqlite(connection):
-        successes.NO_SCANS.send(connection)
+    successes.forbid_scans(connection)
     return len(settle(connection, held, endings, whole_claim=whole_claim)) == len(endings)
 
 
@@ -134,6 +133,7 @@ _STILL_HELD = Statement(select(d.subject, d.key).where(_FENCE))
 def fence(connection: Connection, held: Held, subject: int, *, progressed: bool) -> bool:
     """Whether the claim still holds, and will until this transaction ends. Progress renews the retries."""
     this = {"handler": held.handler_id, "token": held.token, "this": subject}
+    successes.forbid_scans(connection)
     return bool((_START_AFRESH if progressed else _TOUCH).count(connection, **this))
 
 

@@ -1,14 +1,14 @@
 """Statements of the hot path, which go to PostgreSQL's driver without passing through SQLAlchemy each time."""
 
 from collections import namedtuple
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection, Dialect, text
+from sqlalchemy import Connection, Dialect, Table, text
 from sqlalchemy.dialects import postgresql
 
-from celerybus.store.sql import CLOCK_OFFSET, NOW, clock
+from celerybus.store.sql import CLOCK_OFFSET, NOW, clock, upsert_for
 
 if TYPE_CHECKING:
     from celerybus.store.driver import Driver
@@ -37,6 +37,10 @@ class Statement:
         cursor = self._through_a_cursor(connection, parameters)
         self._make_row = self._make_row or _row_maker([column[0] for column in cursor.description])
         return list(map(self._make_row, cursor.fetchall()))
+
+    def scalar(self, connection: Connection, **parameters: object) -> Any:
+        rows = self.rows(connection, **parameters)
+        return rows[0][0] if rows else None
 
     def count(self, connection: Connection, **parameters: object) -> int:
         """Run it, and return how many rows it changed."""
@@ -87,6 +91,12 @@ def spelt(template: str, **parts: tuple[str, str]) -> Statement:
         text(template.format_map({name: spellings[which] for name, spellings in parts.items()})) for which in (0, 1)
     )
     return Statement(on_postgresql, on_sqlite=on_sqlite.bindparams(CLOCK_OFFSET) if "{now}" in template else on_sqlite)
+
+
+def upserting(table: Table, finish: Callable[[Any], Any], setting: Iterable[str]) -> Statement:
+    """An INSERT with an ON CONFLICT, which `finish` adds."""
+    on_postgresql, on_sqlite = (finish(upsert_for(dialect, table)) for dialect in ("postgresql", "sqlite"))
+    return Statement(on_postgresql, on_sqlite=on_sqlite, setting=[name for name in setting if name in table.c])
 
 
 class _Compiled:

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, bindparam, delete, exc, text
 from celerybus.store import packs
 from celerybus.store.deliveries import SPANNED, THESE, d, these
 from celerybus.store.packs import BLOCK, FEWEST
-from celerybus.store.sql import NOW, clock
+from celerybus.store.sql import NOW, clock, is_sqlite
 from celerybus.store.statements import Statement, guarded, on_cursor, own_driver, spelt
 from celerybus.store.tables import deliveries
 
@@ -69,9 +69,15 @@ _MARK = (
 _MARK_ON_OWN_DRIVER = Statement(text(_MARK.replace("{", ":").replace("}", "")))
 _NOT_NULL_VIOLATION = "23502"
 
-# For a handler's transaction, where a plan that was made for an empty table would scan.
-_NO_SCANS = "SET LOCAL enable_seqscan = off"
-NO_SCANS = Statement(text(_NO_SCANS))
+# For a handler's transaction, where a plan that was made for an empty table would scan. A scan that is left
+# then looks so costly that it would be compiled.
+_NO_SCANS = "SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
+_FORBID_SCANS = Statement(text(_NO_SCANS))
+
+
+def forbid_scans(connection: Connection) -> None:
+    if not is_sqlite(connection):
+        _FORBID_SCANS.send(connection)
 
 
 def mark_and_commit(connection: Connection, handler_id: int, token: int, success: Success) -> bool:
@@ -84,7 +90,7 @@ def mark_and_commit(connection: Connection, handler_id: int, token: int, success
     }
     try:
         if driver := own_driver(connection):
-            NO_SCANS.queue_on(driver, {})
+            _FORBID_SCANS.queue_on(driver, {})
             _MARK_ON_OWN_DRIVER.queue_on(driver, numbers)
             guarded(connection, _MARK, driver.commit)
         else:  # a second statement can follow only one without parameters; these numbers are all our own

@@ -105,7 +105,7 @@ class Notice:
         return None
 
     def to(self, connection: Connection) -> tuple[None, Lane | None]:
-        self._new.handler_id = self._channel_id(connection)
+        self._new = self._new._replace(handler_id=self._channel_id(connection))
         return None, notifications.insert(connection, self._new)
 
     def _channel_id(self, connection: Connection) -> int:

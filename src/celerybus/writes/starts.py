@@ -57,7 +57,6 @@ class Start:
     def to(self, connection: Connection) -> tuple[str, Lane | None]:
         workflow = self._workflow
         if not workflow.id:  # application code may start a run before any worker has recorded the workflow
-            self._new.handler_id = handlers.find_or_add(
-                connection, workflow.kind, workflow.name, workflow.options.aliases
-            )
+            handler_id = handlers.find_or_add(connection, workflow.kind, workflow.name, workflow.options.aliases)
+            self._new = self._new._replace(handler_id=handler_id)
         return runs.insert(connection, self._new)
