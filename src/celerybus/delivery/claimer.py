@@ -32,6 +32,7 @@ class Claimer:
         self._executor, self._handler = executor, handler
         self._bookmarks: defaultdict[int, Bookmark] = defaultdict(Bookmark)
         self._size = 1
+        self._among_suspects = False
         self._batch_size = handler.flow.batch_size or 0
         self.seconds_each: float | None = None
 
@@ -87,7 +88,7 @@ class Claimer:
 
     def _claim(self, connection: Connection, made: Slice, size: int | None) -> claims.Claim:
         handler, flow = self._handler, self._handler.flow
-        size = self._batch_size or size or self._size
+        size = self._batch_size or size or (1 if self._among_suspects else self._size)
         if flow.rate and not flow.batch_size:  # what is given back has spent its share of the rate
             size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
         bookmark = self._bookmarks[made.lane.level]
@@ -106,11 +107,11 @@ class Claimer:
         """After a crash its deliveries run singly, so that only the one that kills its process is charged."""
         rows = found.rows
         least = SUSPECT if self._handler.is_async else 1  # running async ones singly is slow, so they wait
-        if max(map(_STRIKES, rows), default=0) < least:
+        self._among_suspects = max(map(_STRIKES, rows), default=0) >= least
+        if not self._among_suspects:
             return rows
         first = next(place for place, row in enumerate(rows) if row.strikes >= least)
         kept = rows[: first or 1]
-        self._size = 1
         self._bookmarks.clear()
         found.more |= len(kept) < len(rows)
         if kept[0].strikes >= SUSPECT:
