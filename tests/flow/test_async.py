@@ -35,6 +35,11 @@ def awaiting(bus):
         if event.data["number"] == 70 and first_time("kill"):
             os.kill(os.getpid(), signal.SIGKILL)
 
+    @bus.subscriber("gap.left")
+    async def gap(event, ctx):
+        if event.data["waits"]:
+            await wait_at("gap")
+
     @bus.subscriber("ping.sent")
     def ping(event, ctx):
         note("ping")
@@ -45,6 +50,16 @@ def site(shared_site):
     shared_site.deploy(awaiting)
     shared_site.worker(concurrency=1)
     return shared_site
+
+
+def test_a_call_that_still_runs_is_not_recorded_with_those_around_it(site):
+    site.bus.emit_many([("gap.left", {"waits": waits}) for waits in (False, True, False)])
+    site.wait_until(lambda: len(site.attempts("gap")) == 2)
+    assert len(site.deliveries("gap")) == 1
+
+    site.open("gap")
+    site.settle()
+    assert site.outcomes("gap") == ["done"] * 3
 
 
 def test_deliveries_run_together_up_to_the_bound_and_hold_no_process(site):

@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import update
 
 from celerybus.store import tables
-from tests.support.scenario import first_time, note
+from tests.support.scenario import first_time, note, wait_at
 
 
 def limited(bus):
@@ -21,6 +21,14 @@ def limited(bus):
             os.kill(os.getpid(), signal.SIGKILL)
         time.sleep(0.05)
         note("called", began=began, number=event.data["number"])
+
+    @bus.subscriber("call.single", concurrency=1)
+    def one_at_once(event, ctx):
+        began = time.time()
+        if event.data.get("hangs"):
+            note("hangs")
+            wait_at("single")
+        note("single", began=began)
 
     @bus.subscriber("call.awaited", concurrency=5)
     async def five_at_once(event, ctx):
@@ -63,6 +71,20 @@ def site(shared_site):
 
 def most_at_once(runs):
     return max(sum(other["began"] <= run["began"] < other["at"] for other in runs) for run in runs)
+
+
+def test_a_slow_call_keeps_its_place_after_its_slice_has_given_back_the_rest(site):
+    site.bus.emit_many([("call.single", {"hangs": n == 150}) for n in range(300)])
+    site.wait_for_notes("hangs")
+    site.wait_until(lambda: sum(row.claim is not None for row in site.deliveries("one_at_once")) == 1)
+    site.bus.emit("call.single", {})
+    site.wait_until(lambda: len(site.deliveries("one_at_once")) == 151 and not site.count(tables.wake_ups))
+    assert len(site.notes("single")) == 150
+
+    site.open("single")
+    site.settle()
+    assert len(site.notes("single")) == 301
+    assert most_at_once(site.notes("single")) == 1
 
 
 def test_concurrency_holds_across_workers_and_a_killed_call_frees_its_place(site):

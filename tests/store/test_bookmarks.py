@@ -1,0 +1,51 @@
+"""A bookmark skips dead index entries, and never hides work for long."""
+
+from types import SimpleNamespace
+
+import pytest
+
+from celerybus.store import bookmarks
+from celerybus.store.bookmarks import START, Bookmark
+
+FAR = (100, 1_000_000)
+
+
+@pytest.fixture
+def scan(monkeypatch):
+    """Scans, and returns where it began and whether another scan is wanted."""
+    clock, bookmark = SimpleNamespace(now=1.0), Bookmark()
+    monkeypatch.setattr(bookmarks, "time", SimpleNamespace(monotonic=lambda: clock.now))
+
+    def run(last, *, full=False, takes=0.001, after=0.0):
+        clock.now += after
+        began_at = bookmark.begin()
+        clock.now += takes
+        return began_at, bookmark.end(last, full=full, useful=0.0)
+
+    return run
+
+
+def test_a_backlog_is_followed_and_ends_with_a_scan_from_the_start(scan):
+    assert scan((100, 10), full=True) == (START, True)
+    assert scan((100, 20), full=True) == ((100, 10), True)
+    assert scan((100, 25)) == ((100, 20), True)
+    assert scan(None) == (START, False)
+
+
+def test_a_long_backlog_is_scanned_from_the_start_now_and_then(scan):
+    scan(FAR, full=True)
+    assert scan(FAR, full=True, after=0.06) == (START, True)
+
+
+def test_one_slow_scan_changes_nothing(scan):
+    scan(FAR, takes=1)
+    assert scan(FAR) == (START, False)
+
+
+def test_where_scans_stay_slow_the_start_is_passed_over_for_two_seconds_at_most(scan):
+    scan(FAR, takes=1)
+    scan(FAR, takes=1)
+    behind = (100, 995_000)
+    assert scan(None) == (behind, False)
+    assert scan(None, after=1.9) == (behind, False)
+    assert scan(None, after=0.1) == (START, False)

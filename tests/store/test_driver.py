@@ -1,0 +1,83 @@
+"""Statements that travel together behave as if each had been sent alone."""
+
+import pytest
+from sqlalchemy import exc, text
+
+from celerybus.store.statements import Statement, spelt
+from tests.support.scenario import effects
+
+ADD = spelt("INSERT INTO effects (what) VALUES (:what)")
+DIVIDE = Statement(text("SELECT 6 / CAST(:by AS int)"))
+PREPARED_BY_THEN = 8
+
+
+@pytest.fixture
+def database(production):
+    return production.deploy(lambda bus: None).runtime.database
+
+
+def test_what_is_queued_comes_before_any_later_statement_and_is_gone_after_a_rollback(production, database):
+    with database.transaction() as connection:
+        ADD.send(connection, what="queued")
+        connection.execute(effects.insert().values(what="executed"))
+        ADD.send(connection, what="last")
+    with pytest.raises(KeyError), database.transaction() as connection:
+        ADD.send(connection, what="undone")
+        raise KeyError
+    with database.transaction() as connection:
+        assert DIVIDE.scalar(connection, by=2) == 3
+
+    assert production.effects() == ["queued", "executed", "last"]
+
+
+def test_an_error_in_a_queued_statement_stops_the_commit_and_spoils_nothing(production, database):
+    for _ in range(2):  # while the statements are being prepared, and after
+        with pytest.raises(exc.DataError, match="division by zero"), database.transaction() as connection:
+            ADD.send(connection, what="before")
+            DIVIDE.send(connection, by=0)
+            ADD.send(connection, what="after")
+    with database.transaction() as connection:
+        ADD.send(connection, what="later")
+
+    assert production.effects() == ["later"]
+
+
+def test_text_is_stored_whole_or_refused(production, database):
+    with database.transaction() as connection:
+        ADD.send(connection, what="'; $1 %s é 🙂")
+    with pytest.raises(exc.DataError, match="NUL"), database.transaction() as connection:
+        ADD.send(connection, what="cut\0short")
+
+    assert production.effects() == ["'; $1 %s é 🙂"]
+
+
+def test_a_first_statement_that_carries_the_begin_is_in_the_transaction(production, database):
+    adding = effects.insert().returning(effects.c.what)
+    for number in range(PREPARED_BY_THEN):
+        with database.engine.begin() as connection:
+            assert connection.scalar(adding, {"what": str(number)}) == str(number)
+    with database.engine.connect() as connection:
+        assert connection.scalar(adding, {"what": "undone"}) == "undone"
+        connection.rollback()
+
+    assert production.effects() == [str(number) for number in range(PREPARED_BY_THEN)]
+
+
+def test_statements_are_prepared_again_after_a_handler_has_dropped_them(production, database):
+    for what in ("first", "second"):
+        with database.transaction() as connection:
+            ADD.send(connection, what=what)
+        with database.engine.begin() as connection:
+            connection.execute(text("DEALLOCATE ALL"))
+
+    assert production.effects() == ["first", "second"]
+
+
+def test_a_pooled_connection_that_the_server_has_ended_is_replaced_unnoticed(production, database):
+    with database.transaction() as connection:
+        pid = connection.scalar(text("SELECT pg_backend_pid()"))
+    assert production.rows(text(f"SELECT pg_terminate_backend({pid}, 10000)")) == [(True,)]
+    with database.transaction() as connection:
+        ADD.send(connection, what="stored")
+
+    assert production.effects() == ["stored"]
