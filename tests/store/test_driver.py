@@ -1,5 +1,7 @@
 """Statements that travel together behave as if each had been sent alone."""
 
+from contextlib import suppress
+
 import pytest
 from sqlalchemy import exc, text
 
@@ -21,7 +23,7 @@ def test_what_is_queued_comes_before_any_later_statement_and_is_gone_after_a_rol
         ADD.send(connection, what="queued")
         connection.execute(effects.insert().values(what="executed"))
         ADD.send(connection, what="last")
-    with pytest.raises(KeyError), database.transaction() as connection:
+    with suppress(KeyError), database.transaction() as connection:
         ADD.send(connection, what="undone")
         raise KeyError
     with database.transaction() as connection:
@@ -31,11 +33,15 @@ def test_what_is_queued_comes_before_any_later_statement_and_is_gone_after_a_rol
 
 
 def test_an_error_in_a_queued_statement_stops_the_commit_and_spoils_nothing(production, database):
-    for _ in range(2):  # while the statements are being prepared, and after
-        with pytest.raises(exc.DataError, match="division by zero"), database.transaction() as connection:
+    def divide_by_zero():
+        with database.transaction() as connection:
             ADD.send(connection, what="before")
             DIVIDE.send(connection, by=0)
             ADD.send(connection, what="after")
+
+    for _ in range(2):  # while the statements are being prepared, and after
+        with pytest.raises(exc.DataError, match="division by zero"):
+            divide_by_zero()
     with database.transaction() as connection:
         ADD.send(connection, what="later")
 

@@ -27,19 +27,24 @@ class Unanswered(psycopg.OperationalError, TimeoutError):
 
 class _Cursor(psycopg.Cursor[Any]):
     def execute(self, query: Any, params: Any = None, **how: Any) -> Self:
-        """Once psycopg has prepared a handler's first statement, the BEGIN goes with it."""
         driver = cast(Driver, self.connection)
-        if not params or how or self.closed or not driver.must_begin:
-            return super().execute(query, params, **how)
+        if params and not how and not self.closed and driver.must_begin and self._with_begin(driver, query, params):
+            return self
+        super().execute(query, params, **how)
+        if self.statusmessage in ("DEALLOCATE ALL", "DISCARD ALL"):
+            driver.forget_statements()
+        return self
+
+    def _with_begin(self, driver: "Driver", query: Any, params: Any) -> bool:
+        """Once psycopg has prepared a handler's first statement, the BEGIN can go with it."""
         self._reset()
         self._tx, self._last_query = Transformer(self), None
         converted = self._convert_query(query, params)
         prepared, name = self._get_prepared(converted)
-        if prepared is not Prepare.YES:
-            return super().execute(query, params)
-        driver.begin()
-        self._set_results([driver.exchange(partial(self._send_query_prepared, name, converted))])
-        return self
+        if prepared is Prepare.YES:
+            driver.begin()
+            self._set_results([driver.exchange(partial(self._send_query_prepared, name, converted))])
+        return prepared is Prepare.YES
 
 
 class Driver(psycopg.Connection[Any]):
@@ -104,7 +109,7 @@ class Driver(psycopg.Connection[Any]):
             if result.status == ExecStatus.FATAL_ERROR:
                 error = psycopg.errors.error_from_result(result, encoding=self.info.encoding)
                 if error.sqlstate == _NO_SUCH_STATEMENT:
-                    self._names.clear()
+                    self.forget_statements()
                 raise error
         self._answered_at = time.monotonic()
         return results[-1]
@@ -138,6 +143,9 @@ class Driver(psycopg.Connection[Any]):
         yield from fetch_many(pgconn)  # the end of the pipeline
         pgconn.exit_pipeline_mode()
         return results
+
+    def forget_statements(self) -> None:
+        self._names.clear()
 
     def rows_of(self, result: PGresult, make_row: Callable[[Any], Any]) -> list[Any]:
         self._adapter.set_pgresult(result)
@@ -178,5 +186,5 @@ class Driver(psycopg.Connection[Any]):
 
     def _deallocate(self, name: bytes | None) -> Any:
         if name is None:  # psycopg drops all prepared statements after a rollback
-            self._names.clear()
+            self.forget_statements()
         return super()._deallocate(name)
