@@ -12,7 +12,7 @@ from benchmarks.cases import Against, Case, Measures, main
 from benchmarks.measures import Measure, median_of
 from benchmarks.memory import peak_memory
 from benchmarks.rig import Lab, Rig
-from benchmarks.settings import SUBSCRIBERS
+from benchmarks.settings import PROCESSES, SUBSCRIBERS
 from benchmarks.systems import SYSTEMS, System, on_celery
 from benchmarks.tally import Run, WorkNotDone, check_each_ran_once
 
@@ -60,6 +60,19 @@ def steady(lab: Lab) -> Measures:
 
         yield f"{STEADY_EVENTS_A_SECOND} events/s, p50", median_of(lab.repeats, paced)
         yield "emit_many flat out", median_of(lab.repeats, flat_out)
+
+
+def urgent(lab: Lab) -> Measures:
+    """Behind handlers so quick that a slice holds thousands, and beside some that hold every process."""
+    with lab.rig(BUS, ["urgent", "noop"]) as rig:
+        rig.warm_up("urgent")
+        yield "behind no-ops", measures.urgent_latency(rig, round(100_000 * lab.seconds * lab.repeats), "noop")
+    with lab.rig(BUS, {"urgent": SUBSCRIBERS, "hanging": 1}) as rig:
+        rig.warm_up("urgent")
+        rig.emit("hanging", 1000)
+        rig.wait_for(lambda: rig.tally.count() >= PROCESSES)
+        sent = rig.emit("urgent", 1, 1, [0])
+        yield "as every process hangs", measures.latency_of(sent, rig.finish(sent))
 
 
 def logging(lab: Lab) -> Measures:
@@ -167,6 +180,7 @@ CASES = {
     "embedded": Case(embedded, {}),
     "emits": Case(emits, {"aemit": Against("emits/emit"), "in a transaction": Against("emits/the transaction alone")}),
     "steady": Case(steady, {}),
+    "urgent": Case(urgent, {}),
     "logging": Case(logging, {"drain at INFO": Against("plain/drain")}),
     "limits": Case(limits, dict.fromkeys(UNREACHED_LIMITS, Against("plain/drain", 0.8))),
     "keys": Case(keys, {"100,000 keys": Against("plain/drain")}),

@@ -1,5 +1,7 @@
 """The application of `benchmarks.features`: the comparison's, with a topic for each feature."""
 
+import threading
+
 from sqlalchemy import select
 from sqlalchemy.orm import Session
 
@@ -48,6 +50,15 @@ if "one_key" in config.topics:
     @bus.subscriber(models["one_key"], key="shop")
     def in_order(event: Event[InOneShop], ctx: Context) -> None:
         record(0, event.data.number)
+
+
+if "hanging" in config.topics:
+    models["hanging"] = declare("hanging")
+
+    @bus.subscriber(models["hanging"])
+    def hang(event: Event[Numbered], ctx: Context) -> None:
+        record(0, event.data.number)
+        threading.Event().wait()
 
 
 if "send" in config.topics:

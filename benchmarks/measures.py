@@ -105,11 +105,11 @@ def idle_latency(rig: Rig) -> Measure:
     return median_of(rig.lab.repeats, measure)
 
 
-def urgent_latency(rig: Rig, backlog: int = 0) -> Measure:
-    """Latency behind at least `backlog` events with 5 ms handlers, which are left unfinished."""
+def urgent_latency(rig: Rig, backlog: int = 0, topic: str = "slow") -> Measure:
+    """Latency behind at least `backlog` events, by default with 5 ms handlers, which are left unfinished."""
     backlog = max(backlog, round(SLOW_EVENTS_A_SECOND * (rig.lab.seconds + 0.5) * rig.lab.repeats))
     with rig.frozen():
-        slow = rig.emit("slow", backlog)
+        slow = rig.emit(topic, backlog)
     rig.wait_for(lambda: rig.tally.count() > 0)
 
     def measure() -> Measure:
