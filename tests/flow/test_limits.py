@@ -7,7 +7,7 @@ import time
 from bisect import bisect_left
 
 import pytest
-from sqlalchemy import update
+from sqlalchemy import text, update
 
 from celerybus.store import tables
 from tests.support.scenario import first_time, note, wait_at
@@ -26,6 +26,8 @@ def limited(bus):
     def one_at_once(event, ctx):
         began = time.time()
         if event.data.get("hangs"):
+            if ctx.session.get_bind().dialect.name == "postgresql":  # where a change to its row would fail the call
+                ctx.session.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ; SELECT 1"))
             note("hangs")
             wait_at("single")
         note("single", began=began)
@@ -83,7 +85,7 @@ def test_a_slow_call_keeps_its_place_after_its_slice_has_given_back_the_rest(sit
 
     site.open("single")
     site.settle()
-    assert len(site.notes("single")) == 301
+    assert site.outcomes("one_at_once") == ["done"] * 301
     assert most_at_once(site.notes("single")) == 1
 
 

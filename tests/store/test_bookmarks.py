@@ -16,11 +16,11 @@ def scan(monkeypatch):
     clock, bookmark = SimpleNamespace(now=1.0), Bookmark()
     monkeypatch.setattr(bookmarks, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
-    def run(last, *, full=False, takes=0.001, after=0.0):
+    def run(last, *, full=False, expected=False, takes=0.001, after=0.0):
         clock.now += after
         began_at = bookmark.begin()
         clock.now += takes
-        return began_at, bookmark.end(last, full=full, useful=0.0)
+        return began_at, bookmark.end(last, full=full, expected=expected, useful=0.0)
 
     return run
 
@@ -49,3 +49,15 @@ def test_where_scans_stay_slow_the_start_is_passed_over_for_two_seconds_at_most(
     assert scan(None) == (behind, False)
     assert scan(None, after=1.9) == (behind, False)
     assert scan(None, after=0.1) == (START, False)
+
+
+def test_a_wake_up_that_finds_nothing_at_the_bookmark_is_followed_by_a_scan_from_the_start(scan):
+    scan(FAR, takes=1)
+    scan(FAR, takes=1)
+    assert scan(None, expected=True) == ((100, 995_000), True)
+    assert scan(None) == (START, False)
+
+
+def test_a_distant_server_is_not_taken_for_dead_entries(scan):
+    scans = [scan(FAR, takes=0.03) for _ in range(6)]
+    assert scans[2:] == [((100, 995_000), True), *[(START, False)] * 3]

@@ -2,9 +2,11 @@
 
 from contextlib import suppress
 
+import psycopg
 import pytest
-from sqlalchemy import exc, text
+from sqlalchemy import exc, select, text
 
+from celerybus.store import tables
 from celerybus.store.statements import Statement, spelt
 from tests.support.scenario import effects
 
@@ -69,7 +71,29 @@ def test_a_first_statement_that_carries_the_begin_is_in_the_transaction(producti
     assert production.effects() == [str(number) for number in range(PREPARED_BY_THEN)]
 
 
+def test_a_handler_can_use_a_pipeline_of_its_own(production, database):
+    for _ in range(PREPARED_BY_THEN):
+        with database.engine.begin() as connection, connection.connection.driver_connection.pipeline():
+            connection.connection.driver_connection.execute("INSERT INTO effects (what) VALUES (%s)", ["piped"])
+
+    assert production.effects() == ["piped"] * PREPARED_BY_THEN
+
+
+def test_what_the_encoding_of_the_database_cannot_hold_is_refused_and_not_quoted(postgres, redis, make_site):
+    with psycopg.connect(postgres.url, autocommit=True) as connection:
+        connection.execute("CREATE DATABASE latin ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
+    site = make_site(f"{postgres.url.rpartition('/')[0]}/latin", redis.url)
+    bus = site.deploy(lambda bus: None)
+    bus.emit("name.given", {"name": "Zoë"})
+    with pytest.raises(exc.DataError, match="LATIN1") as refusal:
+        bus.emit("name.given", {"name": "hunter2 🙂"})
+
+    assert "hunter2" not in repr((refusal.value, refusal.value.orig))
+    assert [row.payload for row in site.rows(select(tables.events))] == ['{"name":"Zoë"}']
+
+
 def test_statements_are_prepared_again_after_a_handler_has_dropped_them(production, database):
+    database.engine.dispose()
     for what in ("first", "second"):
         with database.transaction() as connection:
             ADD.send(connection, what=what)

@@ -63,10 +63,10 @@ class Claimer:
                     locks.lock(connection, handler.id)
                 if answering:
                     wake_ups.answer(connection, answering)
-                found = self._claim(connection, made, size)
+                found = self._claim(connection, made, size, woken=answering is not None)
                 rows = self._apart_from_suspects(connection, made, found)
-                if rows and made.is_counted_by_its_last:
-                    limits.hold_place(connection, handler.id, made.held.token, rows[-1].subject, rows[-1].subject)
+                if rows and made.takes_a_place:  # until the last is over
+                    limits.hold_place(connection, handler.id, made.held.token, [rows[-1].subject])
                 loaded = handler.load(connection, [row.subject for row in rows]) if rows else ()
                 lanes = {made.lane} if answering and found.more and rows else set()
                 if handler.flow.keyed and not rows:  # the next in line may be at a less urgent level
@@ -86,7 +86,7 @@ class Claimer:
             raise
         return made
 
-    def _claim(self, connection: Connection, made: Slice, size: int | None) -> claims.Claim:
+    def _claim(self, connection: Connection, made: Slice, size: int | None, *, woken: bool) -> claims.Claim:
         handler, flow = self._handler, self._handler.flow
         size = self._batch_size or size or (1 if self._among_suspects else self._size)
         if flow.rate and not flow.batch_size:  # what is given back has spent its share of the rate
@@ -100,7 +100,7 @@ class Claimer:
         request.after = bookmark.begin()
         found = claims.claim(connection, request)
         last = found.rows[-1][:2] if found.rows else None
-        found.more = bookmark.end(last, full=found.more, useful=len(found.rows) * _CLAIMING_EACH)
+        found.more = bookmark.end(last, full=found.more, expected=woken, useful=len(found.rows) * _CLAIMING_EACH)
         return found
 
     def _apart_from_suspects(self, connection: Connection, made: Slice, found: claims.Claim) -> Sequence[Any]:

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 
 from celerybus.delivery.routine import Routine
 from celerybus.priorities import Priority
-from celerybus.store import fan_out, wake_ups
+from celerybus.store import fan_out, tuning, wake_ups
 from celerybus.store.bookmarks import START, Bookmark
 
 if TYPE_CHECKING:
@@ -19,11 +19,15 @@ _MAKE_WAY_FOR, _MAKING_WAY_SECONDS = 1.0, 0.005
 
 
 class Fanner:
-    """Two threads, so that an urgent event never waits for a batch of the backlog."""
+    """Two threads, so that an urgent event never waits for a batch of the backlog.
+
+    What they share are only hints: whatever both miss, the dispatcher announces again.
+    """
 
     def __init__(self, runtime: "Runtime") -> None:
         self._database, self._waker, self._bell = runtime.database, runtime.waker, runtime.bell
         self._announced: set[int] = set()
+        self._woke: dict[int, int] = {}  # for each level of events, the most urgent that its last ones woke
         self._bookmark = Bookmark()
         self._backlog_from: int | None = None  # the priority that the backlog has reached, while there is one
         self._size = _FIRST_BATCH
@@ -34,7 +38,7 @@ class Fanner:
 
     def announce(self, level: int) -> None:
         """There are new events, at this level or more urgent ones."""
-        self._bell.ring_ahead(level)
+        self._bell.ring_ahead(self._woke.get(level, level))
         self._announced.add(level)
         self.prompt.poke()
 
@@ -49,18 +53,20 @@ class Fanner:
             self.backlog.poke()
         fanned = self._fan_out(START, up_to, _FIRST_BATCH)
         self._bell.wake_ups_are_out()
+        if up_to < Priority.LOWEST and len(levels) == 1:
+            self._woke[max(levels)] = fanned.level
         if fanned.lanes and backlog_from is not None:
             self._overtaken_at = time.monotonic()
         if fanned.last:
             self._backlog_from = fanned.last[0]
-            self._bookmark.expire()
+            self._bookmark.rewind()
             self.backlog.poke()
 
     def _work_off_backlog(self) -> float | None:
         began = time.monotonic()
         fanned = self._fan_out(self._bookmark.begin(), Priority.LOWEST, self._size)
         useful = self._size * len(fanned.lanes) * _DELIVERING_EACH
-        again = self._bookmark.end(fanned.last, full=fanned.last is not None, useful=useful)
+        again = self._bookmark.end(fanned.last, full=fanned.last is not None, expected=False, useful=useful)
         if fanned.last is None:
             self._backlog_from, self._size = None, _FIRST_BATCH
             return 0.0 if again else None
@@ -76,10 +82,9 @@ class Fanner:
 
     def _fan_out(self, after: tuple[int, int], up_to: int, size: int) -> fan_out.Fanned:
         with self._database.transaction() as connection:
-            fan_out.commit_lazily(connection)
+            tuning.commit_lazily(connection)  # what a crash undoes is done again
             fanned = fan_out.next_batch(connection, after, up_to, size)
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._waker.publish(reserved)
-        if fanned.lanes:  # also for a lane whose wake-up was already waiting
-            self._bell.ring(min(lane.level for lane in fanned.lanes))
+        self._bell.ring(fanned.level)  # also for a lane whose wake-up was already waiting
         return fanned

@@ -5,7 +5,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
-from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
@@ -22,7 +21,6 @@ if TYPE_CHECKING:
     from celerybus.delivery.executor import Executor
 
 
-_SUBJECT = attrgetter("subject")
 _DUE_AGAIN = frozenset({Outcome.RETRYING, Outcome.POSTPONED})
 
 
@@ -54,7 +52,7 @@ class Slice:
         self.unaccounted = 0  # deliveries neither recorded nor given back
         self._place = LEVELS.index(lane.level)
         self._turn_began = turn_began
-        self._span = (0, 0)  # its lowest and highest subjects, where a limit needs them
+        self._rows: Sequence[Any] = ()
         self._returned: list[Attempt] = []
         self._due_again = False  # a retry without a delay
         self._recording = threading.Lock()
@@ -63,8 +61,7 @@ class Slice:
     def fill(self, rows: Sequence[Any], work: Mapping[int, Any]) -> None:
         attempts = [Attempt(self, row, work.get(row.subject)) for row in rows]
         self.size = self.unaccounted = len(attempts)
-        if rows and self.is_counted_by_its_last:
-            self._span = min(map(_SUBJECT, rows)), max(map(_SUBJECT, rows))
+        self._rows = rows
         if self.handler.flow.batch_size is None:
             self.waiting.extend(attempts)
         elif attempts:
@@ -85,10 +82,9 @@ class Slice:
         return self.more or (self.handler.flow.exclusive and self.size > 0)
 
     @property
-    def is_counted_by_its_last(self) -> bool:
-        """Under a concurrency limit. Marking each delivery would cost a quarter of its time."""
-        flow = self.handler.flow
-        return flow.concurrency is not None and not flow.keyed and self.handler.runs_one_by_one
+    def takes_a_place(self) -> bool:
+        """Under a concurrency limit, as a whole."""
+        return self.handler.flow.concurrency is not None and self.handler.runs_one_by_one
 
     @property
     def has_begun(self) -> bool:
@@ -211,7 +207,6 @@ class Slice:
                 processes.end_transactions(connection, self.executor.process.id, attempt.dead_backend)
         if returned:
             settling.give_back(connection, self.held, {each.subject: each.key for each in returned})
-        settled = settling.settle(connection, self.held, ended, whole_claim=whole_claim) if ended else set()
-        if returned and not whole_claim and self.is_counted_by_its_last:  # the last has gone, and one still runs
-            limits.hold_place(connection, self.handler.id, self.held.token, *self._span)
-        return settled
+            if self.takes_a_place and not whole_claim:  # the last has gone, and another still runs
+                limits.hold_place(connection, self.handler.id, self.held.token, [row.subject for row in self._rows])
+        return settling.settle(connection, self.held, ended, whole_claim=whole_claim) if ended else set()

@@ -22,29 +22,49 @@ class Bookmark:
     def __init__(self) -> None:
         self._position = self._from = START
         self._began = self._expires = 0.0
-        self._wasted = deque([0.0], maxlen=2)  # by the last scans from the start; one alone may be bad luck
+        self._rewinds = False
+        self._from_start = deque([0.0], maxlen=2)  # how long the last such scans took; one alone may be bad luck
+        self._from_here = 0.0  # which is mostly the way to the server and back
 
-    def expire(self) -> None:
-        self._expires = 0.0
+    @property
+    def _dead_entries_take(self) -> float:
+        return min(self._from_start) - self._from_here
+
+    def rewind(self) -> None:
+        """From any thread."""
+        self._rewinds = True
 
     def begin(self) -> Position:
         """Where to scan from."""
         self._began = time.monotonic()
         self._from = self._position if self._began < self._expires else START
+        if self._rewinds:
+            self._rewinds, self._from = False, START
         self._position = START
         return self._from
 
-    def end(self, last: Position | None, *, full: bool, useful: float) -> bool:
-        """Given the last row found, and about how many seconds the rows were worth. Returns whether to scan again."""
+    def end(self, last: Position | None, *, full: bool, expected: bool, useful: float) -> bool:
+        """Returns whether to scan again.
+
+        It is given the last row found, whether any was expected, and about how many seconds the rows were worth.
+        """
+        took = max(0.0, time.monotonic() - self._began - useful)
         if self._from == START:
-            self._wasted.append(time.monotonic() - self._began - useful)
-            self._expires = time.monotonic() + min(max(_SHORTEST_LIFE, 50 * min(self._wasted)), _LONGEST_LIFE)
-        priority, seq = last or self._from
-        if full:
-            self._position = priority, seq
+            self._from_start.append(took)
+            self._expires = time.monotonic() + min(max(_SHORTEST_LIFE, 50 * self._dead_entries_take), _LONGEST_LIFE)
+        else:
+            self._from_here = took
+        if full and last:
+            self._position = last
             return True
-        if min(self._wasted) < _SLOW_SCAN or seq < 2 * _MARGIN:
-            return self._from != START  # such a scan knows nothing of what lies before the bookmark
-        # Starting afresh each time would take most of the time. The margin is for emits that commit late.
+        if (last or not expected) and self._stay_near(last):
+            return False
+        return self._from != START  # such a scan knows nothing of what lies before the bookmark
+
+    def _stay_near(self, last: Position | None) -> bool:
+        """Where a scan from the start would take most of the time. The margin is for emits that commit late."""
+        priority, seq = last or self._from
+        if self._dead_entries_take < _SLOW_SCAN or seq < 2 * _MARGIN:
+            return False
         self._position = (priority, seq - _MARGIN) if last else self._from
-        return False
+        return True

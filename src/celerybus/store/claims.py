@@ -9,8 +9,8 @@ from sqlalchemy import BigInteger, Connection, Integer, bindparam, exists, func,
 from celerybus.options import Flow
 from celerybus.store import fan_out, keys, limits
 from celerybus.store.bookmarks import START
-from celerybus.store.deliveries import READY, RELEASED, UNCLAIMED, d
-from celerybus.store.sql import among, seconds_since, taken_by
+from celerybus.store.deliveries import READY, RELEASED, THESE, UNCLAIMED, d
+from celerybus.store.sql import seconds_since, taken_by
 from celerybus.store.statements import Statement
 from celerybus.store.tables import deliveries, handlers
 from celerybus.store.wake_ups import Lane
@@ -57,6 +57,7 @@ _CLAIM = Statement(
     .values(claim=bindparam("token"), process_id=bindparam("process"), counted=bindparam("count_it"))
     .returning(d.priority, d.subject, d.failures, d.crashes, d.strikes, d.key, seconds_since(d.due_at))
 )
+_RELEASE = Statement(update(deliveries).where(THESE).values(RELEASED))
 _waits = _DUE.with_only_columns(seconds_since(d.due_at).label("waited")).subquery()
 _GATHERED = Statement(select(func.count(), func.max(_waits.c.waited)))
 
@@ -113,9 +114,7 @@ def _keep_in_order(connection: Connection, request: Request, found: Claim) -> No
     # The outbox is read before the deliveries, so an event that moves from one to the other is not missed.
     found.overtaken = fan_out.overtaken(connection, request.patterns, max(subjects)) if request.patterns else []
     if found.overtaken:
-        connection.execute(
-            update(deliveries).where(d.handler_id == handler_id, among(d.subject, subjects)).values(RELEASED)
-        )
+        _RELEASE.send(connection, handler=handler_id, subjects=subjects)
         found.rows, found.more = (), True
-    elif parked := keys.park_out_of_turn(connection, handler_id, request.token, subjects):
+    elif parked := keys.park_out_of_turn(connection, handler_id, request.token):
         found.rows = [row for row in found.rows if row.subject not in parked]

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, bindparam, select, update
 
 from celerybus.outcomes import Outcome
 from celerybus.store import locks, settling
-from celerybus.store.deliveries import THESE, UNCLAIMED, d, these
+from celerybus.store.deliveries import THESE, UNCLAIMED, d
 from celerybus.store.keys import in_line
 from celerybus.store.sql import constant, now, one_of
 from celerybus.store.statements import Statement
@@ -19,7 +19,7 @@ _WAITING = select(d.key, d.subject, d.priority, d.debounced_since).where(
     in_line(d, bindparam("handler")), one_of(d.key, "keys"), UNCLAIMED, d.failures == 0
 )
 _POSTPONE = Statement(
-    update(deliveries).where(d.handler_id == bindparam("handler"), THESE).values(state=constant(State.SCHEDULED)),
+    update(deliveries).where(THESE).values(state=constant(State.SCHEDULED)),
     setting=("due_at", "debounced_since", "priority"),
 )
 
@@ -45,7 +45,7 @@ def debounce(
         if longest is not None:
             due_at = min(due_at, since + timedelta(seconds=longest))
         _POSTPONE.send(
-            connection, handler=handler_id, **these(subjects), due_at=due_at, debounced_since=since, priority=priority
+            connection, handler=handler_id, subjects=subjects, due_at=due_at, debounced_since=since, priority=priority
         )
     settling.end_waiting(
         connection,

@@ -5,10 +5,22 @@ from itertools import pairwise
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import Boolean, ColumnElement, Connection, bindparam, case, exists, func, insert, select, update
+from sqlalchemy import (
+    Boolean,
+    ColumnElement,
+    Connection,
+    Integer,
+    bindparam,
+    case,
+    exists,
+    func,
+    insert,
+    select,
+    update,
+)
 
 from celerybus.priorities import LEVELS, level_of
-from celerybus.store.sql import among, constant, now, seconds_since, taken_by
+from celerybus.store.sql import Numbers, among, constant, construct, now, seconds_since, taken_by
 from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import State, deliveries, handlers, outbox, wake_ups
 from celerybus.store.wake_ups import Lane
@@ -21,15 +33,15 @@ FAILED = d.state == constant(State.FAILED)
 UNCLAIMED = d.claim.is_(None)
 RELEASED: dict[str, Any] = {"claim": None, "process_id": None, "counted": None}
 
-SPANNED = d.subject.between(bindparam("first"), bindparam("last"))
-# The bounds are for when statistics are stale, and the planner would read all of a handler's rows for the list.
-THESE = among(d.subject, "subjects") & SPANNED
-
-
-def these(subjects: Collection[int]) -> dict[str, Any]:
-    """The parameters of THESE."""
-    return {"subjects": list(subjects), "first": min(subjects), "last": max(subjects)}
-
+# The deliveries of the parameters `handler` and `subjects`, each looked up by itself. Given a plain list, and stale
+# statistics, PostgreSQL reads all of a handler's rows. A row that another transaction is changing may be passed over.
+THESE: ColumnElement[bool] = construct(
+    "These",
+    None,
+    "(handler_id = {0} AND subject IN (SELECT value FROM json_each({1})))",
+    "(ctid = ANY(ARRAY(SELECT (SELECT ctid FROM bus_deliveries WHERE handler_id = {0} AND subject = one) "
+    "FROM unnest(CAST({1} AS bigint[])) AS one)))",
+)(bindparam("handler", type_=Integer), bindparam("subjects", type_=Numbers()))
 
 _PROMOTION_BATCH = 2000
 

@@ -28,7 +28,8 @@ class Unanswered(psycopg.OperationalError, TimeoutError):
 class _Cursor(psycopg.Cursor[Any]):
     def execute(self, query: Any, params: Any = None, **how: Any) -> Self:
         driver = cast(Driver, self.connection)
-        if params and not how and not self.closed and driver.must_begin and self._with_begin(driver, query, params):
+        is_plain = params and not how and not self.closed and not driver._pipeline
+        if is_plain and driver.must_begin and self._with_begin(driver, query, params):
             return self
         super().execute(query, params, **how)
         if self.statusmessage in ("DEALLOCATE ALL", "DISCARD ALL"):

@@ -5,13 +5,13 @@ from collections.abc import Collection, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Connection, Integer, bindparam, delete, or_, select, text, tuple_
+from sqlalchemy import BigInteger, Connection, Integer, bindparam, delete, or_, select, tuple_
 
 from celerybus import payloads
 from celerybus.names import digest, key_from, matches, specificity
 from celerybus.priorities import Priority, delivery_priority, level_of
 from celerybus.store import debouncing, deliveries
-from celerybus.store.sql import among, is_sqlite, now, one_of, taken_by, upsert
+from celerybus.store.sql import among, now, one_of, taken_by, upsert
 from celerybus.store.statements import Statement
 from celerybus.store.tables import events, handlers, outbox, subscriptions, unwanted
 from celerybus.store.wake_ups import Lane
@@ -24,6 +24,11 @@ o = outbox.c
 class Fanned(NamedTuple):
     lanes: set[Lane]
     last: tuple[int, int] | None  # where the scan stopped, if it stopped because the batch was full
+
+    @property
+    def level(self) -> int:
+        """The most urgent."""
+        return min((lane.level for lane in self.lanes), default=Priority.LOWEST)
 
 
 class Subscription(NamedTuple):
@@ -60,15 +65,6 @@ _NEXT = (
     .limit(bindparam("size", type_=Integer))
 )
 _TAKE = Statement(delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN))
-
-
-_LAZILY = Statement(text("SET LOCAL synchronous_commit = off"))
-
-
-def commit_lazily(connection: Connection) -> None:
-    """Do not wait for the disk. A fan-out that a crash undoes is done again, and any claim on it makes it last."""
-    if not is_sqlite(connection):
-        _LAZILY.send(connection)
 
 
 def next_batch(

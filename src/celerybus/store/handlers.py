@@ -15,6 +15,7 @@ from celerybus.store.tables import (
     handlers,
     names,
     packs,
+    places,
     subscriptions,
     wake_ups,
 )
@@ -112,7 +113,7 @@ def _merge(connection: Connection, kind: Kind, former: int, *, into: int) -> Non
     for table in (names, attempts, packs, SUBJECTS[kind]):
         if "handler_id" in table.c:
             connection.execute(update(table).where(table.c.handler_id == former).values(handler_id=into))
-    for table in (subscriptions, wake_ups):
+    for table in (subscriptions, places, wake_ups):
         connection.execute(delete(table).where(table.c.handler_id == former))
     connection.execute(delete(handlers).where(handlers.c.id == former))
 

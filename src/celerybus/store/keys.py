@@ -13,7 +13,7 @@ from typing import Any
 from pydantic_core import to_json
 from sqlalchemy import ColumnElement, Connection, Integer, and_, bindparam, literal_column, select, update
 
-from celerybus.store.deliveries import RELEASED, SPANNED, THESE, UNCLAIMED, d, these
+from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import constant, one_of
 from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import State, deliveries
@@ -28,7 +28,7 @@ _HANDLER = bindparam("handler", type_=Integer)
 _other = deliveries.alias("other").c
 _AHEAD = (
     select(_other.priority)
-    .where(in_line(_other, d.handler_id), _other.key == d.key, _other.subject < d.subject)
+    .where(in_line(_other, _HANDLER), _other.key == d.key, _other.subject < d.subject)
     .order_by(_other.subject.desc())
     .limit(1)
     .scalar_subquery()
@@ -40,13 +40,13 @@ _RUNNING = select(_other.key).where(
 _OUT_OF_TURN = Statement(
     select(d.subject, d.key, d.priority, _AHEAD).where(
         d.handler_id == _HANDLER,
-        SPANNED,
+        d.counted.is_not(None),
         d.claim == bindparam("token"),
         _AHEAD.is_not(None) | d.key.in_(_RUNNING),
     )
 )
 _BLOCK = update(deliveries).values(state=constant(State.BLOCKED))
-_PARK = Statement(_BLOCK.where(d.handler_id == _HANDLER, THESE).values(RELEASED))
+_PARK = Statement(_BLOCK.where(THESE).values(RELEASED))
 _PARK_THE_REST = Statement(
     _BLOCK.where(
         in_line(d, _HANDLER),
@@ -74,13 +74,13 @@ _UNBLOCK = spelt(
 )
 
 
-def park_out_of_turn(connection: Connection, handler_id: int, token: int, subjects: Collection[int]) -> set[int]:
+def park_out_of_turn(connection: Connection, handler_id: int, token: int) -> set[int]:
     """Release and park those of a fresh claim's deliveries that must wait, and return their subjects."""
-    late = _OUT_OF_TURN.rows(connection, handler=handler_id, token=token, **these(subjects))
+    late = _OUT_OF_TURN.rows(connection, handler=handler_id, token=token)
     if not late:
         return set()
     parked = {row.subject for row in late}
-    _PARK.send(connection, handler=handler_id, **these(parked))
+    _PARK.send(connection, handler=handler_id, subjects=parked)
     lines, least = {row.key for row in late}, max(row.priority for row in late)
     _PARK_THE_REST.send(connection, handler=handler_id, keys=lines, after=max(parked), least=least)
     for subject, key, priority, ahead in late:

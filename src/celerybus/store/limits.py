@@ -1,17 +1,35 @@
 """Concurrency and rate limits, across all workers. Callers hold the handler's lock."""
 
 import json
+from collections.abc import Collection
 
-from sqlalchemy import Connection, bindparam, func, select, true, update
+from sqlalchemy import Connection, bindparam, delete, func, select, update
 
 from celerybus.options import Rate
-from celerybus.store.deliveries import SPANNED, d
+from celerybus.store.deliveries import d
 from celerybus.store.sql import now
-from celerybus.store.statements import Statement
-from celerybus.store.tables import deliveries, handlers
+from celerybus.store.statements import Statement, upserting
+from celerybus.store.tables import handlers, places
 
-_claims = select(func.count().label("deliveries")).where(d.handler_id == bindparam("handler"), d.counted.is_not(None))
-_COUNTED = Statement(_claims.group_by(d.claim))
+p = places.c
+
+_COUNTED = Statement(select(func.count()).where(d.handler_id == bindparam("handler"), d.counted.is_not(None)))
+_STILL_HELD = (
+    select(d.subject)
+    .where(d.handler_id == p.handler_id, d.subject.between(p.first_subject, p.last_subject), d.claim == p.token)
+    .limit(1)
+    .scalar_subquery()
+)
+_FREE_PLACES = Statement(delete(places).where(p.handler_id == bindparam("handler"), _STILL_HELD.is_(None)))
+_PLACES = Statement(select(func.count()).where(p.handler_id == bindparam("handler")))
+_HOLD = upserting(
+    places,
+    lambda insert: insert.on_conflict_do_update(
+        index_elements=["handler_id", "token"],
+        set_={name: insert.excluded[name] for name in ("first_subject", "last_subject")},
+    ),
+    places.c.keys(),
+)
 _THIS = handlers.c.id == bindparam("handler")
 _RECENT = select(handlers.c.recent_calls, now()).where(_THIS)
 _REMEMBER = update(handlers).where(_THIS)
@@ -21,20 +39,14 @@ _MOST_ENTRIES = 100
 
 def running(connection: Connection, handler_id: int, *, one_by_one: bool) -> int:
     """How many calls are under way. A claim whose deliveries run one by one is a single call at a time."""
-    claims = _COUNTED.rows(connection, handler=handler_id)
-    return len(claims) if one_by_one else sum(claim.deliveries for claim in claims)
+    if one_by_one:
+        _FREE_PLACES.send(connection, handler=handler_id)
+    return int((_PLACES if one_by_one else _COUNTED).scalar(connection, handler=handler_id))
 
 
-_HOLD = Statement(
-    update(deliveries)
-    .where(d.handler_id == bindparam("handler"), SPANNED, d.claim == bindparam("token"))
-    .values(counted=true())
-)
-
-
-def hold_place(connection: Connection, handler_id: int, token: int, first: int, last: int) -> None:
-    """Count a claim as under way for as long as it holds any of the subjects from `first` to `last`."""
-    _HOLD.send(connection, handler=handler_id, token=token, first=first, last=last)
+def hold_place(connection: Connection, handler_id: int, token: int, subjects: Collection[int]) -> None:
+    """For as long as the claim holds any of the subjects. This needs no lock."""
+    _HOLD.send(connection, handler_id=handler_id, token=token, first_subject=min(subjects), last_subject=max(subjects))
 
 
 class Window:

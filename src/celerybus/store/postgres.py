@@ -8,36 +8,22 @@ from typing import TYPE_CHECKING, Any, cast
 
 from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
 
-from celerybus.store import forks
+from celerybus.store import forks, tuning
 from celerybus.store.driver import Driver, Unanswered
 from celerybus.store.statements import guarded
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
-# A dead network shows within about 20 s, not after the kernel's two hours.
 _CONNECT_DEFAULTS = {
+    "client_encoding": "utf8",
+    # A dead network shows within about 20 s, not after the kernel's two hours.
     "connect_timeout": "5",
     "keepalives_idle": "10",
     "keepalives_interval": "3",
     "keepalives_count": "3",
     "tcp_user_timeout": "20000",
 }
-
-# Our tables swing between empty and huge faster than statistics follow, and every statement of ours has its
-# index. The timeouts keep a frozen process from holding up the others.
-_SETTINGS = {
-    "TimeZone": "UTC",
-    "enable_seqscan": "off",
-    "enable_bitmapscan": "off",
-    "enable_sort": "off",
-    "jit": "off",
-    "lock_timeout": "5s",
-    "idle_in_transaction_session_timeout": "8s",
-}
-_SET_LOCAL = (
-    "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in _SETTINGS.items())
-).encode()
 
 
 def _with_defaults(url: URL) -> URL:
@@ -112,7 +98,7 @@ def _open(connection: Connection, patience: float) -> Driver:
         driver.patience = patience
         connection.begin()
         driver.begin(b"BEGIN ISOLATION LEVEL READ COMMITTED")
-        driver.queue(_SET_LOCAL)
+        driver.queue(tuning.OWN_TRANSACTION)
         if driver.may_be_gone:  # better to learn it now, while another can take its place
             guarded(connection, "BEGIN", driver.exchange)
     except BaseException:

@@ -6,8 +6,8 @@ from typing import NamedTuple, Protocol
 from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, insert, select, update
 
 from celerybus.outcomes import FINAL, Outcome
-from celerybus.store import keys, locks, progress, successes
-from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d, these
+from celerybus.store import keys, locks, progress, successes, tuning
+from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import among, now
 from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, State, attempts, deliveries
@@ -36,7 +36,7 @@ class Ending(Protocol):
 _MINE = d.handler_id == bindparam("handler")
 _FENCE = _MINE & (d.claim == bindparam("token"))
 _ONE = _FENCE & (d.subject == bindparam("this"))
-_MANY = _FENCE & THESE
+_MANY = THESE & (d.claim == bindparam("token"))
 
 _REMOVE_ONE = Statement(delete(deliveries).where(_ONE))
 _ATTEMPT = insert(attempts).values(finished_at=now())
@@ -88,7 +88,7 @@ def settle_in_handler(
     alone = len(endings) == 1 and first.key is None and _plain(held, endings)
     if may_commit and alone and connection.dialect.driver.startswith("psycopg"):
         return successes.mark_and_commit(connection, held.handler_id, held.token, first)
-    successes.forbid_scans(connection)
+    tuning.forbid_scans(connection)
     return len(settle(connection, held, endings, whole_claim=whole_claim)) == len(endings)
 
 
@@ -133,7 +133,7 @@ _STILL_HELD = Statement(select(d.subject, d.key).where(_FENCE))
 def fence(connection: Connection, held: Held, subject: int, *, progressed: bool) -> bool:
     """Whether the claim still holds, and will until this transaction ends. Progress renews the retries."""
     this = {"handler": held.handler_id, "token": held.token, "this": subject}
-    successes.forbid_scans(connection)
+    tuning.forbid_scans(connection)
     return bool((_START_AFRESH if progressed else _TOUCH).count(connection, **this))
 
 
@@ -142,7 +142,7 @@ def give_back(connection: Connection, held: Held, keys_by_subject: Mapping[int, 
     lines = {key for key in keys_by_subject.values() if key is not None}
     if lines:
         locks.lock(connection, held.handler_id, shared=True)
-    _GIVE_BACK.send(connection, handler=held.handler_id, token=held.token, **these(keys_by_subject))
+    _GIVE_BACK.send(connection, handler=held.handler_id, token=held.token, subjects=list(keys_by_subject))
     keys.unblock(connection, held.handler_id, lines)
 
 

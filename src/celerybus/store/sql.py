@@ -63,7 +63,7 @@ class Moment(TypeDecorator[datetime]):
         return lambda value: None if value is None else value.astimezone(UTC)
 
 
-class _List(TypeDecorator[Iterable[Any]]):
+class Numbers(TypeDecorator[Iterable[Any]]):
     """A list as one parameter, so that a statement's text is the same for any length."""
 
     impl = Text
@@ -86,34 +86,34 @@ def array_text(numbers: object) -> str:
     return f"{{{to_json(numbers).decode()[1:-1]}}}"
 
 
-def _construct(name: str, kind: TypeEngine[Any] | None, on_sqlite: str, on_postgresql: str) -> Any:
-    construct = type(name, (FunctionElement,), {"inherit_cache": True, **({"type": kind} if kind else {})})
+def construct(name: str, kind: TypeEngine[Any] | None, on_sqlite: str, on_postgresql: str) -> Any:
+    made = type(name, (FunctionElement,), {"inherit_cache": True, **({"type": kind} if kind else {})})
 
-    @compiles(construct)
+    @compiles(made)
     def spell(element: FunctionElement[Any], compiler: SQLCompiler, **how: Any) -> str:
         template = on_sqlite if compiler.dialect.name == "sqlite" else on_postgresql
         return template.format(*(compiler.process(part, **how) for part in element.clauses))
 
-    return construct
+    return made
 
 
-_Now = _construct("Now", Moment(), on_postgresql=NOW[0], on_sqlite=NOW[1])
-_Between = _construct("Between", Float(), "({1} - {0})", "date_part('epoch', {1} - {0})")
+_Now = construct("Now", Moment(), on_postgresql=NOW[0], on_sqlite=NOW[1])
+_Between = construct("Between", Float(), "({1} - {0})", "date_part('epoch', {1} - {0})")
 # Without the subquery PostgreSQL would parse the list again for each row that it filters.
-_Among = _construct(
+_Among = construct(
     "Among",
     None,
     "({0} IN (SELECT value FROM json_each({1})))",
     "({0} = ANY(CAST((SELECT CAST({1} AS bigint[])) AS bigint[])))",
 )
-_OneOf = _construct(
+_OneOf = construct(
     "OneOf",
     None,
     "({0} IN (SELECT value FROM json_each({1})))",
     "({0} = ANY(ARRAY(SELECT json_array_elements_text(CAST({1} AS json)))))",
 )
-_Rows = _construct("Rows", None, "(rowid IN {0})", "(ctid = ANY(ARRAY{0}))")
-_Address = _construct("Address", None, "rowid", "ctid")
+_Rows = construct("Rows", None, "(rowid IN {0})", "(ctid = ANY(ARRAY{0}))")
+_Address = construct("Address", None, "rowid", "ctid")
 
 CLOCK_OFFSET = bindparam("clock_offset", type_=Float, callable_=lambda: clock.offset)
 
@@ -130,7 +130,7 @@ def seconds_since(moment: Any) -> ColumnElement[float]:
 
 def among(column: Any, numbers: str | Iterable[int]) -> ColumnElement[bool]:
     """`column` is one of these integers, or of those in the parameter with this name."""
-    values = bindparam(numbers, type_=_List()) if isinstance(numbers, str) else literal(list(numbers), _List())
+    values = bindparam(numbers, type_=Numbers()) if isinstance(numbers, str) else literal(list(numbers), Numbers())
     condition: ColumnElement[bool] = _Among(column, values)
     return condition
 

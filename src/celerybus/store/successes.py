@@ -7,10 +7,10 @@ from typing import Protocol
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, delete, exc, text
 
-from celerybus.store import packs
-from celerybus.store.deliveries import SPANNED, THESE, d, these
+from celerybus.store import packs, tuning
+from celerybus.store.deliveries import THESE, d
 from celerybus.store.packs import BLOCK, FEWEST
-from celerybus.store.sql import NOW, clock, is_sqlite
+from celerybus.store.sql import NOW, clock
 from celerybus.store.statements import Statement, guarded, on_cursor, own_driver, spelt
 from celerybus.store.tables import deliveries
 
@@ -22,9 +22,11 @@ class Success(Protocol):
     duration: float
 
 
-_HELD = delete(deliveries).where(d.handler_id == bindparam("handler"), d.claim == bindparam("token"))
+_HELD = delete(deliveries).where(d.claim == bindparam("token"))
 _REMOVE = Statement(_HELD.where(THESE).returning(d.subject))
-_REMOVE_SPAN = Statement(_HELD.where(SPANNED))
+_REMOVE_SPAN = Statement(
+    _HELD.where(d.handler_id == bindparam("handler"), d.subject.between(bindparam("first"), bindparam("last")))
+)
 _INTO = "INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)"
 _ADD_ATTEMPTS = spelt(
     _INTO + " SELECT :handler, 1, 'done', CAST(key AS bigint), CAST(value AS double precision) / 1e6, {now} FROM {all}",
@@ -36,16 +38,17 @@ def record(
     connection: Connection, handler_id: int, token: int, successes: Sequence[Success], *, whole_claim: bool
 ) -> set[int]:
     """Returns the subjects that the claim has lost. `whole_claim` says that it holds nothing else."""
-    chosen = these([success.subject for success in successes])
+    subjects = [success.subject for success in successes]
+    first, last = min(subjects), max(subjects)
     # Reading through a stretch of the index is several times as quick as looking each row up.
-    dense = whole_claim and chosen["last"] - chosen["first"] < _SPARSEST * len(successes)
+    dense = whole_claim and last - first < _SPARSEST * len(successes)
     fence = {"handler": handler_id, "token": token}
     lost = set()
     if not dense:
-        lost = set(chosen["subjects"]) - {subject for (subject,) in _REMOVE.rows(connection, **fence, **chosen)}
+        lost = set(subjects) - {subject for (subject,) in _REMOVE.rows(connection, **fence, subjects=subjects)}
         successes = [success for success in successes if success.subject not in lost]
-    elif not _REMOVE_SPAN.count(connection, **fence, **chosen):  # a claim is only ever lost whole
-        return set(chosen["subjects"])
+    elif not _REMOVE_SPAN.count(connection, **fence, first=first, last=last):  # a claim is only ever lost whole
+        return set(subjects)
     _add(connection, handler_id, successes)
     return lost
 
@@ -61,40 +64,28 @@ def _add(connection: Connection, handler_id: int, successes: Sequence[Success]) 
 
 
 # If the claim is lost the subject is NULL, which is an error, and the server skips the COMMIT behind it.
-_MARK = (
-    "WITH gone AS (DELETE FROM bus_deliveries WHERE handler_id = {handler} AND claim = {token} AND subject = {subject} "
-    f"RETURNING subject) {_INTO} VALUES ({{handler}}, 1, 'done', (SELECT subject FROM gone), {{duration}}, "
-    f"{NOW[0].format('{clock_offset}')})"
-)
-_MARK_ON_OWN_DRIVER = Statement(text(_MARK.replace("{", ":").replace("}", "")))
+def _mark(handler: object, token: object, subject: object, duration: object, clock_offset: object) -> str:
+    return (
+        f"WITH gone AS (DELETE FROM bus_deliveries WHERE handler_id = {handler} AND claim = {token} "
+        f"AND subject = {subject} RETURNING subject) "
+        f"{_INTO} VALUES ({handler}, 1, 'done', (SELECT subject FROM gone), {duration}, {NOW[0].format(clock_offset)})"
+    )
+
+
+_MARK = Statement(text(_mark(":handler", ":token", ":subject", ":duration", ":clock_offset")))
 _NOT_NULL_VIOLATION = "23502"
-
-# For a handler's transaction, where a plan that was made for an empty table would scan. A scan that is left
-# then looks so costly that it would be compiled.
-_NO_SCANS = "SELECT set_config('enable_seqscan', 'off', true), set_config('jit', 'off', true)"
-_FORBID_SCANS = Statement(text(_NO_SCANS))
-
-
-def forbid_scans(connection: Connection) -> None:
-    if not is_sqlite(connection):
-        _FORBID_SCANS.send(connection)
 
 
 def mark_and_commit(connection: Connection, handler_id: int, token: int, success: Success) -> bool:
     """One success and the handler's COMMIT in a single round trip, on psycopg. False if the claim is lost."""
-    numbers: dict[str, object] = {
-        "handler": handler_id,
-        "token": token,
-        "subject": success.subject,
-        "duration": success.duration,
-    }
     try:
         if driver := own_driver(connection):
-            _FORBID_SCANS.queue_on(driver, {})
-            _MARK_ON_OWN_DRIVER.queue_on(driver, numbers)
-            guarded(connection, _MARK, driver.commit)
+            tuning.forbid_scans(connection)
+            _MARK.send(connection, handler=handler_id, token=token, subject=success.subject, duration=success.duration)
+            guarded(connection, "COMMIT", driver.commit)
         else:  # a second statement can follow only one without parameters; these numbers are all our own
-            on_cursor(connection, f"{_NO_SCANS}; {_MARK.format(**numbers, clock_offset=clock.offset)}; COMMIT")
+            mark = _mark(handler_id, token, success.subject, success.duration, clock.offset)
+            on_cursor(connection, f"{tuning.NO_SCANS}; {mark}; COMMIT")
     except exc.DBAPIError as error:
         diagnosis = getattr(error.orig, "diag", None)
         if diagnosis and (diagnosis.sqlstate, diagnosis.table_name) == (_NOT_NULL_VIOLATION, "bus_attempts"):

@@ -179,7 +179,7 @@ deliveries = Table(
     Column("claim", BigInteger),
     Column("process_id", BigInteger),
     Column("key", _Word),
-    Column("counted", Boolean),  # true while it holds a key, or a place under a concurrency limit
+    Column("counted", Boolean),  # true while it holds a key, or is an async call under a concurrency limit
     Column("debounced_since", Moment),
     Column("error", Text),
     _partial("bus_deliveries_ready", "handler_id", "priority", "subject", where="state = 'ready'"),
@@ -189,6 +189,17 @@ deliveries = Table(
         "bus_deliveries_key", text("(handler_id + 0)"), "key", "subject", where="key IS NOT NULL AND state != 'failed'"
     ),
     _partial("bus_deliveries_counted", "handler_id", where="counted IS NOT NULL"),
+)
+
+# A claim whose calls are made in turn takes one place under a concurrency limit, for as long as it holds any
+# subject from the first to the last.
+places = Table(
+    "bus_places",
+    metadata,
+    Column("handler_id", Integer, primary_key=True),
+    Column("token", BigInteger, primary_key=True),
+    _required("first_subject", BigInteger),
+    _required("last_subject", BigInteger),
 )
 
 attempts = Table(

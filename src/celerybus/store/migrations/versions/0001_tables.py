@@ -30,7 +30,7 @@ def upgrade() -> None:
     if op.get_context().dialect.name == "postgresql":
         # Half of each page is left free for the version of a row that a claim writes.
         op.execute(f"ALTER TABLE bus_deliveries SET ({QUEUE}, fillfactor = 45)")
-        for table in ("bus_outbox", "bus_wake_ups"):
+        for table in ("bus_outbox", "bus_places", "bus_wake_ups"):
             op.execute(f"ALTER TABLE {table} SET ({QUEUE})")
         for table in ("bus_events", "bus_attempts", "bus_packs", "bus_references", "notification_log"):
             op.execute(f"ALTER TABLE {table} SET ({HISTORY})")
@@ -147,6 +147,14 @@ def _create_tables() -> None:
         sa.Column("microseconds", sa.Text(), nullable=False),
     )
     op.create_index("bus_packs_block", "bus_packs", ["handler_id", "block"])
+    op.create_table(
+        "bus_places",
+        sa.Column("handler_id", sa.Integer(), nullable=False),
+        sa.Column("token", sa.BigInteger(), nullable=False),
+        sa.Column("first_subject", sa.BigInteger(), nullable=False),
+        sa.Column("last_subject", sa.BigInteger(), nullable=False),
+        sa.PrimaryKeyConstraint("handler_id", "token"),
+    )
     op.create_table(
         "bus_processes",
         sa.Column("id", sa.BigInteger(), autoincrement=False, nullable=False),
