@@ -1,6 +1,5 @@
 """The bus's own connection to PostgreSQL. It sends statements together, and gives up on a silent server."""
 
-import select
 import time
 from collections.abc import Callable, Sequence
 from functools import cached_property, partial
@@ -77,12 +76,12 @@ class Driver(psycopg.Connection[Any]):
 
     @property
     def may_be_gone(self) -> bool:
-        """Between transactions, a server only speaks to say that it is going."""
-        if time.monotonic() - self._answered_at > _TRUSTED_FOR or self.closed:
+        try:
+            self.pgconn.consume_input()  # which never waits: a server's last words,
+            self.pgconn.consume_input()  # and then the end of its stream
+        except psycopg.OperationalError:
             return True
-        poll = select.poll()
-        poll.register(self.fileno(), select.POLLIN)
-        return bool(poll.poll(0))
+        return time.monotonic() - self._answered_at > _TRUSTED_FOR
 
     def begin(self, command: bytes | None = None) -> None:
         self._queued.append((command or self._get_tx_start_command(), None))
