@@ -85,6 +85,7 @@ def test_its_tasks_routes_acks_time_limits_and_beat_entries_are_as_they_were(sit
     for what in ("pulse", "tick"):
         site.wait_for_notes(what, 3)
     worker.wait_for_log("WorkerLostError")
+    site.wait_until(lambda: site.attempts("slower_than_the_apps_limit"))
 
     assert [(each["queue"], each["acks_late"]) for each in site.notes("report")] == [("reports", False)]
     assert len(site.notes("deadly")) == 1
