@@ -1,11 +1,14 @@
 """Run celerybus beside its peers, on private servers, with two worker processes each."""
 
+from collections import defaultdict
+from dataclasses import replace
 from functools import partial
 from importlib.metadata import PackageNotFoundError
+from itertools import product
 
 from benchmarks import report
 from benchmarks.bare_loop import bare_loop
-from benchmarks.measures import median_of
+from benchmarks.measures import Measure, median
 from benchmarks.session import Session, add_selection, parser_for, run
 from benchmarks.systems import SYSTEMS
 from benchmarks.workloads import BARE_LOOP, WORKLOADS
@@ -26,16 +29,18 @@ def _versions(systems: list[str]) -> dict[str, str]:
 
 
 def compare(systems: list[str], workloads: list[str], session: Session) -> None:
-    lab = session.lab
+    """The systems take turns, round after round, so that a slow spell of the machine does not fall on one alone."""
+    lab = replace(session.lab, repeats=1)
     session.results["versions"] = versions = _versions(systems)
-    for name in workloads:
+    samples: defaultdict[tuple[str, str], list[Measure]] = defaultdict(list)
+    for _, name in product(range(session.lab.repeats), workloads):
         workload = WORKLOADS[name]
-        for system in (system for system in workload.systems if system in systems):
-            with session.attempt(f"{name}/{system}"):
-                if system == BARE_LOOP:
-                    session.note(name, system, median_of(lab.repeats, partial(bare_loop, lab)))
-                elif system in versions:
-                    session.note(name, system, workload.run(lab, SYSTEMS[system]))
+        for system in workload.systems:
+            if system in versions or (system == BARE_LOOP and system in systems):
+                with session.attempt(f"{name}/{system}"):
+                    latest = bare_loop(lab) if system == BARE_LOOP else workload.run(lab, SYSTEMS[system])
+                    samples[name, system].append(latest)
+                    session.note(name, system, median(samples[name, system]))
 
 
 if __name__ == "__main__":

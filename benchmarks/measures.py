@@ -26,7 +26,10 @@ class Measure:
 
 
 def median_of(repeats: int, measure: Callable[[], Measure]) -> Measure:
-    samples = [measure() for _ in range(repeats)]
+    return median([measure() for _ in range(repeats)])
+
+
+def median(samples: list[Measure]) -> Measure:
     values = [sample.value for sample in samples]
     middle = samples[values.index(statistics.median_low(values))]
     return Measure(statistics.median(values), middle.unit, middle.details, values)

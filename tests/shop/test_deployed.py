@@ -77,7 +77,8 @@ def test_with_no_variables_mail_is_printed_and_no_provider_is_called(embedded):
 
     for text in ("Total: $19.00", "ERP_URL is not set", "SEARCH_URL is not set", "PAYMENTS_URL is not set"):
         worker.wait_for_log(text, 90)
-    assert {attempt.outcome for attempt in embedded.attempts()} == {"done", "skipped", "postponed"}
+    embedded.wait_until(lambda: set(embedded.outcomes()) >= {"done", "skipped", "postponed"})
+    assert set(embedded.outcomes()) == {"done", "skipped", "postponed"}
 
 
 @pytest.mark.slow
