@@ -8,7 +8,7 @@ from itertools import product
 
 from benchmarks import report
 from benchmarks.bare_loop import bare_loop
-from benchmarks.measures import Measure, median
+from benchmarks.measures import Measure, median, undisturbed
 from benchmarks.session import Session, add_selection, parser_for, run
 from benchmarks.systems import SYSTEMS
 from benchmarks.workloads import BARE_LOOP, WORKLOADS
@@ -38,8 +38,10 @@ def compare(systems: list[str], workloads: list[str], session: Session) -> None:
         for system in workload.systems:
             if system in versions or (system == BARE_LOOP and system in systems):
                 with session.attempt(f"{name}/{system}"):
-                    latest = bare_loop(lab) if system == BARE_LOOP else workload.run(lab, SYSTEMS[system])
-                    samples[name, system].append(latest)
+                    measure = (
+                        partial(workload.run, lab, SYSTEMS[system]) if system in SYSTEMS else partial(bare_loop, lab)
+                    )
+                    samples[name, system].append(undisturbed(measure))
                     session.note(name, system, median(samples[name, system]))
 
 

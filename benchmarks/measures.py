@@ -6,12 +6,15 @@ import random
 import statistics
 import time
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import psutil
 
 from benchmarks.rig import Rig, Sent
 from benchmarks.tally import Run, WorkNotDone
 from harness import Process
 
+MOST_STOLEN, MOST_TRIES = 2.0, 3  # percent of the processors' time
 PROBE_PAUSE_SECONDS = 0.04
 # More than any system gets through in a second: two processes, 5 ms a handler, three at once at best.
 SLOW_EVENTS_A_SECOND = 500
@@ -33,6 +36,17 @@ def median(samples: list[Measure]) -> Measure:
     values = [sample.value for sample in samples]
     middle = samples[values.index(statistics.median_low(values))]
     return Measure(statistics.median(values), middle.unit, middle.details, values)
+
+
+def undisturbed(measure: Callable[[], Measure]) -> Measure:
+    """A measurement from which a virtual machine's host took time is taken again. The least disturbed counts."""
+    tries: list[tuple[float, Measure]] = []
+    while len(tries) < MOST_TRIES and all(stolen > MOST_STOLEN for stolen, _ in tries):
+        psutil.cpu_times_percent()
+        result = measure()
+        tries.append((getattr(psutil.cpu_times_percent(), "steal", 0.0), result))
+    stolen, result = min(tries, key=lambda each: each[0])
+    return replace(result, details={**result.details, "percent_stolen": stolen})
 
 
 def cpu_seconds(*processes: Process) -> float:
