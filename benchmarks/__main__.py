@@ -41,7 +41,8 @@ def compare(systems: list[str], workloads: list[str], session: Session) -> None:
                     measure = (
                         partial(workload.run, lab, SYSTEMS[system]) if system in SYSTEMS else partial(bare_loop, lab)
                     )
-                    samples[name, system].append(undisturbed(measure))
+                    latest, stolen = undisturbed(measure)
+                    samples[name, system].append(latest.noting_stolen(stolen))
                     session.note(name, system, median(samples[name, system]))
 
 

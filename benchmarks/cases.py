@@ -3,9 +3,10 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
+from functools import partial
 
 from benchmarks import report
-from benchmarks.measures import Measure
+from benchmarks.measures import Measure, undisturbed
 from benchmarks.rig import Lab
 from benchmarks.session import Results, Session, add_selection, figure, parser_for, run
 
@@ -24,6 +25,9 @@ class Against:
 class Case:
     run: Callable[[Lab], Measures]
     targets: Mapping[str, Against]
+
+    def measure(self, lab: Lab) -> dict[str, Measure]:
+        return dict(self.run(lab))
 
 
 def _rows(cases: Mapping[str, Case], results: Results) -> Iterator[list[str]]:
@@ -53,8 +57,9 @@ def main(module: str, description: str | None, cases: Mapping[str, Case]) -> Non
     def measure(session: Session) -> None:
         for case in filter(wanted.__contains__, cases):
             with session.attempt(case):
-                for name, result in cases[case].run(session.lab):
-                    session.note(case, name, result)
+                results, stolen = undisturbed(partial(cases[case].measure, session.lab))
+                for name, result in results.items():
+                    session.note(case, name, result.noting_stolen(stolen))
 
     def render(results: Results) -> str:
         header = ["Case", "Measured", "Against", "Ratio", "Target", "Met"]

@@ -7,12 +7,15 @@ import statistics
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from typing import TypeVar
 
 import psutil
 
 from benchmarks.rig import Rig, Sent
 from benchmarks.tally import Run, WorkNotDone
 from harness import Process
+
+T = TypeVar("T")
 
 MOST_STOLEN, MOST_TRIES = 2.0, 3  # percent of the processors' time
 PROBE_PAUSE_SECONDS = 0.04
@@ -27,6 +30,9 @@ class Measure:
     details: dict[str, float] = field(default_factory=dict)
     samples: list[float] = field(default_factory=list)
 
+    def noting_stolen(self, percent: float) -> "Measure":
+        return replace(self, details={**self.details, "percent_stolen": percent})
+
 
 def median_of(repeats: int, measure: Callable[[], Measure]) -> Measure:
     return median([measure() for _ in range(repeats)])
@@ -38,15 +44,14 @@ def median(samples: list[Measure]) -> Measure:
     return Measure(statistics.median(values), middle.unit, middle.details, values)
 
 
-def undisturbed(measure: Callable[[], Measure]) -> Measure:
-    """A measurement from which a virtual machine's host took time is taken again. The least disturbed counts."""
-    tries: list[tuple[float, Measure]] = []
-    while len(tries) < MOST_TRIES and all(stolen > MOST_STOLEN for stolen, _ in tries):
+def undisturbed(measure: Callable[[], T]) -> tuple[T, float]:
+    """Measure again if a virtual machine's host took time. Returns the least disturbed try, and the percent taken."""
+    tries: list[tuple[T, float]] = []
+    while len(tries) < MOST_TRIES and all(stolen > MOST_STOLEN for _, stolen in tries):
         psutil.cpu_times_percent()
         result = measure()
-        tries.append((getattr(psutil.cpu_times_percent(), "steal", 0.0), result))
-    stolen, result = min(tries, key=lambda each: each[0])
-    return replace(result, details={**result.details, "percent_stolen": stolen})
+        tries.append((result, getattr(psutil.cpu_times_percent(), "steal", 0.0)))
+    return min(tries, key=lambda each: each[1])
 
 
 def cpu_seconds(*processes: Process) -> float:
