@@ -52,7 +52,7 @@ class Executor:
         self._bookkeeper = Routine("bookkeeper", self._keep_books)
 
     def start(self) -> "Executor":
-        self.database.introduce(self.process.application_name)
+        self.database.introduce(self.process.id)
         self.presence.routine.start()
         self._bookkeeper.start()
         return self

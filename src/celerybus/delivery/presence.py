@@ -9,7 +9,7 @@ from contextlib import suppress
 from sqlalchemy import exc
 
 from celerybus.delivery.routine import Routine
-from celerybus.store import processes
+from celerybus.store import processes, terminating
 from celerybus.store.database import Database, is_silence
 from celerybus.store.processes import HEARTBEAT, LEASE, Process
 from celerybus.store.wake_ups import new_token
@@ -48,7 +48,7 @@ class Presence:
         try:
             with processes.heartbeat_transaction(self._database) as connection:
                 if self._after_silence:
-                    processes.end_transactions(connection, self.process.id)
+                    terminating.end_transactions(connection, self.process.id)
                 processes.beat(connection, self.process)
         except exc.DBAPIError as error:
             self._last_beat = -LEASE

@@ -14,7 +14,7 @@ from celerybus.delivery.attempt import Attempt, ClaimLost, GiveWay
 from celerybus.delivery.handler import Handler
 from celerybus.outcomes import Outcome, Skip
 from celerybus.priorities import LEVELS
-from celerybus.store import limits, processes, settling, wake_ups
+from celerybus.store import limits, settling, terminating, wake_ups
 from celerybus.store.wake_ups import Lane
 
 if TYPE_CHECKING:
@@ -204,7 +204,7 @@ class Slice:
     ) -> set[int]:
         for attempt in ended:
             if attempt.dead_backend is not None:  # the server may not know yet, and still hold its locks
-                processes.end_transactions(connection, self.executor.process.id, attempt.dead_backend)
+                terminating.end_transactions(connection, self.executor.process.id, attempt.dead_backend)
         if returned:
             settling.give_back(connection, self.held, {each.subject: each.key for each in returned})
             if self.takes_a_place and not whole_claim:  # the last has gone, and another still runs

@@ -10,7 +10,7 @@ from sqlalchemy import Connection
 from celerybus.delivery.presence import Presence
 from celerybus.delivery.reporting import Reporter
 from celerybus.delivery.routine import Routine, log
-from celerybus.store import handlers, processes, pruning
+from celerybus.store import handlers, processes, pruning, terminating
 from celerybus.store.processes import LEASE, Crash
 
 if TYPE_CHECKING:
@@ -75,7 +75,7 @@ class Sweeper:
 
     def _rescue(self, process_id: int) -> None:
         with self._database.transaction(writes=False) as connection:
-            processes.end_transactions(connection, process_id)
+            terminating.end_transactions(connection, process_id)
         with self._database.transaction() as connection:
             freed, crash = processes.rescue(connection, process_id)
             ids = self._identify(connection, crash) if crash else {}

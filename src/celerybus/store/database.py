@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, Engine, PoolProxiedConnection, exc
 
-from celerybus.store import sqlite
+from celerybus.store import sqlite, terminating
 from celerybus.store.urls import database_url
 
 if TYPE_CHECKING:
@@ -83,12 +83,12 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield connection
 
-    def introduce(self, name: str) -> None:
+    def introduce(self, process_id: int) -> None:
         """Name this process's connections from now on, so that another can end them if it freezes."""
         if not self.is_sqlite:
             from celerybus.store import postgres
 
-            postgres.application_name = name
+            postgres.application_name = terminating.application_name(process_id)
             self.engine.dispose()
 
     def name_connections(self, engine: Engine) -> None:

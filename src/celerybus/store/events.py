@@ -6,13 +6,13 @@ from operator import itemgetter
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, bindparam, exc, func, select
+from sqlalchemy import Connection, exc, func, select
 
 from celerybus.store import sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import PATIENCE
 from celerybus.store.held import HeldConnection
-from celerybus.store.sql import NOW, among, clock, is_sqlite
+from celerybus.store.sql import NOW, clock, is_sqlite
 from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import events
 
@@ -146,27 +146,3 @@ def id_for_key(connection: Connection, name: str, key: str) -> str | None:
 
 def count_circling(connection: Connection, first_id: str) -> int:
     return connection.execute(select(func.count()).where(events.c.circling_from == first_id)).scalar_one()
-
-
-_STORED = select(
-    events.c.seq,
-    events.c.id,
-    events.c.name,
-    events.c.payload,
-    events.c.priority,
-    events.c.created_at,
-    events.c.metadata,
-    events.c.correlation_id,
-    events.c.causation_id,
-    events.c.cause,
-)
-_LOAD = Statement(_STORED.where(among(events.c.seq, "seqs")))
-_LOAD_RANGE = Statement(_STORED.where(events.c.seq.between(bindparam("first"), bindparam("last"))))
-
-
-def load(connection: Connection, seqs: list[int]) -> Sequence[Any]:
-    """May return some others too, where reading through is quicker than looking each one up."""
-    first, last = min(seqs), max(seqs)
-    if last - first < len(seqs) * 1.25:
-        return _LOAD_RANGE.rows(connection, first=first, last=last)
-    return _LOAD.rows(connection, seqs=seqs)

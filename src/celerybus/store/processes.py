@@ -7,13 +7,13 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, exc, exists, select, text, update
+from sqlalchemy import Connection, Row, bindparam, delete, exc, exists, select, update
 
 from celerybus.outcomes import Outcome
 from celerybus.store import locks, settling, sqlite
 from celerybus.store.database import Database
 from celerybus.store.deliveries import READY, d
-from celerybus.store.sql import among, is_sqlite, now, seconds_since, upsert
+from celerybus.store.sql import among, now, seconds_since, upsert
 from celerybus.store.tables import Kind, deliveries, handlers, processes
 
 HEARTBEAT = 2.0
@@ -32,14 +32,6 @@ class Process:
     pid: int
     parent_id: int | None = None
     queues: str | None = None
-
-    @property
-    def application_name(self) -> str:
-        return _application_name(self.id)
-
-
-def _application_name(process_id: int) -> str:
-    return f"celerybus {process_id}"
 
 
 @contextmanager
@@ -100,19 +92,6 @@ def unknown_holders(connection: Connection) -> Sequence[int]:
     """Processes that hold claims though they were given up for dead. This reads every ready delivery."""
     known = exists().where(processes.c.id == d.process_id)
     return connection.scalars(select(d.process_id).where(READY, d.claim.is_not(None), ~known).distinct()).all()
-
-
-_TERMINATE = text(
-    "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-    "WHERE application_name = :name AND xact_start IS NOT NULL AND usename = current_user "
-    "AND pid != pg_backend_pid() AND pid = coalesce(CAST(:pid AS int), pid)"
-)
-
-
-def end_transactions(connection: Connection, process_id: int, backend_pid: int | None = None) -> None:
-    """A frozen process keeps its row locks, and whoever takes over its work would wait on them."""
-    if not is_sqlite(connection):
-        connection.execute(_TERMINATE, {"name": _application_name(process_id), "pid": backend_pid})
 
 
 @dataclass(slots=True)

@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from alembic.config import Config
 
 # Listed here so that an emit can check the version without importing Alembic.
-REVISIONS = ("0001",)
+REVISIONS = ("0001", "0002", "0003", "0004")
 VERSION_TABLE = "bus_version"
 
 _ON_SQLITE = text(f"SELECT name FROM sqlite_master WHERE name = '{VERSION_TABLE}'")

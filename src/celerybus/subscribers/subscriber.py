@@ -16,7 +16,7 @@ from celerybus.events import Catalog, Event
 from celerybus.names import matches, specificity
 from celerybus.options import Common, Retry
 from celerybus.outcomes import PermanentError, RetryLater, Skip
-from celerybus.store import events, handlers
+from celerybus.store import handlers, loading
 from celerybus.store.handlers import Description
 from celerybus.store.tables import Kind
 from celerybus.subscribers.options import SubscriberOptions, Wanted, debounce_of, key_fields
@@ -59,7 +59,7 @@ class Subscriber(Handler):
         return replace(super().describe(), patterns=self.key_fields, debounce=quiet, debounce_max=longest)
 
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
-        return events.load(connection, subjects)
+        return loading.load_events(connection, subjects)
 
     def identify(self, work: Any) -> dict[str, str | None]:
         return {"event": work.name, "event_id": work.id}

@@ -1,0 +1,8 @@
+"""Keys that hold through replays and renames."""
+
+revision = "0003"
+down_revision = "0002"
+
+
+def upgrade() -> None:
+    pass

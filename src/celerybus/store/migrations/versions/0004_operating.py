@@ -1,0 +1,8 @@
+"""What operators search by and act on."""
+
+revision = "0004"
+down_revision = "0003"
+
+
+def upgrade() -> None:
+    pass

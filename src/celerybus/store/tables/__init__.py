@@ -1,0 +1,40 @@
+"""The tables.
+
+A *handler* is a subscriber, channel, job or workflow. Its *subjects* are, in that order, events, notifications,
+ticks and runs, each known by its `seq`. A *delivery* is a handler's unfinished work on one subject; once it is
+over, only its *attempts* remain, some of them in *packs*.
+"""
+
+from celerybus.store.tables._columns import metadata
+from celerybus.store.tables._deliveries import State, attempts, deliveries, packs, places, processes, wake_ups
+from celerybus.store.tables._events import events, outbox, unwanted
+from celerybus.store.tables._handlers import Kind, handlers, names, subscriptions
+from celerybus.store.tables._operating import references, statistics
+from celerybus.store.tables._subjects import notifications, runs, steps, ticks
+
+__all__ = [
+    "SUBJECTS",
+    "Kind",
+    "State",
+    "attempts",
+    "deliveries",
+    "events",
+    "handlers",
+    "metadata",
+    "names",
+    "notifications",
+    "outbox",
+    "packs",
+    "places",
+    "processes",
+    "references",
+    "runs",
+    "statistics",
+    "steps",
+    "subscriptions",
+    "ticks",
+    "unwanted",
+    "wake_ups",
+]
+
+SUBJECTS = {Kind.SUBSCRIBER: events, Kind.CHANNEL: notifications, Kind.JOB: ticks, Kind.WORKFLOW: runs}

@@ -1,0 +1,41 @@
+"""Events, and their way to the subscribers."""
+
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, Table, Text
+
+from celerybus.store.sql import Moment
+from celerybus.store.tables._columns import Word, metadata, partial_index, required, subject_table
+
+events = subject_table(
+    "bus_events",
+    required("name", Word),
+    required("payload", Text),
+    Column("metadata", Text),
+    Column("correlation_id", Text),  # null: its own id
+    Column("idempotency_key", Word),
+    Column("circling_from", Word),
+    Index("bus_events_name", "name", "seq"),
+    partial_index("bus_events_key", "name", "idempotency_key", where="idempotency_key IS NOT NULL", unique=True),
+    partial_index("bus_events_circling", "circling_from", where="circling_from IS NOT NULL"),
+)
+
+# Marks the events that are not fanned out yet.
+outbox = Table(
+    "bus_outbox",
+    metadata,
+    Column("event_seq", BigInteger().with_variant(Integer, "sqlite"), primary_key=True, autoincrement=False),
+    required("priority", Integer),
+    required("priority_given", Boolean),
+    required("name", Text),
+    Column("due_at", Moment),  # null: due now
+    partial_index("bus_outbox_ready", "priority", "event_seq", where="due_at IS NULL"),
+    partial_index("bus_outbox_delayed", "due_at", where="due_at IS NOT NULL"),
+)
+
+# Names that were emitted while no subscriber wanted them.
+unwanted = Table(
+    "bus_unwanted",
+    metadata,
+    Column("name", Text, primary_key=True),
+    required("events", BigInteger),
+    required("last_at", Moment),
+)

@@ -1,0 +1,65 @@
+"""The handlers, their names and their subscriptions."""
+
+from enum import StrEnum
+
+from sqlalchemy import (
+    Boolean,
+    Column,
+    Double,
+    Integer,
+    Table,
+    Text,
+    false,
+)
+
+from celerybus.store.sql import Moment
+from celerybus.store.tables._columns import (
+    counter,
+    metadata,
+    required,
+)
+
+
+class Kind(StrEnum):
+    SUBSCRIBER = "subscriber"
+    CHANNEL = "channel"
+    JOB = "job"
+    WORKFLOW = "workflow"
+
+
+handlers = Table(
+    "bus_handlers",
+    metadata,
+    Column("id", Integer, primary_key=True),
+    required("kind", Text),
+    required("name", Text),
+    required("paused", Boolean, server_default=false()),
+    Column("seen_at", Moment),  # when a live worker last had its code
+    Column("priority", Integer),
+    Column("debounce", Double),
+    Column("debounce_max", Double),
+    Column("recent_calls", Text),  # the rate limit's window
+    Column("timetable", Text),
+    Column("last_tick", Moment),
+    counter("ticks"),
+    sqlite_autoincrement=True,
+)
+
+# A handler's name and its aliases.
+names = Table(
+    "bus_names",
+    metadata,
+    Column("kind", Text, primary_key=True),
+    Column("name", Text, primary_key=True),
+    required("handler_id", Integer),
+)
+
+subscriptions = Table(
+    "bus_subscriptions",
+    metadata,
+    Column("handler_id", Integer, primary_key=True),
+    Column("pattern", Text, primary_key=True),
+    Column("key_field", Text),  # the empty name gives every event one and the same key
+    required("seen_at", Moment),
+    Column("missing_since", Moment),  # since when workers have been up, and none with this subscription
+)
