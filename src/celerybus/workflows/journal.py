@@ -34,6 +34,7 @@ class Journal:
         self.run: StoredRun = attempt.work
         self.undo_reason = self.run.undo_reason
         self.has_progressed = False
+        self.written: dict[int, StoredStep] = {}  # by position, in this attempt
         self._position = 0
         self._calls: Counter[str] = Counter()
 
@@ -96,6 +97,7 @@ class Journal:
 
     def write(self, connection: Connection, entry: Entry) -> None:
         runs.save_step(connection, self.run.seq, entry.position, entry.record)
+        self.written[entry.position] = entry.record
 
     def look_for_cancel(self, connection: Connection) -> None:
         self.undo_reason = runs.undo_reason(connection, self.run.seq)

@@ -27,6 +27,7 @@ class Step:
     retry: Retry
     holds: bool  # for a person, if it fails with its outcome unknown
     is_named: bool  # by the workflow, which thus vouches that it is the same step wherever its function lives
+    minds_doubt: bool = False  # it is recorded before it is called, so that no crash can hide that it was
 
     def arguments(self) -> str:
         """Tells two calls of one function apart. Arguments that cannot be stored count by their type."""
