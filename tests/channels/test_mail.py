@@ -1,6 +1,8 @@
 import email
 import email.policy
+import re
 from email.header import decode_header, make_header
+from email.utils import formataddr
 
 import pytest
 from hypothesis import example, given, settings
@@ -40,6 +42,30 @@ def test_a_message_arrives_with_its_parts_names_and_attachments(start_smtp, mail
     ] == [("reçu 1.pdf", "application/pdf", bytes(range(256))), ("a.ics", "text/calendar", b"x\ny")]
 
 
+def test_a_name_arrives_as_it_was_written(start_smtp, mailer):
+    inbox = start_smtp()
+    channel = mailer(inbox)
+    names = ["kim@example.com", "Kim @ Shop, Inc.", "Kim (kim@work.example)", "I <3 mail", 'Kim "K" Lee', "Zoë"]
+    for name in names:
+        channel(notification(to=f"{name} <kim@example.com>"))
+        channel(notification(to=formataddr((name, "kim@example.com"))))
+    assert [[(each.display_name, each.addr_spec) for each in m["To"].addresses] for m in inbox.messages] == [
+        [(name, "kim@example.com")] for name in names for _ in range(2)
+    ]
+    assert {tuple(envelope.rcpt_tos) for envelope in inbox.envelopes} == {("kim@example.com",)}
+
+
+@given(st.text("Жя李🎁é a,", min_size=1, max_size=200).map(lambda text: f"Ж{text}".strip()))
+def test_long_names_and_subjects_are_encoded_in_short_words_on_short_lines(name):
+    box = Mailbox.parse(f"{name} <kim@example.com>", "to")
+    raw = compose(notification(), Rendered(name, "body", None), box, box, box)
+    assert max(map(len, re.findall(rb"=\?utf-8\S+", raw))) <= 75
+    assert max(map(len, raw.split(b"\r\n"))) <= 76
+    message = email.message_from_bytes(raw)
+    for field in ("From", "To", "Reply-To"):
+        assert str(make_header(decode_header(message[field]))) == f"{name} <kim@example.com>"
+
+
 @pytest.mark.parametrize(("file", "kind"), [("x.txt", "text/plain"), ("x.html", "text/html")])
 def test_one_body_is_enough_and_a_lone_dot_does_not_end_it(start_smtp, mailer, write_templates, file, kind):
     inbox = start_smtp()
@@ -64,6 +90,9 @@ def test_a_mailbox_that_is_not_ascii_needs_a_server_that_takes_it(start_smtp, ma
         {"to": "ann@"},
         {"to": "ann@example.com, bob@example.com"},
         {"to": "ann@example.com, Bob <bob@example.com>"},
+        {"to": "Ann <ann@example.com> Bob <bob@example.com>"},
+        {"to": '"Ann" <ann@example.com>; "Bob" <bob@example.com>'},
+        {"to": "\ufeffann@example.com"},
         {"to": "ann@example.com\r\nBcc: eve@example.com"},
         {"to": "Ann\nBcc: eve <ann@example.com>"},
         {"attachments": (Attachment("a", b"", "text/plain\nBcc: eve"),)},

@@ -1,5 +1,6 @@
 import json
 import logging
+from base64 import b64encode
 from datetime import UTC, datetime, timedelta
 from decimal import Decimal
 from email.utils import format_datetime
@@ -10,10 +11,13 @@ from pydantic import SecretStr
 from standardwebhooks import Webhook
 
 from celerybus.channels import SendError, WebhookChannel
+from celerybus.errors import BusError
 from celerybus.notification import Attachment
 from celerybus.outcomes import OutcomeUnknown, PermanentError, leaves_doubt
 from tests.channels.samples import SECRET, notification
 from tests.channels.servers import DRIP, DROP, FLOOD, HANG, dead_server
+
+OLD_SECRET = "whsec_" + b64encode(b"an old key, of 24 bytes.").decode()
 
 
 @pytest.fixture
@@ -40,11 +44,27 @@ def test_a_request_is_signed_and_carries_its_data_whole(endpoint):
     }
 
 
+@pytest.mark.parametrize("secret", ["whsec_abc", "changeme", b64encode(bytes(23)).decode(), [SECRET, "whsec_abc"]])
+def test_a_secret_that_is_too_short_signs_nothing(endpoint, secret):
+    with pytest.raises(BusError, match="at least 24 random bytes"):
+        WebhookChannel(endpoint.url, secret=secret)
+    with pytest.raises(PermanentError, match="at least 24 random bytes"):
+        WebhookChannel(endpoint.url, secret=lambda sent: secret)(notification())
+    assert endpoint.requests == []
+
+
+def test_options_are_read_as_environment_variables_give_them(endpoint):
+    with pytest.raises(PermanentError, match="not at a public address"):
+        WebhookChannel(secret=SECRET, allow_private="false")(notification(to=endpoint.url))
+    WebhookChannel(secret=f"{SECRET}\r\n", allow_private="true", timeout="1m")(notification(to=endpoint.url))
+    assert len(endpoint.requests) == 1
+
+
 def test_secrets_can_depend_on_the_recipient_and_be_rotated(endpoint):
-    secrets = {"ann@example.com": [SecretStr(SECRET), "whsec_b2xkIGtleQ"]}
+    secrets = {"ann@example.com": [SecretStr(SECRET), OLD_SECRET]}
     WebhookChannel(endpoint.url, secret=lambda sent: secrets[sent.to])(notification())
     (request,) = endpoint.requests
-    for secret in (SECRET, "whsec_b2xkIGtleQ"):
+    for secret in (SECRET, OLD_SECRET):
         assert Webhook(secret).verify(request.body, dict(request.headers)) == json.loads(request.body)
 
 
@@ -65,9 +85,8 @@ def test_a_2xx_status_is_a_success_whatever_follows_it(endpoint, answer, provide
 
 @pytest.mark.parametrize(
     ("status", "kind"),
-    [(status, PermanentError) for status in (301, 307, 400, 404, 410, 422)]
-    + [(status, SendError) for status in (401, 408, 429, 500, 503)]
-    + [(504, OutcomeUnknown)],
+    [(status, SendError) for status in (301, 307, 400, 401, 404, 405, 408, 413, 422, 429, 500, 503)]
+    + [(410, PermanentError), (504, OutcomeUnknown), (524, OutcomeUnknown)],
 )
 def test_a_status_decides_what_follows_and_no_redirect_is_followed(endpoint, status, kind):
     endpoint.answer = (status, {"Location": "/elsewhere"}, b"")
@@ -108,7 +127,7 @@ def test_nothing_secret_reaches_an_error_or_the_log(endpoint, caplog):
     endpoint.answer = (400, {}, rb'/hooks/t0ken k3y dTpw "h\u00fcnter2" ' + b"z" * 9000)
     url = endpoint.url.replace("//", "//u:p@")
     channel = WebhookChannel(url, secret=SECRET, headers={"X-Api-Key": "k3y"})
-    with pytest.raises(PermanentError, match="answered 400") as caught:
+    with pytest.raises(SendError, match="answered 400") as caught:
         channel(notification(data={"token": SecretStr("hünter2")}))
     headers = endpoint.requests[0].headers
     assert (headers["X-Api-Key"], headers["Authorization"]) == ("k3y", "Basic dTpw")

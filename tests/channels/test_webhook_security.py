@@ -68,6 +68,6 @@ def test_bad_settings_are_refused_at_once(options, cause):
 def test_a_part_of_the_url_that_the_endpoint_echoes_stays_out_of_the_error(start_http, address, echoed):
     endpoint = start_http()
     endpoint.answer = (404, {}, f"no such hooks: {echoed}".encode())
-    with pytest.raises(PermanentError, match="answered 404 no such hooks") as caught:
+    with pytest.raises(SendError, match="answered 404 no such hooks") as caught:
         WebhookChannel(f"http://localhost:{endpoint.port}{address}", secret=SECRET)(notification())
     assert "hunter2" not in str(caught.value)

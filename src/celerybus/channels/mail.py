@@ -6,9 +6,11 @@ value, which lets users' text smuggle in a line break.
 
 import mimetypes
 import re
+from contextlib import suppress
 from dataclasses import dataclass
 from email import policy
-from email.header import Header
+from email.errors import MessageError
+from email.header import Header, decode_header, make_header
 from email.message import EmailMessage, MIMEPart
 from email.utils import format_datetime
 from urllib.parse import quote
@@ -21,7 +23,9 @@ from celerybus.notification import Attachment, Notification
 
 POLICY = policy.SMTPUTF8.clone(cte_type="7bit", refold_source="none")
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-NAMED = re.compile(r'(?:"(?P<quoted>(?:[^"\\]|\\.)*)" *|(?P<bare>[^<>@]*))<(?P<address>[^<>]*)>')
+NAMED = re.compile(r'(?:"(?P<quoted>(?:[^"\\]|\\.)*)" *|(?P<bare>.*))<(?P<address>[^<>]*)>')
+ANOTHER_ADDRESS = re.compile(r"[^\s@]@[^\s@]+\s*[,;>]")  # in a name without quotes: the text is a list
+ENCODED_WORDS = re.compile(r"(=\?[\w-]+\?[bq]\?[^\s?]*\?= *)+", re.ASCII | re.IGNORECASE)
 LOCAL_PART = re.compile(r'[^\s()<>\[\]:;@\\,"]+')
 CONTENT_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]{1,500})?", re.ASCII)
 
@@ -39,10 +43,12 @@ class Mailbox:
             raise refusal
         name = ""
         if named := NAMED.fullmatch(address):
-            name = re.sub(r"\\(.)", r"\1", named["quoted"]) if named["quoted"] else named["bare"] or ""
+            if ANOTHER_ADDRESS.search(bare := named["bare"] or ""):
+                raise refusal
+            name = re.sub(r"\\(.)", r"\1", named["quoted"]) if named["quoted"] else _decoded(bare)
             address = named["address"].strip()
         local_part, _, domain = address.rpartition("@")
-        if not LOCAL_PART.fullmatch(local_part):
+        if not (LOCAL_PART.fullmatch(local_part) and local_part.isprintable()):
             raise refusal
         try:
             return cls(name.strip(), local_part, idna.encode(domain, uts46=True).decode().removesuffix("."))
@@ -53,14 +59,12 @@ class Mailbox:
     def address(self) -> str:
         return f"{self.local_part}@{self.domain}"
 
-    @property
-    def header(self) -> str:
+    def header(self, field: str) -> str:
         if not self.name:
             return self.address
         if _plain(self.name):
             return f'"{self.name}" <{self.address}>'
-        # Some readers put a space between the pieces of a folded name, so it is folded as late as possible.
-        return f"{Header(self.name, 'utf-8').encode(maxlinelen=900)} <{self.address}>"
+        return f"{_encoded(self.name, field)}\n <{self.address}>"
 
 
 def message_id(notification: Notification, sender: Mailbox) -> str:
@@ -73,11 +77,11 @@ def compose(
 ) -> bytes:
     message = EmailMessage(POLICY)
     subject = CONTROL.sub(" ", rendered.subject)
-    message.set_raw("From", sender.header)
-    message.set_raw("To", to.header)
+    message.set_raw("From", sender.header("From"))
+    message.set_raw("To", to.header("To"))
     if reply_to:
-        message.set_raw("Reply-To", reply_to.header)
-    message.set_raw("Subject", subject if _plain(subject) else Header(subject, "utf-8", 76, "Subject").encode())
+        message.set_raw("Reply-To", reply_to.header("Reply-To"))
+    message.set_raw("Subject", subject if _plain(subject) else _encoded(subject, "Subject"))
     message.set_raw("Date", format_datetime(notification.created_at))
     message.set_raw("Message-ID", message_id(notification, sender))
     message.set_raw("Auto-Submitted", "auto-generated")  # no out-of-office replies
@@ -112,6 +116,19 @@ def _part(attachment: Attachment) -> EmailMessage:
     part.set_raw("Content-Type", content_type)
     part.set_raw("Content-Disposition", f"attachment; {parameter}")
     return part
+
+
+def _encoded(text: str, field: str) -> str:
+    """RFC 2047 allows 75 characters to an encoded word, and 76 to its line."""
+    return Header(text, "utf-8", 76, field).encode()
+
+
+def _decoded(name: str) -> str:
+    """`email.utils.formataddr` gives a name that is encoded already."""
+    with suppress(MessageError, LookupError, ValueError):
+        if ENCODED_WORDS.fullmatch(name) and not CONTROL.search(text := str(make_header(decode_header(name)))):
+            return text
+    return name
 
 
 def _plain(text: str) -> bool:

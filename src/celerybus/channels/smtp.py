@@ -10,6 +10,7 @@ from typing import Any, Self
 
 from pydantic import SecretStr
 
+from celerybus.channels import smtp_replies
 from celerybus.channels.errors import SendError
 from celerybus.channels.mail import Mailbox, compose, message_id
 from celerybus.channels.secrets import quotable, revealed
@@ -21,13 +22,14 @@ from celerybus.errors import BusError
 from celerybus.notification import Notification
 from celerybus.outcomes import OutcomeUnknown, PermanentError
 
-LOGIN_CODES = {530, 534, 535, 538}  # about our settings, whichever command they answer
+_RECIPIENT = "the recipient"
 
 
 class _Refused(Exception):
     def __init__(self, what: str, code: int, reply: bytes) -> None:
-        super().__init__(f"refused {what}: {code} {reply.decode(errors='replace')}")
-        self.for_good = 500 <= code < 600 and code not in LOGIN_CODES
+        text = reply.decode(errors="replace")
+        super().__init__(f"refused {what}: {code} {text}")
+        self.for_good = smtp_replies.is_final(code, text, to_recipient=what == _RECIPIENT)
 
 
 class SmtpChannel:
@@ -72,7 +74,9 @@ class SmtpChannel:
             raise PermanentError(quotable(str(error), notification.data)) from None
         kind: type[Exception]
         try:
-            self._send(to, message)
+            # Some providers replace our Message-ID, and know the message only by the id in their reply.
+            if theirs := smtp_replies.provider_id(self._send(to, message)):
+                return quotable(theirs, notification.data, self.server.password)
             return message_id(notification, self._sender)
         except _Refused as error:
             kind, problem = PermanentError if error.for_good else SendError, str(error)
@@ -90,13 +94,13 @@ class SmtpChannel:
         """Hang up the connections kept for reuse. A later send opens a new one."""
         self._idle.close()
 
-    def _send(self, to: Mailbox, message: bytes) -> None:
+    def _send(self, to: Mailbox, message: bytes) -> str:
         smtp = self._idle.take()
         try:
             if smtp is None or not self._resume(smtp, to, message):
                 smtp = self.server.connect()
                 self._begin(smtp, to, message)
-            _hand_over(smtp, message)
+            reply = _hand_over(smtp, message)
         except BaseException as error:
             if smtp and isinstance(error, _Refused):
                 hang_up(smtp)
@@ -104,6 +108,7 @@ class SmtpChannel:
                 smtp.close()
             raise
         self._idle.keep(smtp)
+        return reply
 
     def _resume(self, smtp: smtplib.SMTP, to: Mailbox, message: bytes) -> bool:
         """Whether a kept connection still serves. No content has left yet, so starting afresh is safe."""
@@ -121,7 +126,7 @@ class SmtpChannel:
             options += " SMTPUTF8 BODY=8BITMIME"
         for what, command, expected in (
             ("the sender or size", f"MAIL FROM:<{self._sender.address}>{options}", {250}),
-            ("the recipient", f"RCPT TO:<{to.address}>", {250, 251}),
+            (_RECIPIENT, f"RCPT TO:<{to.address}>", {250, 251}),
             ("the message", "DATA", {354}),
         ):
             code, reply = smtp.docmd(command)
@@ -129,7 +134,7 @@ class SmtpChannel:
                 raise _Refused(what, code, reply)
 
 
-def _hand_over(smtp: smtplib.SMTP, message: bytes) -> None:
+def _hand_over(smtp: smtplib.SMTP, message: bytes) -> str:
     # A server drops a message that lacks the final dot, so doubt begins only once this write is through.
     smtp.send(re.sub(rb"(?m)^\.", b"..", message).removesuffix(b"\r\n") + b"\r\n.\r\n")
     try:
@@ -140,3 +145,4 @@ def _hand_over(smtp: smtplib.SMTP, message: bytes) -> None:
         raise _Refused("the message", code, reply)
     if not 200 <= code < 300:
         raise OutcomeUnknown(f"got the message and answered no SMTP: {reply.decode(errors='replace')}")
+    return reply.decode(errors="replace")

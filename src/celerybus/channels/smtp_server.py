@@ -16,7 +16,8 @@ from celerybus.errors import BusError
 
 Security = Literal["starttls", "tls", "plain"]
 
-PORTS = {"starttls": 587, "tls": 465, "plain": 25}
+PORTS: dict[Security, int] = {"starttls": 587, "tls": 465, "plain": 25}
+TLS_PORTS = {465, 2465}  # the second is offered, as by Amazon SES, where a host blocks the first
 
 _default_context = cache(ssl.create_default_context)
 
@@ -78,10 +79,11 @@ def locate(host: str, port: int | str | None, security: Security | None) -> tupl
     if port is not None and not (str(port).strip().isdecimal() and 0 < (port := int(port)) < 65536):
         raise BusError(f"The SMTP port must be a number from 1 to 65535, not {port!r}.")
     if security is None:
-        security = "tls" if port == PORTS["tls"] else "plain" if _is_loopback(host) else "starttls"
-    if security not in tuple(PORTS):
-        raise BusError(f"security must be 'starttls', 'tls' or 'plain', not {security!r}.")
-    return host, int(port or PORTS[security]), security
+        security = "tls" if port in TLS_PORTS else "plain" if _is_loopback(host) else "starttls"
+    for known, usual_port in PORTS.items():
+        if str(security).strip().lower() == known:
+            return host, int(port or usual_port), known
+    raise BusError(f"security must be 'starttls', 'tls' or 'plain', not {security!r}.")
 
 
 def options_in(url: str) -> dict[str, Any]:

@@ -20,11 +20,14 @@ from celerybus.channels.webhook_http import Answer, post
 from celerybus.durations import Duration, seconds
 from celerybus.errors import BusError
 from celerybus.notification import Notification
+from celerybus.options import flag
 from celerybus.outcomes import OutcomeUnknown, PermanentError
 
 Secrets = str | SecretStr | Sequence[str | SecretStr]
 
-RETRIED = {401, 403, 408, 409, 423, 425, 429}  # besides 5xx; the first two are a failed login
+GONE = 410
+GATEWAY_TIMEOUTS = {504, 524}  # a gateway passed the request on, and gave up waiting. 524 is Cloudflare's
+SHORTEST_KEY = 24  # bytes, as the specification asks
 LONGEST_WAIT = 24 * 3600.0
 SHORTEST_TOKEN = 12  # a shorter piece of a URL is taken for a word or a version
 
@@ -48,7 +51,7 @@ class WebhookChannel:
         self._secret = secret
         self._headers = {name: _header(name, revealed(value)) for name, value in (headers or {}).items()}
         self._timeout = seconds(timeout, "timeout", positive=True)
-        self._public_only = url is None and not allow_private
+        self._public_only = not flag(allow_private, "allow_private") and url is None
         self._ssl_context = ssl_context
 
     def __call__(self, notification: Notification) -> str | None:
@@ -113,9 +116,12 @@ def _keys(secrets: Secrets) -> list[bytes]:
         texts = [plain] if isinstance(plain, str) else plain
         encoded = [text.strip().removeprefix("whsec_").rstrip("=") for text in texts]
         keys = [b64decode(text + "=" * (-len(text) % 4), validate=True) for text in encoded]
-        if keys and all(keys):
+        if keys and min(map(len, keys)) >= SHORTEST_KEY:
             return keys
-    raise BusError("A webhook's secret is 'whsec_' and then base64, such as `openssl rand -base64 32` prints.")
+    raise BusError(
+        f"A webhook's secret is 'whsec_' and then at least {SHORTEST_KEY} random bytes in base64, "
+        "such as `openssl rand -base64 32` prints."
+    )
 
 
 def _body(notification: Notification) -> bytes:
@@ -134,12 +140,13 @@ def _raise_unless_accepted(answer: Answer) -> None:
         return
     problem = f"answered {answer.status} {answer.body.decode(errors='replace')}"
     if 300 <= answer.status < 400:
-        raise PermanentError(f"answered {answer.status}, and redirects are not followed.")
-    if answer.status == 504:  # a gateway passed the request on, and gave up waiting
+        problem = f"answered {answer.status}, and redirects are not followed."
+    if answer.status == GONE:
+        raise PermanentError(problem)
+    if answer.status in GATEWAY_TIMEOUTS:
         raise OutcomeUnknown(problem)
-    if answer.status >= 500 or answer.status in RETRIED:
-        raise SendError(problem, _retry_after(answer.headers.get("retry-after", "")))
-    raise PermanentError(problem)
+    # Even a 400 or a 404 is often the endpoint's own fault, and over with its next deploy.
+    raise SendError(problem, _retry_after(answer.headers.get("retry-after", "")))
 
 
 def _retry_after(text: str) -> float:
