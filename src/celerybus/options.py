@@ -94,11 +94,11 @@ def _retry_option(name: str, value: Any) -> Any:
                 raise BusError(f"autoretry_for must list exception classes, not {value!r}.")
             return kinds
         case "max_retries":
-            return None if value is None else count(value, name, least=0)
+            return None if str(value).strip().lower() == "none" else count(value, name, least=0)
         case "retry_jitter":
             return flag(value, name)
-        case "retry_backoff" if isinstance(value, bool):
-            return float(value)  # as in Celery, True stands for one second
+        case "retry_backoff" if isinstance(value, bool | str) and str(value).strip().lower() in _FLAGS:
+            return float(flag(value, name))  # as in Celery, True stands for one second
     return seconds(value, name, positive=name == "time_limit")
 
 
@@ -108,22 +108,17 @@ class Rate(NamedTuple):
 
     @classmethod
     def parse(cls, text: object) -> Self:
-        found = _RATE.fullmatch(text.strip().lower()) if isinstance(text, str) else None
+        found = _RATE.fullmatch(text.strip()) if isinstance(text, str) else None
         calls = float(found["calls"]) if found else 0
-        if not found or calls == 0 or found["unit"] not in _UNITS:
+        if not found or calls == 0:
             raise BusError(f"rate_limit must look like '100/s', '10/m', '5/h' or '20/10s', not {text!r}.")
-        period = int(found["times"] or 1) * _UNITS[found["unit"]]
+        per = found["period"]
+        period = seconds(f"1{per}" if per.isalpha() else per, "rate_limit's period", positive=True)
         whole = max(1, int(calls))
         return cls(whole, period * whole / calls)
 
 
-_RATE = re.compile(r"(?P<calls>\d(_?\d){0,15}(\.\d{1,9})?)\s*/\s*(?P<times>[1-9]\d{0,8})?\s*(?P<unit>[a-z]+)")
-_UNITS = {
-    **dict.fromkeys(["s", "sec", "second", "seconds"], 1),
-    **dict.fromkeys(["m", "min", "minute", "minutes"], 60),
-    **dict.fromkeys(["h", "hr", "hour", "hours"], 3600),
-    **dict.fromkeys(["d", "day", "days"], 86_400),
-}
+_RATE = re.compile(r"(?P<calls>\d(_?\d){0,15}(\.\d{1,9})?)\s*/\s*(?P<period>.*[A-Za-z])")
 
 
 @dataclass(frozen=True, slots=True)

@@ -34,6 +34,9 @@ def ticks_on(day, line):
         ("0 0 1 mAr *", "2025-03-01"),
         ("0 0 13 * FRI", "2025-01-03"),
         ("0 0 2 * FRI", "2025-01-02"),
+        ("0 0 */2 * MON", "2025-01-13"),
+        ("0 0 1-31/2 * MON", "2025-01-03"),
+        ("0 0 3 * */2", "2025-04-03"),
         ("0 0 30 2 MON", "2025-02-03"),
         ("0 0 29 2 *", "2028-02-29"),
         ("0 0 L * *", "2025-01-31"),
@@ -103,7 +106,7 @@ def test_a_timetable_is_read_back_from_its_text(arguments, text):
         ((None, 5, None), "timezone must be"),
         ((None, 0), "more than 0"),
         ((None, 1e-9), "microsecond"),
-        ((None, "5m"), "timedelta or a number"),
+        ((None, "5M"), "could mean months"),
     ],
 )
 def test_bad_input_is_refused_with_its_cause(arguments, cause):

@@ -1,6 +1,6 @@
 """Names, durations, priorities and retry policies."""
 
-from datetime import timedelta
+from datetime import datetime, timedelta
 from decimal import Decimal
 from enum import Enum
 
@@ -9,8 +9,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celerybus import BusError, Priority, RetryLater
+from celerybus.cli import parameters
 from celerybus.durations import seconds
 from celerybus.names import checked_key, checked_name, checked_pattern, matches, references_in
+from celerybus.operations.words import span
 from celerybus.options import Rate, Retry, count, flag
 from celerybus.priorities import checked_priority, level_of
 
@@ -23,7 +25,66 @@ def test_values_are_taken_as_an_environment_variable_gives_them():
     assert RetryLater("120").delay == 120
 
 
-@pytest.mark.parametrize("value", ["5m", "", "nan", "inf", -1, True, None, 10**400, timedelta.max, Decimal("sNaN")])
+@pytest.mark.parametrize(
+    ("text", "expected"),
+    {
+        "250ms": 0.25,
+        "90s": 90,
+        "15m": 900,
+        "15 MIN": 900,
+        "1h30m": 5400,
+        "1 hour, 30 minutes": 5400,
+        "1.1h": 3960,
+        ".5d": 43_200,
+        "7D\r\n": 604_800,
+        " 7\xa0days": 604_800,
+        "2w": 1_209_600,
+    }.items(),
+)
+def test_a_duration_is_spelt_the_same_in_options_rates_and_commands(text, expected):
+    assert seconds(text, "delay") == Retry().overridden({"time_limit": text}).time_limit == expected
+    assert Rate.parse(f"3/{text}") == (3, pytest.approx(expected))
+    assert parameters.length(text) == parameters.age(text) == parameters.time(f"{text} ago") == expected
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        *[(text, "could mean months") for text in ("6M", "6 M", "1.5M", "6Ms")],
+        *[(text, "Count in days") for text in ("6mo", "6 months", "1y", "1y6m")],
+        *[(text, "largest first") for text in ("1m15d", "1h1h")],
+        *[(text, "such as 15m") for text in ("1h30", "1:30", "1,5h", "1,000s", "1h,5m", "-5m", "P6M", "'7d'", "d")],
+    ],
+)
+def test_an_ambiguous_duration_is_refused_everywhere(text, cause):
+    with pytest.raises(BusError, match=f"^delay must be.*{cause}"):
+        seconds(text, "delay")
+    for read in (parameters.length, parameters.age, parameters.time):
+        with pytest.raises(ValueError, match=cause):
+            read(text)
+
+
+def test_a_rate_by_the_month_is_not_taken_for_one_by_the_minute():
+    assert Rate.parse("1000/m") == Rate.parse("1000 / Minute") == (1000, 60)
+    with pytest.raises(BusError, match="could mean months"):
+        Rate.parse("1000/M")
+
+
+def test_a_command_does_not_reach_back_by_a_bare_number():
+    for read in (parameters.age, parameters.time):
+        assert read("0") == 0
+        for text in ("30", "2030", "1735689600", "1701011200"):
+            with pytest.raises(ValueError, match="with its unit"):
+                read(text)
+    assert parameters.time("20300131") == datetime(2030, 1, 31).astimezone()
+
+
+@given(st.integers(0, 10**9).map(lambda milliseconds: milliseconds / 1000))
+def test_a_duration_that_a_command_prints_can_be_typed_back(length):
+    assert span(seconds(span(length), "it")) == span(length)
+
+
+@pytest.mark.parametrize("value", ["5x", "", "nan", "inf", -1, True, None, 10**400, timedelta.max, Decimal("sNaN")])
 def test_what_is_no_duration_is_refused_by_name(value):
     with pytest.raises(BusError, match=r"^delay must be"):
         seconds(value, "delay")

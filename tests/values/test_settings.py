@@ -23,6 +23,9 @@ def test_settings_are_taken_as_text():
     read = settings_of(bus_retention="3600", bus_max_retries="3", bus_retry_jitter="false", bus_packages="a, b.c")
     assert (read.retention, read.retry.max_retries, read.retry.retry_jitter) == (3600, 3, False)
     assert read.packages == ("a", "b.c")
+    read = settings_of(bus_retention="7d", bus_time_limit="2 min", bus_max_retries="None", bus_retry_backoff="True")
+    assert read.retention == 604_800
+    assert (read.retry.time_limit, read.retry.max_retries, read.retry.retry_backoff) == (120, None, 1)
 
 
 def test_a_namespace_is_honoured_and_the_project_keeps_its_own_names():
@@ -47,7 +50,7 @@ def test_a_misspelt_setting_is_named_with_the_likely_one_and_not_its_value(names
 @pytest.mark.parametrize(
     ("key", "value"),
     [
-        ("bus_retention", "7 days"),
+        ("bus_retention", "6M"),
         ("bus_retention", 0),
         ("bus_max_retries", -1),
         ("bus_time_limit", None),

@@ -2,44 +2,44 @@
 
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from datetime import datetime
 from typing import Any, TypeVar
 
 import click
 
+from celerybus import durations
 from celerybus.priorities import Priority
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 
-_UNITS = {
-    **dict.fromkeys(["s", "sec", "secs", "second", "seconds"], 1),
-    **dict.fromkeys(["m", "min", "mins", "minute", "minutes"], 60),
-    **dict.fromkeys(["h", "hr", "hrs", "hour", "hours"], 3600),
-    **dict.fromkeys(["d", "day", "days"], 86_400),
-    **dict.fromkeys(["w", "week", "weeks"], 604_800),
-}
-_PART = re.compile(r"([0-9]+(?:\.[0-9]+)?) *([a-z]+) *")
-
 
 def length(text: str) -> float:
-    """90, 90s, 15m, 1h30m or "2 days", as seconds."""
-    text = text.strip().lower()
-    text += "s" if re.fullmatch(r"[0-9.]+", text) else ""
-    parts = _PART.findall(text)
-    if not parts or _PART.sub("", text) or any(unit not in _UNITS for _, unit in parts):
-        raise ValueError("Give a length of time, such as 90s, 15m, 1h30m or 7d.")
-    return sum(float(number) * _UNITS[unit] for number, unit in parts)
+    """A duration, as seconds."""
+    seconds = durations.parse(text)
+    if not 0 <= seconds <= durations.LONGEST:
+        raise ValueError("Give a length of time from 0s to 100 years.")
+    return seconds
+
+
+def age(text: str) -> float:
+    """How far back a command reaches. A bare 30 may well mean days, so it needs its unit."""
+    seconds = length(text)
+    if seconds and not text.strip()[-1].isalpha():
+        raise ValueError("Give the length of time with its unit, such as 90s, 15m, 12h or 30d.")
+    return seconds
 
 
 def time(text: str) -> float | datetime:
     """How long ago, or a date and time, which is local unless it says otherwise."""
+    text = text.strip()
+    with suppress(ValueError, OverflowError):
+        if not re.fullmatch(r"[0-9]{9,}", text):  # a Unix time, whose first digits could pass for a date
+            return datetime.fromisoformat(re.sub(r" ?UTC$", "Z", text)).astimezone()
     try:
-        return length(text.strip().removesuffix("ago"))
-    except ValueError:
-        try:
-            return datetime.fromisoformat(re.sub(r" ?UTC$", "Z", text.strip())).astimezone()
-        except (ValueError, OverflowError):
-            raise ValueError("Give how long ago, such as 15m or 2d, or a time such as '2030-01-31 14:00'.") from None
+        return age(text.removesuffix("ago"))
+    except ValueError as error:
+        raise ValueError(f"{error} Or give a time such as '2030-01-31 14:00'.") from None
 
 
 def level(text: str) -> int:
