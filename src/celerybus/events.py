@@ -37,7 +37,7 @@ class Declaration:
     model: type[BaseModel]
     priority: int
 
-    def read(self, stored: object) -> BaseModel:
+    def read(self, stored: object, unset: str | None = None) -> BaseModel:
         """The model for a decoded payload, which has its fields by name and enums by value."""
         try:
             model: BaseModel = self.model.__pydantic_validator__.validate_python(

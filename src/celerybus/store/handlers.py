@@ -34,6 +34,8 @@ class Description:
     debounce: float | None = None
     debounce_max: float | None = None
     timetable: str | None = None
+    longest_wait: float | None = None
+    batch_size: int | None = None
 
 
 def record(connection: Connection, descriptions: Sequence[Description]) -> list[int]:
@@ -86,6 +88,8 @@ def _record(connection: Connection, given: Description) -> int:
             debounce=given.debounce,
             debounce_max=given.debounce_max,
             timetable=given.timetable,
+            longest_wait=given.longest_wait,
+            batch_size=given.batch_size,
         )
     )
     # Patterns are only added here: a worker with other code may still want the rest.

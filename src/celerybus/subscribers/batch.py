@@ -14,6 +14,7 @@ from celerybus.events import Catalog
 from celerybus.names import digest, references_in
 from celerybus.options import count
 from celerybus.outcomes import Skip
+from celerybus.store.handlers import Description
 from celerybus.subscribers.options import Wanted
 from celerybus.subscribers.subscriber import Subscriber
 from celerybus.writes.base import Origin
@@ -37,6 +38,9 @@ class BatchSubscriber(Subscriber):
             raise BusError(f"size must be at most {MAX_SIZE:,}, not {size}.")
         self.flow = replace(self.flow, batch_size=count(size, "size"), batch_wait=seconds(wait, "wait"))
 
+    def describe(self) -> Description:
+        return replace(super().describe(), batch_size=self.flow.batch_size)
+
     def run(self, attempt: Attempt) -> None:
         context = BatchContext(attempt)
         if any(each.work is None for each in context._batch):
@@ -45,6 +49,8 @@ class BatchSubscriber(Subscriber):
 
 
 class BatchContext(Context):
+    """What a batch subscriber is given."""
+
     @property
     def idempotency_key(self) -> str:
         """The same for the same events. A retry may be batched differently, so prefer each event's id."""

@@ -12,6 +12,7 @@ from celerybus.delivery.handler import is_async
 from celerybus.errors import BusError
 from celerybus.names import digest
 from celerybus.options import Retry
+from celerybus.store.runs import StoredStep
 from celerybus.workflows import typed
 from celerybus.workflows.signals import NeedsAFix, for_a_fix
 
@@ -40,6 +41,9 @@ class Step:
         function = self.function.func if isinstance(self.function, partial) else self.function
         calls = function.__code__.co_names if typed.name_of(function) == "<lambda>" else ()
         return digest(getattr(function, "__module__", None), calls)[:8]
+
+    def result_of(self, record: StoredStep) -> Any:
+        return self.result_from(record.result)
 
     def result_from(self, stored: str | None) -> Any:
         with for_a_fix():

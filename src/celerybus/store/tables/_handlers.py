@@ -42,6 +42,10 @@ handlers = Table(
     Column("timetable", Text),
     Column("last_tick", Moment),
     counter("ticks"),
+    Column("key_names", Text),  # a JSON list of the names that its stored keys are made with; new keys use the first
+    Column("merged_ids", Text),  # a JSON list of the handlers that it has taken over
+    Column("longest_wait", Double),  # for how long its rate limit or its batches' wait may hold due work back
+    Column("batch_size", Integer),  # null unless it is a batch subscriber
     sqlite_autoincrement=True,
 )
 
@@ -52,6 +56,8 @@ names = Table(
     Column("kind", Text, primary_key=True),
     Column("name", Text, primary_key=True),
     required("handler_id", Integer),
+    Column("standing", Text),  # "alias" once the handler has been renamed, "dropped" once the alias is gone too
+    Column("taken_from", Integer),  # the handler that had this name before
 )
 
 subscriptions = Table(

@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, Table, Text, false
 
-from celerybus.store.sql import Moment
+from celerybus.store.sql import Moment, construct
 from celerybus.store.tables._columns import (
     Word,
     counter,
@@ -12,6 +12,12 @@ from celerybus.store.tables._columns import (
     required,
     subject_table,
 )
+
+# Pruning empties a row that holds a `once` key, and then has no need to look at it again.
+UNPRUNED_NOTIFICATION = "cause IS NOT NULL OR once_key IS NULL"
+UNPRUNED_RUN = "cause IS NOT NULL OR NOT once"
+
+LINEAGE_OF_RUN = construct("LineageOfRun", Text(), "json_extract(cause, '$[2]')", "(CAST(cause AS json) ->> 2)")()
 
 notifications = subject_table(
     "notification_log",
@@ -29,6 +35,11 @@ notifications = subject_table(
     Column("replay_key", Word),  # the same when its event is delivered again
     Column("once_key", Word),
     Column("once_until", Moment),  # null: for ever
+    Column("ordinal_key", Word),  # like the replay key, but the same even if the events on its way had other payloads
+    partial_index("notification_log_ordinal_key", "ordinal_key", where="ordinal_key IS NOT NULL", unique=True),
+    partial_index("notification_log_unpruned", "seq", where=UNPRUNED_NOTIFICATION),
+    partial_index("notification_log_windows", "once_until", where="cause IS NULL AND once_until IS NOT NULL"),
+    partial_index("notification_log_expiring", "expires_at", where="expires_at IS NOT NULL AND finished_at IS NULL"),
     partial_index("notification_log_replay_key", "replay_key", where="replay_key IS NOT NULL", unique=True),
     partial_index("notification_log_once_key", "once_key", where="once_key IS NOT NULL", unique=True),
     partial_index("notification_log_resource", "resource_id", "seq", where="resource_id IS NOT NULL"),
@@ -53,6 +64,12 @@ runs = subject_table(
     Column("key", Word),
     required("once", Boolean),
     Column("undo_reason", Text),  # once this is set, no forward step starts
+    Column("unset", Text),  # which fields of the arguments were left to their defaults
+    # The parameters that were not given, as they were at the start. Null marks a run that was started by the
+    # first release, which has no rows in `bus_run_keys`.
+    Column("defaults", Text),
+    partial_index("bus_runs_without_keys", "handler_id", LINEAGE_OF_RUN, where="defaults IS NULL"),
+    partial_index("bus_runs_unpruned", "seq", where=UNPRUNED_RUN),
     partial_index(
         "bus_runs_unique",
         "handler_id",
@@ -65,6 +82,18 @@ runs = subject_table(
     partial_index("bus_runs_unsucceeded", "status", "seq", where="status != 'succeeded'"),
 )
 
+# What stops a start from being repeated. A run has several, since a start can be recognized in several ways.
+run_keys = Table(
+    "bus_run_keys",
+    metadata,
+    Column("handler_id", Integer, primary_key=True),
+    Column("key", Word, primary_key=True),
+    required("run_id", Word),
+    Column("cause", Text),  # it is kept while this can be replayed; null: for ever
+    required("created_at", Moment),
+    partial_index("bus_run_keys_of_replays", "created_at", "key", where="cause IS NOT NULL"),
+)
+
 steps = Table(
     "bus_steps",
     metadata,
@@ -75,4 +104,6 @@ steps = Table(
     required("status", Text),  # done, compensated, failed, unknown or sleeping
     Column("result", Text),
     required("at", Moment),  # when it reached this status, or when a sleep ends
+    Column("unset", Text),  # which fields of the result were left to their defaults
+    Column("identities", Text),  # fingerprints of its arguments that compatible changes to their models leave alone
 )
