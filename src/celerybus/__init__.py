@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 
 __all__ = [
     "Attachment",
+    "BatchContext",
     "Bus",
     "BusError",
     "Context",
@@ -33,10 +34,12 @@ if TYPE_CHECKING:
     from celerybus.priorities import Priority
     from celerybus.schedules.context import JobContext
     from celerybus.store.urls import database_url
+    from celerybus.subscribers.batch import BatchContext
     from celerybus.workflows.run import Run
 else:
     # Every pytest run and every `celery` command imports this package for its plug-ins, and must not pay for the rest.
     _HOMES = {
+        "BatchContext": "subscribers.batch",
         "Bus": "bus",
         "Context": "context",
         "Failure": "delivery.reporting",

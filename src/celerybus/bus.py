@@ -24,7 +24,7 @@ from celerybus.priorities import Priority
 from celerybus.schedules.context import JobContext
 from celerybus.schedules.job import Job, JobOptions
 from celerybus.schedules.ticker import start_ticking
-from celerybus.subscribers.batch import BatchSubscriber
+from celerybus.subscribers.batch import BatchContext, BatchSubscriber
 from celerybus.subscribers.options import SubscriberOptions, Wanted
 from celerybus.subscribers.subscriber import Subscriber
 from celerybus.workflows.run import Run
@@ -40,7 +40,7 @@ Ts = TypeVarTuple("Ts")
 Model = TypeVar("Model", bound=BaseModel)
 Function = TypeVar("Function", bound=Callable[..., Any])
 AnySubscriber = TypeVar("AnySubscriber", bound=Callable[[Event[Any], Context], object])
-AnyBatchSubscriber = TypeVar("AnyBatchSubscriber", bound=Callable[[Sequence[Event[Any]], Context], object])
+AnyBatchSubscriber = TypeVar("AnyBatchSubscriber", bound=Callable[[Sequence[Event[Any]], BatchContext], object])
 AnyChannel = TypeVar("AnyChannel", bound=Callable[[Notification], object])
 AnyJob = TypeVar("AnyJob", bound=Callable[[JobContext], object])
 AnyWorkflow = TypeVar("AnyWorkflow", bound=Callable[Concatenate[Run, ...], object])
@@ -54,8 +54,8 @@ class SubscriberOf(Protocol[Model]):
 
 class BatchSubscriberOf(Protocol[Model]):
     def __call__(
-        self, function: Callable[[Sequence[Event[Model]], Context], R], /
-    ) -> Callable[[Sequence[Event[Model]], Context], R]: ...
+        self, function: Callable[[Sequence[Event[Model]], BatchContext], R], /
+    ) -> Callable[[Sequence[Event[Model]], BatchContext], R]: ...
 
 
 class Bus:

@@ -33,6 +33,8 @@ class NewEvent(NamedTuple):
     causation_id: str | None = None
     cause: str | None = None
     circling_from: str | None = None
+    unset: str | None = None
+    lineage: str | None = None
 
 
 _COPIED = [name for name in NewEvent._fields if name in events.c]

@@ -102,7 +102,7 @@ class TestBus:
     def _event(self, row: Any) -> Event[Any]:
         data, metadata = payloads.decode(row.payload), payloads.decode(row.metadata or "{}")
         if declaration := self.bus.runtime.catalog.by_name.get(row.name):
-            data = declaration.read(data)
+            data = declaration.read(data, row.unset)
         chain = row.correlation_id or row.id, row.causation_id
         return Event(row.id, row.name, data, row.priority, row.created_at, metadata, *chain)
 

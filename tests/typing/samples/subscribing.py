@@ -76,7 +76,7 @@ def emits(session: Session, async_session: AsyncSession) -> None:
     bus.emit(OrderPlaced(id=1))  # error: arg-type
     bus.emit(OrderPlaced)  # error: arg-type
     bus.emit("a", [1])  # error: arg-type
-    bus.emit("a", delay="1h")  # error: arg-type
+    bus.emit("a", delay=[1])  # error: arg-type
     bus.emit("a", session=async_session)  # error: arg-type
 
 
@@ -89,4 +89,4 @@ async def tests(testbus: TestBus) -> None:
     assert_type(testbus.emitted(OrderPlaced)[0].data, OrderPlaced)
     testbus.redeliver(to=confirm)
     await testbus.aadvance(timedelta(hours=1), ticks=False)
-    await testbus.aadvance("1h")  # error: arg-type
+    await testbus.aadvance([1])  # error: arg-type
