@@ -59,7 +59,8 @@ class Inline:
         self.operations.cancel(run_id)
 
     def retry_failed(self):
-        self.operations.retry(Selection(everything=True))
+        if failed := [each.id for each in self.operations.deliveries(state="failed", limit=1000).items]:
+            self.operations.retry(Selection(ids=failed))
 
     def run(self, run_id):
         return self.site.rows(select(tables.runs).where(tables.runs.c.id == run_id))[0]
