@@ -1,8 +1,8 @@
 """How an attempt can end, and what a handler raises to choose."""
 
-import sys
 from enum import StrEnum
 
+from celerybus import raised
 from celerybus.durations import Duration, seconds
 
 
@@ -50,13 +50,54 @@ class TimeLimitExceeded(BaseException):
     """Raised inside a handler at its time limit. `except Exception` does not swallow it."""
 
 
+def past_time_limit(limit: float) -> str:
+    return f"it ran for longer than its time limit of {limit:g} s"
+
+
+def retries_time_limits(autoretry_for: tuple[type[BaseException], ...]) -> bool:
+    return issubclass(TimeoutError, autoretry_for) or issubclass(TimeLimitExceeded, autoretry_for)
+
+
+# HTTP clients' errors share no base class, and they are known by name so that none need be imported. These are
+# httpx's, requests', urllib3's, aiohttp's, botocore's and the standard library's.
+_BEFORE_ASKING = frozenset(
+    {"ConnectError", "ConnectTimeout", "ConnectTimeoutError", "ConnectionTimeoutError", "PoolTimeout"}
+)
+_NEVER_ANSWERED = frozenset(
+    {
+        "ChunkedEncodingError",
+        "ClientPayloadError",
+        "ConnectionClosedError",
+        "ConnectionResetError",
+        "IncompleteRead",
+        "OutcomeUnknown",
+        "ReadError",
+        "ReadTimeout",
+        "ReadTimeoutError",
+        "RemoteProtocolError",
+        "ServerDisconnectedError",
+        "TimeLimitExceeded",
+        "TimeoutError",
+        "WriteTimeout",
+    }
+)
+
+
+def _is_named(error: BaseException, names: frozenset[str]) -> bool:
+    return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
+def _behind(error: BaseException) -> list[BaseException]:
+    if _is_named(error, _BEFORE_ASKING):
+        return []
+    # An SDK often wraps a timeout without `from`. But a handler that catches one and then decides has the last word.
+    decided = raised.is_a(error, PermanentError, Skip, RetryLater)
+    cause = raised.cause_of(error, implicit_too=not decided)
+    return [*raised.members_of(error), *([] if cause is None else [cause])]
+
+
 def leaves_doubt(error: BaseException | None) -> bool:
-    """Whether the error, or one that it was raised from, says that a provider may have acted."""
-    doubtful: tuple[type[BaseException], ...] = (OutcomeUnknown, TimeLimitExceeded, TimeoutError)
-    # These libraries' timeouts are no TimeoutError, and can only be raised once they are imported.
-    for library, name in (("httpx", "ReadTimeout"), ("requests", "ReadTimeout")):
-        if library in sys.modules:
-            doubtful += (getattr(sys.modules[library], name),)
-    while error is not None and not isinstance(error, doubtful):
-        error = error.__cause__
-    return error is not None
+    """Whether the error, or one that it holds or was raised from, says that a provider may have acted."""
+    return error is not None and any(
+        _is_named(each, _NEVER_ANSWERED) and not _is_named(each, _BEFORE_ASKING) for each in raised.walk(error, _behind)
+    )

@@ -6,7 +6,7 @@ import signal
 
 import pytest
 
-from celerybus.store.processes import MAX_CRASHES
+from celerybus.store.crashes import MAX_CRASHES
 from tests.faults.workload import assert_effects, emit_numbers, steady, worked
 from tests.support.scenario import note, write
 

@@ -1,1 +1,1 @@
-"""Runs opaque handlers: wake-ups, fan-out, slices, retries, heartbeats and the sweeper."""
+"""Runs opaque handlers: wake-ups, fan-out, slices, retries, heartbeats and supervision."""

@@ -2,15 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.util import await_
 
+from celerybus.delivery.activity import CallSlot
+from celerybus.delivery.isolation import clean_context
 from celerybus.delivery.unit import Unit
-from celerybus.outcomes import Outcome, PermanentError
+from celerybus.outcomes import Outcome
 from celerybus.store import settling
 
 if TYPE_CHECKING:
@@ -36,9 +39,11 @@ class Attempt:
     task: "Task[Any] | None" = None
     started = 0.0
     deadline = math.inf
+    part: str | None = None  # the step that an error is in
     timed_out = False
     outage = False
     dead_backend: int | None = None
+    _borrows_loop = False  # its unit is async, though it is called from a sync slice
 
     duration = 0.0
     outcome = Outcome.DONE
@@ -57,7 +62,7 @@ class Attempt:
         self.strikes: int
         self.key: str | None
         self.waited: float
-        self.priority, self.subject, self.failures, crashes, self.strikes, self.key, self.waited = row
+        self.priority, _, self.subject, self.failures, crashes, self.strikes, self.key, self.waited = row
         self.number: int = self.failures + crashes + 1
         self.work = work
         self.retry = of.handler.retry
@@ -66,7 +71,7 @@ class Attempt:
     def again(self) -> "Attempt":
         """The same attempt, as if it had not started."""
         crashes = self.number - self.failures - 1
-        row = self.priority, self.subject, self.failures, crashes, self.strikes, self.key, self.waited
+        row = self.priority, None, self.subject, self.failures, crashes, self.strikes, self.key, self.waited
         return Attempt(self.slice, row, self.work)
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
@@ -74,10 +79,23 @@ class Attempt:
         result = function(*args)
         if result is None or not isawaitable(result):
             return result
-        if not self.is_async:
-            getattr(result, "close", bool)()
-            raise PermanentError(f"{function!r} returned an awaitable, but is not declared with `async def`.")
-        return await_(result)
+        return await_(result) if self.is_async else self._await_on_loop(result)
+
+    def _await_on_loop(self, result: Awaitable[T]) -> T:
+        """For a plain function that turns out to wrap an async one."""
+
+        def wait() -> T:
+            value = await_(result)
+            if self.unit is not None:
+                self.unit.session.flush()
+            return value
+
+        self.is_async = self._borrows_loop = self.unit is None
+        return self.slice.executor.loop.run(wait)
+
+    def _with_unit(self, work: Callable[[], T]) -> T:
+        on_loop = self._borrows_loop and not self.slice.executor.loop.is_current
+        return self.slice.executor.loop.run(work) if on_loop else work()
 
     def open_unit(self) -> Unit:
         if self.unit is None:
@@ -91,7 +109,7 @@ class Attempt:
             if unit.connection is not None and unit.connection.invalidated:
                 self.dead_backend = unit.connection.backend_pid
             self.outage |= unit.broken
-            unit.close()
+            self._with_unit(unit.close)
 
     def checkpoint(self, write: Callable[[Connection], T], *, progressed: bool = True) -> T:
         """Commit the unit so far together with `write`, and go on. Progress renews the retries and the time."""
@@ -101,7 +119,7 @@ class Attempt:
                 raise ClaimLost
             return write(connection)
 
-        result = self.open_unit().commit(fenced)
+        result = self._with_unit(lambda: self.open_unit().commit(fenced))
         if progressed:
             self.failures, self.number = 0, 1
             self.restart_time_limit()
@@ -120,7 +138,30 @@ class Attempt:
         self.timed_out = False
 
     def extend_time_limit(self) -> None:
-        self.deadline = time.perf_counter() + self.retry.time_limit
+        self.set_deadline(time.perf_counter() + self.retry.time_limit)
+
+    def set_deadline(self, deadline: float) -> None:
+        self.deadline = deadline
+        if (slot := self.slice.slot) is not None:
+            self.show_in(slot)
+
+    def show_in(self, slot: CallSlot) -> None:
+        """For the process's supervisor."""
+        subject = 0 if self.batch and len(self.batch) > 1 else self.subject
+        slot.hold(self.deadline, subject, self.slice.held, self.retry)
+
+    @contextmanager
+    def off_the_clock(self) -> Iterator[None]:
+        """For a wait that the engine imposes, which must not use up the handler's time."""
+        left = self.deadline - time.perf_counter()
+        if left <= 0 or left == math.inf:
+            yield
+            return
+        self.set_deadline(math.inf)
+        try:
+            yield
+        finally:
+            self.set_deadline(time.perf_counter() + left)
 
     def finish(self, last: Callable[[Connection], object] | None = None) -> None:
         """Commit the unit together with the mark that this attempt, and its batch, has ended."""
@@ -134,7 +175,7 @@ class Attempt:
             if last is not None:
                 last(connection)
 
-        unit.commit(mark)
+        self._with_unit(lambda: unit.commit(mark))
         for attempt in together:
             attempt.recorded = True
 
@@ -156,10 +197,10 @@ class Attempt:
                 return body()
             finally:
                 self.close_unit()
-                self.is_async = False
+                self.is_async = self._borrows_loop = False
 
         self.close_unit()
-        return self.slice.executor.loop.run(run) if is_async else run()
+        return self.slice.executor.loop.run(run) if is_async else clean_context().run(run)
 
     def give_way(self, *, to_urgent_work: bool) -> None:
         """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""

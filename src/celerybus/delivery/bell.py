@@ -1,7 +1,6 @@
 """Memory that a worker shares with its children, so that a slice learns for free when to give way."""
 
 import math
-import mmap
 import time
 
 from celerybus.priorities import LEVELS
@@ -11,9 +10,14 @@ _LONGEST_WAIT, _POLL = 0.01, 0.0002
 
 
 class Bell:
+    CELLS = _AWAITED + 1
+
     def __init__(self) -> None:
         # For each level, when work that is more urgent was last announced.
-        self.rung_at = memoryview(mmap.mmap(-1, 8 * (_AWAITED + 1))).cast("d")
+        self.rung_at = memoryview(bytearray(8 * self.CELLS)).cast("d")
+
+    def share(self, cells: "memoryview[float]") -> None:
+        self.rung_at = cells
 
     def ring(self, level: int) -> None:
         if not self.stopping:

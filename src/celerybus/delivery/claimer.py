@@ -8,11 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
+from celerybus.delivery import troubles
 from celerybus.delivery.handler import Handler
 from celerybus.delivery.slice import Slice
-from celerybus.store import claims, deliveries, fan_out, limits, locks, settling, wake_ups
+from celerybus.delivery.splitting import Search
+from celerybus.store import claims, deliveries, fan_out, limits, loading, locks, settling, wake_ups
 from celerybus.store.bookmarks import Bookmark
-from celerybus.store.processes import SUSPECT
+from celerybus.store.crashes import SUSPECT
 from celerybus.store.wake_ups import Lane, WakeUp
 
 if TYPE_CHECKING:
@@ -23,21 +25,27 @@ LARGEST_SLICE = 2000
 
 _STRIKES = attrgetter("strikes")
 _FASTEST_GROWTH = 100
+_ANY_NUMBER = 2**20
 _CLAIMING_EACH = 4e-6  # seconds
+_LATE_COMMIT = 0.25  # seconds from a delivery's due time until it is visible
 _SUSPECT_PATIENCE = 0.25
+_TROUBLE_LASTS = 30.0
 
 
 class Claimer:
     def __init__(self, executor: "Executor", handler: Handler) -> None:
         self._executor, self._handler = executor, handler
-        self._bookmarks: defaultdict[int, Bookmark] = defaultdict(Bookmark)
+        self._bookmarks: defaultdict[int, Bookmark] = defaultdict(lambda: Bookmark(margin=_LATE_COMMIT))
         self._size = 1
         self._among_suspects = False
         self._batch_size = handler.flow.batch_size or 0
         self.seconds_each: float | None = None
+        self.search = Search()
+        self._fits = _ANY_NUMBER  # about how many of the latest payloads one claim may hold
 
-    def halve_batches(self, to: int) -> None:
-        self._batch_size = to
+    def resize_batches(self, to: int | None) -> None:
+        """None restores the full size."""
+        self._batch_size = to or self._handler.flow.batch_size or 0
 
     def learn(self, of: Slice) -> None:
         """Quick to shrink, and slower to grow."""
@@ -53,6 +61,10 @@ class Claimer:
         self, level: int, turn_began: float, *, answering: WakeUp | None = None, size: int | None = None
     ) -> Slice:
         """The slice may be empty. When answering a wake-up, this publishes a successor if work is left."""
+        with troubles.watching(f"claims of {self._handler}", lasts=_TROUBLE_LASTS):
+            return self._make_slice(level, turn_began, answering, size)
+
+    def _make_slice(self, level: int, turn_began: float, answering: WakeUp | None, size: int | None) -> Slice:
         executor, handler = self._executor, self._handler
         made = Slice(executor, handler, Lane(handler.id, level), wake_ups.new_token(), turn_began)
         executor.presence.require_fresh()
@@ -64,7 +76,13 @@ class Claimer:
                 if answering:
                     wake_ups.answer(connection, answering)
                 found = self._claim(connection, made, size, woken=answering is not None)
-                rows = self._apart_from_suspects(connection, made, found)
+                # An async suspect is taken only with a wake-up, whose task keeps other work out of the process.
+                rows = self._apart_from_suspects(made, found, may_take=not handler.is_async or answering is not None)
+                rows = self._within_bytes(connection, made, rows)
+                if left := found.rows[len(rows) :]:
+                    self._bookmarks.clear()
+                    found.more |= bool(rows)
+                    settling.give_back(connection, made.held, {row.subject: row.key for row in left})
                 if rows and made.takes_a_place:  # until the last is over
                     limits.hold_place(connection, handler.id, made.held.token, [rows[-1].subject])
                 loaded = handler.load(connection, [row.subject for row in rows]) if rows else ()
@@ -79,6 +97,8 @@ class Claimer:
                 executor.waker.publish(woken)
             if found.retry_in is not None:
                 executor.waker.later(made.lane, found.retry_in)
+            if made.holds_suspect:
+                executor.await_others()
             made.more, made.claimed_at = found.more, time.monotonic()
             made.fill(rows, {work[0]: work for work in loaded})
         except BaseException:
@@ -88,7 +108,9 @@ class Claimer:
 
     def _claim(self, connection: Connection, made: Slice, size: int | None, *, woken: bool) -> claims.Claim:
         handler, flow = self._handler, self._handler.flow
-        size = self._batch_size or size or (1 if self._among_suspects else self._size)
+        if self._executor.quarantine.holds_others_off:
+            return claims.Claim(retry_in=_SUSPECT_PATIENCE)
+        size = min(self._batch_size or size or (1 if self._among_suspects else self._size), 2 * self._fits)
         if flow.rate and not flow.batch_size:  # what is given back has spent its share of the rate
             size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
         bookmark = self._bookmarks[made.lane.level]
@@ -99,11 +121,11 @@ class Claimer:
             return claims.claim(connection, request)
         request.after = bookmark.begin()
         found = claims.claim(connection, request)
-        last = found.rows[-1][:2] if found.rows else None
+        last = claims.position_of(found.rows[-1]) if found.rows else None
         found.more = bookmark.end(last, full=found.more, expected=woken, useful=len(found.rows) * _CLAIMING_EACH)
         return found
 
-    def _apart_from_suspects(self, connection: Connection, made: Slice, found: claims.Claim) -> Sequence[Any]:
+    def _apart_from_suspects(self, made: Slice, found: claims.Claim, *, may_take: bool) -> Sequence[Any]:
         """After a crash its deliveries run singly, so that only the one that kills its process is charged."""
         rows = found.rows
         least = SUSPECT if self._handler.is_async else 1  # running async ones singly is slow, so they wait
@@ -112,12 +134,15 @@ class Claimer:
             return rows
         first = next(place for place, row in enumerate(rows) if row.strikes >= least)
         kept = rows[: first or 1]
-        self._bookmarks.clear()
-        found.more |= len(kept) < len(rows)
         if kept[0].strikes >= SUSPECT:
-            made.holds_suspect = self._executor.suspect.acquire(blocking=False)
+            made.holds_suspect = may_take and self._executor.quarantine.enter()
             if not made.holds_suspect:
-                kept, found.more, found.retry_in = [], False, _SUSPECT_PATIENCE
-        if len(kept) < len(rows):
-            settling.give_back(connection, made.held, {row.subject: row.key for row in rows[len(kept) :]})
+                kept, found.more, found.retry_in = [], False, _SUSPECT_PATIENCE if may_take else 0.0
         return kept
+
+    def _within_bytes(self, connection: Connection, made: Slice, rows: Sequence[Any]) -> Sequence[Any]:
+        if not rows:
+            return rows
+        fitting, made.bytes = next(loading.portions(connection, self._handler.kind, [row.subject for row in rows]))
+        self._fits = len(fitting) if len(fitting) < len(rows) else min(2 * self._fits, _ANY_NUMBER)
+        return rows[: len(fitting)]

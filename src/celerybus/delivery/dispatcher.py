@@ -5,6 +5,7 @@ from collections import Counter
 from collections.abc import Callable
 from typing import TYPE_CHECKING
 
+from celerybus.delivery import troubles
 from celerybus.delivery.routine import Routine
 from celerybus.priorities import Priority
 from celerybus.store import deliveries, wake_ups
@@ -17,6 +18,7 @@ SWEEP_PERIOD = 0.25
 
 # Younger than this, a wake-up may just be on its way into or out of the broker.
 _OVERDUE_WAKE_UP = 1.0
+_BROKER_TROUBLE_LASTS = 10.0
 _SHORTEST_PAUSE = 0.01
 _LONGEST_PAUSE = 2.0
 
@@ -62,7 +64,9 @@ class Dispatcher:
         short = set()
         for level in {lane.level for lane in overdue}:
             waiting = self._waker.publisher.waiting_at(level)
-            if waiting is not None and waiting < expected[level]:
+            if waiting is None:
+                troubles.note("broker", "it cannot be reached", lasts=_BROKER_TROUBLE_LASTS)
+            elif waiting < expected[level]:
                 short.add(level)
         if lost := [lane for lane in overdue if lane.level in short]:
             with self._database.transaction() as connection:

@@ -1,5 +1,6 @@
 """The part of a process that runs handlers."""
 
+import math
 import threading
 import time
 from collections.abc import Callable
@@ -8,19 +9,22 @@ from typing import TYPE_CHECKING, TypeVar
 
 from sqlalchemy import Connection, exc
 
+from celerybus.delivery.activity import Activity
 from celerybus.delivery.attempt import Attempt
 from celerybus.delivery.claimer import Claimer
 from celerybus.delivery.handler import Handler
+from celerybus.delivery.isolation import Quarantine
 from celerybus.delivery.loop import Loop
 from celerybus.delivery.presence import Presence, this_process
 from celerybus.delivery.pump import Pump
 from celerybus.delivery.reporting import Reporter
-from celerybus.delivery.routine import Routine, log
+from celerybus.delivery.routine import Routine, log, pause_after_scan
 from celerybus.delivery.slice import Slice
 from celerybus.delivery.turn import take_turn
 from celerybus.delivery.unit import Unit
 from celerybus.delivery.watchdog import Watchdog
-from celerybus.store import settling, wake_ups
+from celerybus.raised import is_a
+from celerybus.store import processes, settling, wake_ups
 from celerybus.store.database import brief, is_outage
 from celerybus.store.wake_ups import WakeUp
 
@@ -30,24 +34,34 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 
 _PATIENCE_WHILE_STOPPING = 10.0
+_WAIT_FOR_OTHERS = 1.0
 
 
 class Executor:
-    def __init__(self, runtime: "Runtime", *, parent_id: int | None = None, is_replaceable: bool = False) -> None:
-        """A replaceable process is a pool's child, which Celery starts again if it ends."""
+    def __init__(
+        self,
+        runtime: "Runtime",
+        *,
+        parent_id: int | None = None,
+        activity: Activity | None = None,
+        is_replaceable: bool = False,
+    ) -> None:
+        """A replaceable process is a pool's child: its supervisor may kill it, and Celery then starts another."""
         self.runtime = runtime
         self.database, self.waker, self.bell = runtime.database, runtime.waker, runtime.bell
         self.is_replaceable = is_replaceable
         self.process = this_process("child", parent_id=parent_id)
+        self.activity = activity or Activity.private()
+        self.activity.open(self.process.id)
+        self.quarantine = Quarantine(has_process_to_spare=is_replaceable)
+        self.started_loop: Loop | None = None
         self.presence = Presence(self.database, self.process, self._cut_connections)
         self.reporter = Reporter(self.database, runtime.failure_hooks)
         self.watchdog = Watchdog(self)
-        self.suspect = threading.Lock()  # held while a delivery that may kill the process runs
         self.told_to_stop = False
         self._claimers: dict[Handler, Claimer] = {}
         self._pumps: dict[Handler, Pump] = {}
-        self._loop: Loop | None = None
-        self._abandoned: list[settling.Held] = []
+        self._stray_claims_due = self._checked_connection = 0.0
         self._making = threading.RLock()
         self._bookkeeper = Routine("bookkeeper", self._keep_books)
 
@@ -60,6 +74,10 @@ class Executor:
     @property
     def stopping(self) -> bool:
         return self.told_to_stop or self.bell.stopping
+
+    def is_shutdown(self, error: BaseException) -> bool:
+        """As against a handler that calls `sys.exit()` or raises KeyboardInterrupt itself, which is just a failure."""
+        return self.stopping and is_a(error, SystemExit, KeyboardInterrupt)
 
     def run(self, handler: Handler, wake_up: WakeUp) -> None:
         try:
@@ -87,12 +105,13 @@ class Executor:
     @property
     def loop(self) -> Loop:
         with self._making:
-            self._loop = self._loop or Loop(self.database, self.runtime.settings.async_connections)
-            return self._loop
+            if self.started_loop is None:
+                self.started_loop = Loop(self.database, self.runtime.settings.async_connections, self.activity)
+            return self.started_loop
 
     def new_unit(self, attempt: Attempt) -> Unit:
         if attempt.is_async:
-            return Unit(self.runtime.sessions, self.loop.engine, self.loop.shares[attempt.slice.handler.id])
+            return Unit(self.runtime.sessions, self.loop.engine, self.loop.share_for(attempt))
         return Unit(self.runtime.sessions)
 
     def answer(self, wake_up: WakeUp) -> None:
@@ -112,6 +131,12 @@ class Executor:
                     raise
                 time.sleep(min(0.05 + waited / 4, 0.5))
 
+    def await_others(self) -> None:
+        """Before a suspect starts: let the calls that are under way end, if they are quick."""
+        deadline = time.monotonic() + _WAIT_FOR_OTHERS
+        while time.monotonic() < deadline and not all(each.is_spent for each in self.watchdog.slices.copy()):
+            time.sleep(0.005)
+
     def close(self, done: Slice) -> None:
         try:
             done.record(giving_back=True)
@@ -124,27 +149,43 @@ class Executor:
     def abandon(self, doubtful: Slice) -> None:
         """Release, as soon as the database allows, whatever a claim may still hold."""
         self._forget(doubtful)
-        self._abandoned.append(doubtful.held)
+        self._stray_claims_due = 0.0
         self._bookkeeper.poke()
 
     def _forget(self, over: Slice) -> None:
         self.watchdog.slices.discard(over)
         if over.holds_suspect:
             over.holds_suspect = False
-            self.suspect.release()
+            self.quarantine.leave()
 
     def _keep_books(self) -> float:
-        while self._abandoned:
-            with self.database.transaction() as connection:
-                settling.give_back_all(connection, self._abandoned[0])
-            del self._abandoned[0]
+        began, connected_since = time.monotonic(), self.presence.connected_since
+        if self._claimers and (began >= self._stray_claims_due or connected_since != self._checked_connection):
+            self._stray_claims_due, self._checked_connection = math.inf, connected_since
+            try:
+                self._free_stray_claims()
+            except BaseException:
+                self._stray_claims_due = 0.0
+                raise
+            self._stray_claims_due = min(self._stray_claims_due, time.monotonic() + pause_after_scan(began))
         return self.reporter.store_sums()
+
+    def _free_stray_claims(self) -> None:
+        """Claims in this process's name that it is not working on: a commit was in doubt, or a backup was restored."""
+        with self.database.transaction(writes=False) as connection:
+            stored = processes.claims_of(connection, self.process.id)
+        # Read second: a slice is watched from before its claim until after its record.
+        live = {each.held.token for each in self.watchdog.slices.copy()}
+        for held in stored:
+            if held.token not in live:
+                with self.database.transaction() as connection:
+                    settling.give_back_all(connection, held)
 
     def _cut_connections(self) -> None:
         """Those in the pools too: a handler would wait on one until its time limit."""
         self.runtime.sessions.engine.dispose()
-        if self._loop:
-            self._loop.drop_connections()
+        if self.started_loop:
+            self.started_loop.drop_connections()
         for each in self.watchdog.slices.copy():
             for attempt in each.running.copy():
                 if (unit := attempt.unit) and unit.connection:
@@ -163,7 +204,7 @@ class Executor:
         with suppress(exc.SQLAlchemyError, TimeoutError):
             self._keep_books()
             self.waker.flush()
-            if not self.watchdog.slices:  # otherwise its silence tells the sweeper to rescue them
+            if not self.watchdog.slices:  # otherwise its silence tells a worker to rescue them
                 self.presence.leave()
-            if self._loop:
-                self._loop.close()
+            if self.started_loop:
+                self.started_loop.close()

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 from celerybus.delivery.routine import Routine
 from celerybus.priorities import Priority
 from celerybus.store import fan_out, tuning, wake_ups
-from celerybus.store.bookmarks import START, Bookmark
+from celerybus.store.bookmarks import START, Bookmark, Position
 
 if TYPE_CHECKING:
     from celerybus.delivery.runtime import Runtime
@@ -80,7 +80,7 @@ class Fanner:
         self._size = max(_SMALLEST_BATCH, min(int(self._size * seconds / took), 4 * self._size, _LARGEST_BATCH))
         return 3 * min(took, self._batch_seconds) if making_way else 0.0
 
-    def _fan_out(self, after: tuple[int, int], up_to: int, size: int) -> fan_out.Fanned:
+    def _fan_out(self, after: Position, up_to: int, size: int) -> fan_out.Fanned:
         with self._database.transaction() as connection:
             tuning.commit_lazily(connection)  # what a crash undoes is done again
             fanned = fan_out.next_batch(connection, after, up_to, size)

@@ -3,6 +3,7 @@
 import inspect
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterator, Sequence
+from functools import partial
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from sqlalchemy import Connection
@@ -17,9 +18,39 @@ if TYPE_CHECKING:
     from celerybus.delivery.attempt import Attempt
 
 
-def is_async(function: object) -> bool:
-    function = inspect.unwrap(function, stop=inspect.iscoroutinefunction)  # type: ignore[arg-type]
-    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+# A wrapper that calls one of these runs its coroutine itself.
+_RUNNERS = frozenset(
+    {"async_to_sync", "run", "run_coroutine_threadsafe", "run_sync", "run_until_complete", "run_until_future"}
+)
+
+
+def is_async(function: Any) -> bool:
+    """Through partials, decorators and objects. Where a wrapper hides it, the call's result shows it later."""
+    while not inspect.iscoroutinefunction(function):
+        called = function if inspect.isroutine(function) else type(function).__call__
+        if isinstance(function, partial):
+            function = function.func
+        elif inspect.iscoroutinefunction(called):
+            break
+        elif (
+            _runs_coroutines(called)
+            or (wrapped := getattr(function, "__wrapped__", getattr(called, "__wrapped__", None))) is None
+        ):
+            return False
+        else:
+            function = wrapped
+    return True
+
+
+def _runs_coroutines(wrapper: Any) -> bool:
+    """Itself, or by a function of its module."""
+    names = _names_in(wrapper)
+    helpers = (getattr(wrapper, "__globals__", {}).get(name) for name in names)
+    return not _RUNNERS.isdisjoint(names.union(*map(_names_in, filter(inspect.isfunction, helpers))))
+
+
+def _names_in(function: Any) -> set[str]:
+    return set(getattr(getattr(function, "__code__", None), "co_names", ()))
 
 
 def check_signature(function: object, what: str, *parameters: str) -> None:
@@ -69,7 +100,8 @@ class Handler(ABC):
         self.retry = default.overridden(self.options.retry)
 
     def describe(self) -> Description:
-        return Description(self.kind, self.name, self.options.aliases, self.options.priority)
+        longest_wait = max(self.flow.rate.period if self.flow.rate else 0, self.flow.batch_wait) or None
+        return Description(self.kind, self.name, self.options.aliases, self.options.priority, longest_wait=longest_wait)
 
     @abstractmethod
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:

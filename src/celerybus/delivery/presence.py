@@ -8,6 +8,7 @@ from contextlib import suppress
 
 from sqlalchemy import exc
 
+from celerybus.delivery import troubles
 from celerybus.delivery.routine import Routine
 from celerybus.store import processes, terminating
 from celerybus.store.database import Database, is_silence
@@ -30,17 +31,22 @@ class Presence:
         self.routine = Routine("heartbeat", self._beat)
 
     @property
-    def _is_fresh(self) -> bool:
+    def is_fresh(self) -> bool:
         return time.monotonic() - self._last_beat < LEASE / 2
+
+    @property
+    def connected_since(self) -> float:
+        """Changes after each outage."""
+        return self._connected_since
 
     @property
     def may_judge_others(self) -> bool:
         """After an outage everyone looks dead, until they have had a whole lease to say otherwise."""
-        return self._is_fresh and time.monotonic() - self._connected_since > LEASE
+        return self.is_fresh and time.monotonic() - self._connected_since > LEASE
 
     def require_fresh(self) -> None:
         """A process that others may take for dead must not claim."""
-        if not self._is_fresh:
+        if not self.is_fresh:
             self._beat()
 
     def _beat(self) -> float:
@@ -49,7 +55,7 @@ class Presence:
             with processes.heartbeat_transaction(self._database) as connection:
                 if self._after_silence:
                     terminating.end_transactions(connection, self.process.id)
-                processes.beat(connection, self.process)
+                processes.beat(connection, self.process, troubles.dump())
         except exc.DBAPIError as error:
             self._last_beat = -LEASE
             if not self._shared.is_sqlite:  # the pooled connections are gone too, and a handler would trip on one
@@ -58,7 +64,7 @@ class Presence:
                 self._after_silence = True
                 self._on_silence()
             raise
-        if not self._is_fresh:
+        if not self.is_fresh:
             self._connected_since = time.monotonic()
         self._last_beat, self._after_silence = began, False
         return HEARTBEAT

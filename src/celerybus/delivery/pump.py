@@ -1,6 +1,5 @@
 """Keeps an async handler's deliveries running side by side on the event loop."""
 
-import asyncio
 import threading
 import time
 from typing import TYPE_CHECKING
@@ -14,6 +13,7 @@ from celerybus.delivery.routine import Routine
 from celerybus.delivery.slice import Slice
 from celerybus.delivery.turn import TURN_SECONDS
 from celerybus.priorities import LEVELS
+from celerybus.store.loading import CLAIM_BYTES
 from celerybus.store.wake_ups import Lane, WakeUp
 
 if TYPE_CHECKING:
@@ -35,7 +35,7 @@ class Pump:
         self._limit = flow.concurrency or (BATCHES_AT_ONCE if flow.batch_size else CALLS_AT_ONCE)
         self._slices: list[Slice] = []
         self._levels: set[int] = set()  # at which more may be due
-        self._tasks: set[asyncio.Task[None]] = set()
+        self._calls: set[Attempt] = set()
         self._claiming = threading.Lock()
         self._gave_way_at = 0.0
         self.idle = threading.Event()
@@ -48,10 +48,12 @@ class Pump:
             self.idle.clear()
             self._levels.add(wake_up.lane.level)
             self.routine.poke()
-            if self._room() > 0:
-                self._claim(wake_up.lane.level, wake_up)
-            else:
+            claimed = self._claim(wake_up.lane.level, wake_up) if self._room() > 0 else None
+            if claimed is None:
                 self._executor.answer(wake_up)
+        # Celery gives a process no other task while this one lasts.
+        while claimed and claimed.holds_suspect and self._executor.quarantine.holds_others_off:
+            time.sleep(_GATHER_ENDINGS)
         if was_idle:  # lets what is quick finish before less urgent work begins
             self.idle.wait(TURN_SECONDS)
 
@@ -64,34 +66,37 @@ class Pump:
         ):
             # What will start within a slice's time is claimed ahead, so that no place stands empty.
             wanted += min(int(self._limit * SLICE_SECONDS / each), LARGEST_SLICE)
-        return wanted - sum(len(each.waiting) + len(each.running) for each in self._slices)
+        unfinished = [(each, len(each.waiting) + len(each.running)) for each in self._slices]
+        if sum(each.bytes * calls / each.size for each, calls in unfinished if each.bytes) > 2 * CLAIM_BYTES:
+            return 0
+        return wanted - sum(calls for _, calls in unfinished)
 
-    def _claim(self, level: int, answering: WakeUp | None = None) -> None:
+    def _claim(self, level: int, answering: WakeUp | None = None) -> Slice:
         size = min(self._room(), LARGEST_SLICE)
         claimed = self._claimer.claim(level, time.monotonic(), answering=answering, size=size)
         if not claimed.more:
             self._levels -= {other for other in self._levels if other <= level}
         self._slices = sorted([*self._slices, claimed], key=lambda each: each.lane.level)
         self._executor.loop.call(self._start_what_fits)
+        return claimed
 
     def _start_what_fits(self) -> None:
         """On the event loop."""
         for each in self._slices:
-            while len(self._tasks) < self._limit and not self._executor.stopping and (attempt := each.start_next()):
-                attempt.task = asyncio.create_task(self._execute(each, attempt))
-                self._tasks.add(attempt.task)
+            while len(self._calls) < self._limit and not self._executor.stopping and (attempt := each.start_next()):
+                self._calls.add(attempt)
+                self._executor.loop.start(attempt, greenlet_spawn(each.execute, attempt), self._on_end)
 
-    async def _execute(self, of: Slice, attempt: Attempt) -> None:
-        try:
-            await greenlet_spawn(of.execute, attempt)
-        finally:
-            self._tasks.discard(attempt.task)
-            attempt.task = None
-            self._start_what_fits()
-            self.routine.poke()
+    def _on_end(self, attempt: Attempt) -> None:
+        if not attempt.started:  # another handler cancelled every task on the loop
+            attempt.slice.return_unstarted(attempt)
+        self._calls.discard(attempt)
+        attempt.task = None
+        self._start_what_fits()
+        self.routine.poke()
 
     def _step(self) -> float | None:
-        if self._tasks:
+        if self._calls:
             time.sleep(_GATHER_ENDINGS)
         with self._claiming:
             for each in self._slices:

@@ -78,7 +78,8 @@ class Reporter:
             line += "".join(f"\n  {part}" for part in ending.traceback.splitlines())
         log.log(_SEVERITY.get(ending.outcome, logging.INFO), "%s", line, extra=fields)
         if ending.outcome in _FAILURES:
-            error = getattr(ending, "error", None) or AttemptFailed(ending.detail)
+            if (error := getattr(ending, "error", None)) is None:
+                error = AttemptFailed(ending.detail)
             will_retry = ending.outcome in (Outcome.RETRYING, Outcome.CRASHED)
             self._call_hooks(Failure(kind, name, ids.get("event_id"), ending.number, error, will_retry))
 
@@ -86,7 +87,7 @@ class Reporter:
         for hook in self._hooks:
             try:
                 hook(failure)
-            except Exception as error:
+            except BaseException as error:
                 log.error("The failure hook %r raised %s.", hook, type(error).__name__)
 
     def count(self, handler_id: int, endings: Sequence[Any]) -> None:

@@ -2,8 +2,10 @@
 
 import logging
 import threading
+import time
 from collections.abc import Callable
 
+from celerybus.delivery import troubles
 from celerybus.store.database import brief, is_outage
 
 log = logging.getLogger("celerybus")
@@ -11,11 +13,16 @@ log = logging.getLogger("celerybus")
 _AFTER_AN_ERROR = 0.5
 
 
+def pause_after_scan(began: float) -> float:
+    """For a repeated scan whose cost grows with the backlog: often while it is cheap, and never a large share."""
+    return min(max(4.0, 200 * (time.monotonic() - began)), 60.0)
+
+
 class Routine:
     """The step returns how long to wait before the next, or None to wait for a poke. No error ends the thread."""
 
-    def __init__(self, name: str, step: Callable[[], float | None]) -> None:
-        self._name, self._step = name, step
+    def __init__(self, name: str, step: Callable[[], float | None], *, first_after: float = 0.0) -> None:
+        self._name, self._step, self._first_after = name, step, first_after
         self._poked = threading.Event()
         self._stopped = False
         self._complaint: str | None = None
@@ -41,7 +48,8 @@ class Routine:
 
     def step(self) -> float | None:
         try:
-            wait = self._step()
+            with troubles.watching(self._name):
+                wait = self._step()
         except Exception as error:
             if self._complaint != brief(error):  # once, however long it lasts
                 self._complaint = brief(error)
@@ -52,6 +60,7 @@ class Routine:
         return wait
 
     def _repeat(self) -> None:
+        self._poked.wait(self._first_after)
         while not self._stopped:
             self._poked.wait(self.step())
             self._poked.clear()

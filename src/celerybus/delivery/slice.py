@@ -1,19 +1,26 @@
 """A slice: the deliveries of one claim, run and recorded."""
 
 import math
+import os
 import threading
 import time
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
+from functools import cached_property
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection
 
-from celerybus.delivery import verdicts
+from celerybus.delivery import splitting, verdicts
+from celerybus.delivery.activity import CallSlot
 from celerybus.delivery.attempt import Attempt, ClaimLost, GiveWay
 from celerybus.delivery.handler import Handler
+from celerybus.delivery.isolation import clean_context
 from celerybus.outcomes import Outcome, Skip
 from celerybus.priorities import LEVELS
+from celerybus.raised import is_a
 from celerybus.store import limits, settling, terminating, wake_ups
 from celerybus.store.wake_ups import Lane
 
@@ -22,6 +29,8 @@ if TYPE_CHECKING:
 
 
 _DUE_AGAIN = frozenset({Outcome.RETRYING, Outcome.POSTPONED})
+_FOR_THE_WHOLE_BATCH = frozenset({Outcome.POSTPONED, Outcome.INTERRUPTED})
+_TIME_TO_JUDGE = 10.0  # an error's own methods run while it is described
 
 
 def _drain(attempts: deque[Attempt]) -> Iterator[Attempt]:
@@ -44,6 +53,8 @@ class Slice:
         self.more = False  # another claim would find work
         self.wakes_the_rest = False  # its process will not make that claim soon, so recording sends a wake-up
         self.size = 0
+        self.bytes = 0  # of its large payloads
+        self.slot: CallSlot | None = None  # shows the supervisor a sync slice's call
         self.waiting: deque[Attempt] = deque()
         self.running: set[Attempt] = set()
         self.ended: deque[Attempt] = deque()
@@ -65,13 +76,14 @@ class Slice:
         if self.handler.flow.batch_size is None:
             self.waiting.extend(attempts)
         elif attempts:
-            self._queue_batch(attempts)
+            self._queue_batches([sorted(attempts, key=attrgetter("priority", "subject"))])
 
-    def _queue_batch(self, attempts: list[Attempt]) -> None:
-        for attempt in attempts:
-            attempt.batch = None
-        attempts[0].batch = attempts
-        self.waiting.appendleft(attempts[0])
+    def _queue_batches(self, batches: list[list[Attempt]]) -> None:
+        for attempts in batches:
+            for attempt in attempts:
+                attempt.batch = None
+            attempts[0].batch = attempts
+            self.waiting.append(attempts[0])
 
     def must_give_way(self) -> bool:
         return self.executor.bell.rung_at[self._place] > self._turn_began
@@ -88,8 +100,13 @@ class Slice:
 
     @property
     def has_begun(self) -> bool:
-        """A sync slice that was merely slow to claim keeps its deliveries, or none might ever run."""
-        return self.handler.is_async or bool(self.running) or (self.calls > 0 and not self.handler.flow.batch_size)
+        """A sync slice that was merely slow to claim keeps its deliveries, or none might ever run.
+
+        So does a batch that is being split, or the search would begin anew each time.
+        """
+        if self.handler.flow.batch_size:
+            return self.handler.is_async and not self.running and not self.calls
+        return self.handler.is_async or bool(self.running) or self.calls > 0
 
     @property
     def is_spent(self) -> bool:
@@ -108,17 +125,30 @@ class Slice:
 
     def run(self) -> None:
         """One after another, until more important work waits. The first always runs."""
+        is_async = self.handler.is_async  # then each call's task has a context of its own
         for attempt in _drain(self.waiting):
-            self.execute(attempt)
+            if is_async:
+                self.execute(attempt)
+            else:
+                clean_context().run(self.execute, attempt)
             if self.handler.records_each:
                 self.record()
-            # A batch that is being split goes on until it has got somewhere.
-            if self.must_give_way() and (attempt.batch is None or self.ended or self._returned):
+            if self.must_give_way() and (attempt.batch is None or self._may_leave_batch):
                 return
+
+    @property
+    def _may_leave_batch(self) -> bool:
+        """One that is being split goes on until it has got somewhere."""
+        return bool(self.ended or self._returned) and (self.executor.stopping or not self._search.wants_a_sample)
+
+    @cached_property
+    def _search(self) -> splitting.Search:
+        """Under a rate limit each call is a claim of its own, so the search outlasts the slice."""
+        return self.executor.claimer(self.handler).search if self.handler.flow.rate else splitting.Search()
 
     def execute(self, attempt: Attempt) -> None:
         attempt.started = started = time.perf_counter()
-        attempt.deadline = started + attempt.retry.time_limit
+        attempt.set_deadline(started + attempt.retry.time_limit)
         self.running.add(attempt)
         try:
             try:
@@ -129,8 +159,8 @@ class Slice:
                     attempt.finish()
             finally:
                 attempt.deadline = math.inf
-                if attempt.unit is not None:
-                    attempt.close_unit()
+            if attempt.unit is not None:
+                self._close_unit(attempt)
         except BaseException as error:
             attempt.duration = time.perf_counter() - started
             self._after_error(attempt, error)
@@ -139,40 +169,76 @@ class Slice:
             if attempt.batch is None:
                 self.ended.append(attempt)
             else:
+                self._search.reset()
                 self.ended.extend(attempt.share_outcome())
         finally:
+            attempt.deadline = math.inf
+            if self.slot is not None:
+                self.slot.cells[0] = 0.0
             self.calls += 1
             self.busy += attempt.duration
             self.running.discard(attempt)
 
+    def _close_unit(self, attempt: Attempt) -> None:
+        attempt.set_deadline(math.inf)
+        attempt.close_unit()
+
+    def return_unstarted(self, attempt: Attempt) -> None:
+        self._returned += attempt.batch or [attempt]
+        self.running.discard(attempt)
+
     def _after_error(self, attempt: Attempt, error: BaseException) -> None:
+        if os.getpid() != self.executor.process.pid:  # the handler forked, and its child must not go on as a worker
+            os._exit(0 if isinstance(error, SystemExit) and not error.code else 1)
+        with suppress(Exception):  # the first error is the one to report
+            self._close_unit(attempt)
+        attempt.set_deadline(time.perf_counter() + _TIME_TO_JUDGE)
         together = attempt.batch or [attempt]
+        signals = [each for each in verdicts.inside(attempt, error) if is_a(each, GiveWay, ClaimLost)]
         if attempt.recorded:  # the commit went through, and something after it failed
             self.ended.extend(together)
-        elif isinstance(error, GiveWay | ClaimLost):
+        elif signals:
             self._returned += together
-            if isinstance(error, ClaimLost):
+            if is_a(signals[0], ClaimLost):
                 self.executor.reporter.lost(self.handler, together)
         else:
             verdicts.judge(attempt, error)
-            self._due_again |= attempt.outcome in _DUE_AGAIN and not attempt.delay
-            if len(together) > 1 and attempt.outcome not in (Outcome.POSTPONED, Outcome.INTERRUPTED):
-                self._split(attempt, together)
+            if attempt.batch is None or attempt.outcome in _FOR_THE_WHOLE_BATCH:
+                self._end_badly(attempt.share_outcome())
             else:
-                self.ended.extend(attempt.share_outcome())
-            if verdicts.is_shutdown(attempt, error):
+                self._search_batch(attempt, together)
+            if self.executor.is_shutdown(error):
                 raise error
 
-    def _split(self, failed: Attempt, batch: list[Attempt]) -> None:
-        """Try each half, at no cost in attempts, until the event that is to blame fails alone."""
-        batch = [failed.again(), *batch[1:]]
-        middle = len(batch) // 2
-        if self.handler.flow.rate:  # each half is a call, and only a claim can spend the rate
-            self._returned += batch
-            self.executor.claimer(self.handler).halve_batches(middle)
-            return
-        self._queue_batch(batch[middle:])
-        self._queue_batch(batch[:middle])
+    def _end_badly(self, attempts: list[Attempt]) -> None:
+        self._due_again |= any(each.outcome in _DUE_AGAIN and not each.delay for each in attempts)
+        self.ended.extend(attempts)
+
+    def _search_batch(self, failed: Attempt, batch: list[Attempt]) -> None:
+        """Try parts of it, at no cost in attempts, until the events to blame fail alone or all are seen to fail."""
+        search, claimer = self._search, self.executor.claimer(self.handler)
+        if verdicts.may_pass(failed):
+            search.note_failure(len(batch))
+        else:
+            search.reset()  # the handler has said that it is an event's own fault
+        untried = [first.batch or [first] for first in _drain(self.waiting)]
+        if len(batch) == 1:
+            self._end_badly(batch)
+        else:
+            untried += splitting.halves([failed.again(), *batch[1:]])
+        rest = [each for part in untried for each in part]
+        is_last = any(each.retry.delay_after(each.failures + 1) is None for each in rest or batch)
+        blames_all = search.blames_all(is_last_attempt=is_last)
+        if blames_all and rest:
+            verdicts.judge_alike(rest, failed)
+            self._end_badly(rest)
+            search.reset()
+        elif self.handler.flow.rate:  # each part is a call, and only a claim can spend the rate
+            self._returned += rest
+            if rest or blames_all:
+                claimer.resize_batches(None if blames_all else len(batch) // 2)
+        elif rest:
+            self._queue_batches(splitting.with_a_sample_first(untried) if search.wants_a_sample else untried)
 
     def record(self, *, giving_back: bool = False) -> None:
         """Record what has ended, and if asked release what has not started. Any thread may call this."""

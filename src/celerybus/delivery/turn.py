@@ -20,11 +20,13 @@ def take_turn(executor: "Executor", handler: Handler, wake_up: WakeUp) -> None:
     while True:
         current = claimer.claim(wake_up.lane.level, began, answering=answering)
         answering = None
+        current.slot = executor.activity.take_slot()
         try:
             current.run()
             over = current.must_give_way() or executor.stopping or time.monotonic() - began > TURN_SECONDS
             current.wakes_the_rest = over
         finally:
+            executor.activity.return_slot(current.slot)
             executor.close(current)
         if current.must_give_way():
             executor.bell.await_wake_ups()

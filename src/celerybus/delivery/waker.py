@@ -1,4 +1,4 @@
-"""Publishes wake-ups. They are only hints: the sweeper makes up for any that is lost."""
+"""Publishes wake-ups. They are only hints: the dispatcher makes up for any that is lost."""
 
 import threading
 import time
@@ -20,7 +20,7 @@ NEW_EVENTS = 0
 _BURST_GAP = 0.003
 _BURST_PAUSE = 0.015
 _COMMIT_POLL = 0.0005
-_SWEEPER_SUFFICES = 1.0
+_DISPATCHER_SUFFICES = 1.0
 
 
 class Publisher(Protocol):
@@ -67,7 +67,7 @@ class Waker:
 
     def later(self, lane: Lane, delay: float = 0.0) -> None:
         """From a background thread, so the caller never waits for the broker."""
-        if delay < _SWEEPER_SUFFICES:
+        if delay < _DISPATCHER_SUFFICES:
             at = time.monotonic() + delay
             with self._changing:
                 sooner = at < self._due.get(lane, at + 1)

@@ -1,7 +1,6 @@
 """Watches a process's slices: enforces time limits, and has a slow slice give back what it has not started."""
 
 import ctypes
-import os
 import signal
 import threading
 import time
@@ -10,9 +9,10 @@ from contextlib import contextmanager
 from typing import TYPE_CHECKING
 from weakref import WeakSet
 
-from celerybus.delivery import verdicts
+from celerybus.delivery import troubles, verdicts
+from celerybus.delivery.activity import GRACE
 from celerybus.delivery.attempt import Attempt
-from celerybus.delivery.routine import Routine, log
+from celerybus.delivery.routine import Routine
 from celerybus.delivery.slice import Slice
 from celerybus.outcomes import TimeLimitExceeded
 
@@ -21,11 +21,9 @@ if TYPE_CHECKING:
 
 SLOW_SLICE = 0.15
 
-# How long a handler may go on past its time limit, blocked or swallowing the interrupt, before it is given up.
-GRACE = 2.0
-
 _PERIOD = 0.05
 _DEAF_TO_CANCEL = 0.5
+_STALLED = 1.0  # between two looks: something kept the GIL
 _SIGNAL = signal.SIGVTALRM  # applications use SIGALRM, and Celery the user signals
 
 
@@ -41,6 +39,8 @@ class Watchdog:
         self._executor = executor
         self.slices: set[Slice] = set()
         self._last_watched = 0.0
+        self._looked_at = time.perf_counter()
+        self._had_sync_work = False  # since the last look
         self._given_up: set[Attempt] = set()
         self._unblocked: WeakSet[Attempt] = WeakSet()
         self._timer = Routine("watchdog", self._look).start()
@@ -49,6 +49,7 @@ class Watchdog:
     def watch(self, claimed: Slice) -> None:
         self.slices.add(claimed)
         resting, self._last_watched = time.monotonic() - self._last_watched > 1, time.monotonic()
+        self._had_sync_work |= not claimed.handler.is_async
         if resting:
             self._timer.poke()
 
@@ -80,19 +81,38 @@ class Watchdog:
                 raise TimeLimitExceeded
 
     def _look(self) -> float | None:
+        self._make_up_for_blocking()
+        self._executor.activity.note_responsive()
         overdue = self._overdue()
         self._given_up.intersection_update(overdue)
         for attempt in overdue:
             if not attempt.timed_out:
                 self._interrupt(attempt)
-            elif time.perf_counter() > attempt.deadline + GRACE and attempt not in self._given_up:
-                self._given_up.add(attempt)
-                threading.Thread(target=self._give_up, args=[attempt], daemon=True).start()
+            elif (late := time.perf_counter() - attempt.deadline) > GRACE:
+                what = f"time limit of {attempt.slice.handler}"
+                troubles.note(what, "a call does not stop", since=time.monotonic() - late, lasts=_STALLED)
+                if attempt not in self._given_up and not self._executor.is_replaceable:  # else the supervisor acts
+                    self._given_up.add(attempt)
+                    threading.Thread(target=self._give_up, args=[attempt], daemon=True).start()
             elif attempt.task is not None and time.perf_counter() > attempt.deadline + _DEAF_TO_CANCEL:
                 self._unblock_loop(attempt)
         if any(time.monotonic() - each.claimed_at > SLOW_SLICE for each in self.slices.copy()):
             self._clerk.poke()
         return _PERIOD if self.slices or time.monotonic() - self._last_watched < 2 else None
+
+    def _make_up_for_blocking(self) -> None:
+        """An async call is not charged for time in which other code kept it from running."""
+        moment, since, slices = time.perf_counter(), self._looked_at, self.slices.copy()
+        was_stalled = moment - since > _STALLED and self._had_sync_work
+        self._looked_at, self._had_sync_work = moment, any(not each.handler.is_async for each in slices)
+        if (loop := self._executor.started_loop) is None:
+            return
+        blocker = loop.blocker(since)
+        if blocker is not None or was_stalled:
+            for attempt in [attempt for each in slices for attempt in each.running.copy()]:
+                if attempt.task is not None and attempt is not blocker:
+                    attempt.deadline += moment - max(since, attempt.started)
+        loop.show_first_due()
 
     def _interrupt(self, attempt: Attempt) -> None:
         attempt.timed_out = True
@@ -107,7 +127,7 @@ class Watchdog:
 
     def _unblock_loop(self, attempt: Attempt) -> None:
         """An async handler that never awaits cannot be cancelled, and holds up all the others."""
-        if attempt not in self._unblocked and (thread := self._executor.loop.thread_running(attempt.task)):
+        if attempt not in self._unblocked and (thread := self._executor.loop.thread_running(attempt)):
             self._unblocked.add(attempt)
             _raise_in(thread)
 
@@ -127,12 +147,4 @@ class Watchdog:
             ending.duration = time.perf_counter() - hung.started
             verdicts.judge(ending, TimeLimitExceeded())
             hung.slice.ended.append(ending)
-        if not self._executor.is_replaceable:
-            hung.slice.record(giving_back=True)
-            return
-        # The process must end even if the handler holds the lock that recording needs.
-        recording = threading.Thread(target=hung.slice.record, kwargs={"giving_back": True}, daemon=True)
-        recording.start()
-        recording.join(GRACE)
-        log.error("The %s does not stop at its time limit, so its process ends.", hung.slice.handler)
-        os._exit(os.EX_SOFTWARE)
+        hung.slice.record(giving_back=True)

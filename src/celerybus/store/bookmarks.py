@@ -3,13 +3,12 @@
 import time
 from collections import deque
 
-Position = tuple[int, int]  # a priority and a seq
+Position = tuple[float, ...]  # a priority, and then the values that order a queue within it
 
 START = (0, 0)
 
 _SHORTEST_LIFE, _LONGEST_LIFE = 0.05, 2.0
 _SLOW_SCAN = 0.008
-_MARGIN = 5000
 
 
 class Bookmark:
@@ -19,8 +18,11 @@ class Bookmark:
     bookmark, so it is only a hint: it expires, sooner where a scan from the start is cheap.
     """
 
-    def __init__(self) -> None:
-        self._position = self._from = START
+    def __init__(self, margin: float = 5000) -> None:
+        """Rows that commit late are looked for as far as `margin` behind the bookmark."""
+        self._margin = margin
+        self._position: Position = START
+        self._from: Position = START
         self._began = self._expires = 0.0
         self._rewinds = False
         self._from_start = deque([0.0], maxlen=2)  # how long the last such scans took; one alone may be bad luck
@@ -62,9 +64,9 @@ class Bookmark:
         return self._from != START  # such a scan knows nothing of what lies before the bookmark
 
     def _stay_near(self, last: Position | None) -> bool:
-        """Where a scan from the start would take most of the time. The margin is for emits that commit late."""
-        priority, seq = last or self._from
-        if self._dead_entries_take < _SLOW_SCAN or seq < 2 * _MARGIN:
+        """Where a scan from the start would take most of the time."""
+        priority, reached, *_ = last or self._from
+        if self._dead_entries_take < _SLOW_SCAN or reached < 2 * self._margin:
             return False
-        self._position = (priority, seq - _MARGIN) if last else self._from
+        self._position = (priority, reached - self._margin) if last else self._from
         return True

@@ -4,13 +4,13 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, Integer, bindparam, exists, func, select, tuple_, update
+from sqlalchemy import BigInteger, Connection, Float, Integer, bindparam, exists, func, select, tuple_, update
 
 from celerybus.options import Flow
 from celerybus.store import fan_out, keys, limits
-from celerybus.store.bookmarks import START
-from celerybus.store.deliveries import READY, RELEASED, THESE, UNCLAIMED, d
-from celerybus.store.sql import seconds_since, taken_by
+from celerybus.store.bookmarks import START, Position
+from celerybus.store.deliveries import QUEUE_ORDER, READY, RELEASED, THESE, UNCLAIMED, d
+from celerybus.store.sql import construct, seconds_since, taken_by
 from celerybus.store.statements import Statement
 from celerybus.store.tables import deliveries, handlers
 from celerybus.store.wake_ups import Lane
@@ -25,7 +25,7 @@ class Request:
     flow: Flow
     patterns: Collection[str] = ()
     one_by_one: bool = True  # whether the deliveries will run in turn, not side by side
-    after: tuple[int, int] = START
+    after: Position = START
 
 
 @dataclass(slots=True)
@@ -36,6 +36,10 @@ class Claim:
     overtaken: list[int] = field(default_factory=list)  # events to fan out before these may run
 
 
+# A time as seconds since 1970, and back, without losing a microsecond.
+_Seconds = construct("Seconds", Float(), "{0}", "date_part('epoch', {0})")
+_Time = construct("Time", None, "{0}", "to_timestamp({0})")
+
 _PAUSED = exists().where(handlers.c.id == bindparam("handler"), handlers.c.paused)
 _DUE = (
     select(deliveries)
@@ -43,19 +47,25 @@ _DUE = (
         d.handler_id == bindparam("handler"),
         READY,
         UNCLAIMED,
-        tuple_(d.priority, d.subject)
-        > tuple_(bindparam("after_priority", type_=Integer), bindparam("after_subject", type_=BigInteger)),
+        tuple_(*QUEUE_ORDER)
+        > tuple_(
+            bindparam("after_priority", type_=Integer),
+            _Time(bindparam("after_due", type_=Float)),
+            bindparam("after_subject", type_=BigInteger),
+        ),
         d.priority <= bindparam("level"),
         ~_PAUSED,
     )
-    .order_by(d.priority, d.subject)
+    .order_by(*QUEUE_ORDER)
     .limit(bindparam("size", type_=Integer))
 )
 _CLAIM = Statement(
     update(deliveries)
     .where(taken_by(_DUE))
     .values(claim=bindparam("token"), process_id=bindparam("process"), counted=bindparam("count_it"))
-    .returning(d.priority, d.subject, d.failures, d.crashes, d.strikes, d.key, seconds_since(d.due_at))
+    .returning(
+        d.priority, _Seconds(d.due_at), d.subject, d.failures, d.crashes, d.strikes, d.key, seconds_since(d.due_at)
+    )
 )
 _RELEASE = Statement(update(deliveries).where(THESE).values(RELEASED))
 _waits = _DUE.with_only_columns(seconds_since(d.due_at).label("waited")).subquery()
@@ -89,13 +99,19 @@ def claim(connection: Connection, request: Request) -> Claim:
     return found
 
 
-def _scan(request: Request, after: tuple[int, int], size: int) -> dict[str, Any]:
+def position_of(row: Any) -> Position:
+    return tuple(row[:3])
+
+
+def _scan(request: Request, after: Position, size: int) -> dict[str, Any]:
     handler_id, level = request.lane
+    priority, due, subject = (*after, 0)[:3]
     return {
         "handler": handler_id,
         "level": int(level),
-        "after_priority": after[0],
-        "after_subject": after[1],
+        "after_priority": priority,
+        "after_due": float(due),
+        "after_subject": subject,
         "size": size,
     }
 
@@ -104,7 +120,7 @@ def _take(connection: Connection, request: Request, size: int) -> Claim:
     counted = request.flow.keyed or (request.flow.concurrency is not None and not request.one_by_one)
     owner = {"token": request.token, "process": request.process_id, "count_it": counted or None}
     rows = sorted(_CLAIM.rows(connection, **_scan(request, request.after, size), **owner))
-    more = len(rows) == size and _GATHERED.rows(connection, **_scan(request, rows[-1][:2], 1))[0][0] > 0
+    more = len(rows) == size and _GATHERED.rows(connection, **_scan(request, position_of(rows[-1]), 1))[0][0] > 0
     return Claim(rows, more)
 
 

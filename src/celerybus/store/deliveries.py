@@ -31,6 +31,8 @@ READY = d.state == constant(State.READY)
 SCHEDULED = d.state == constant(State.SCHEDULED)
 FAILED = d.state == constant(State.FAILED)
 UNCLAIMED = d.claim.is_(None)
+# A retry takes its place in the queue when it falls due, so work that keeps failing cannot starve what came later.
+QUEUE_ORDER = (d.priority, d.due_at, d.subject)
 RELEASED: dict[str, Any] = {"claim": None, "process_id": None, "counted": None}
 
 # The deliveries of the parameters `handler` and `subjects`, each looked up by itself. Given a plain list, and stale
@@ -133,7 +135,7 @@ def _due_at(above: int, level: int) -> ColumnElement[Any]:
     first = (
         select(d.priority)
         .where(d.handler_id == handlers.c.id, READY, UNCLAIMED, d.priority > above, d.priority <= level)
-        .order_by(d.priority, d.subject)
+        .order_by(*QUEUE_ORDER)
         .limit(1)
     )
     woken = exists().where(wake_ups.c.handler_id == handlers.c.id, wake_ups.c.level == level)

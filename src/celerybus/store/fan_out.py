@@ -1,7 +1,7 @@
 """Turns events into deliveries, by the subscriptions that the database records."""
 
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -10,10 +10,11 @@ from sqlalchemy import BigInteger, Connection, Integer, bindparam, delete, or_, 
 from celerybus import payloads
 from celerybus.names import digest, key_from, matches, specificity
 from celerybus.priorities import Priority, delivery_priority, level_of
-from celerybus.store import debouncing, deliveries
+from celerybus.store import debouncing, deliveries, loading
+from celerybus.store.bookmarks import Position
 from celerybus.store.sql import among, now, one_of, taken_by, upsert
 from celerybus.store.statements import Statement
-from celerybus.store.tables import events, handlers, outbox, subscriptions, unwanted
+from celerybus.store.tables import handlers, outbox, subscriptions, unwanted
 from celerybus.store.wake_ups import Lane
 
 _BATCH = 2000
@@ -67,9 +68,7 @@ _NEXT = (
 _TAKE = Statement(delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN))
 
 
-def next_batch(
-    connection: Connection, after: tuple[int, int], up_to: int = Priority.LOWEST, size: int = _BATCH
-) -> Fanned:
+def next_batch(connection: Connection, after: Position, up_to: int = Priority.LOWEST, size: int = _BATCH) -> Fanned:
     """Fan out the most urgent events that wait, from a place in the queue up to a priority."""
     taken = _TAKE.rows(connection, after_priority=after[0], after_seq=after[1], up_to=int(up_to), size=size)
     last = max((priority, seq) for seq, _, priority, _ in taken) if len(taken) == size else None
@@ -144,16 +143,20 @@ def _deliver(connection: Connection, taken: Sequence[Any]) -> set[Lane]:
 def _deliver_keyed(connection: Connection, keyed: list[tuple[Subscription, int, list[int]]]) -> set[Lane]:
     if not keyed:
         return set()
-    stored = payloads_of(connection, {seq for _, _, seqs in keyed for seq in seqs})
+    fields: defaultdict[int, set[str | None]] = defaultdict(set)
+    for subscription, _, seqs in keyed:
+        for seq in seqs:
+            fields[seq].add(subscription.key_field)
+    key_in = keys_of(connection, fields)
     lanes = set()
     # In order of handler, because debouncing takes the handler's lock.
     for subscription, priority, seqs in sorted(keyed, key=lambda group: group[0].handler_id):
-        keys = {seq: key_of(stored[seq], subscription.key_field) for seq in seqs}
+        keys = {seq: key_in[seq, subscription.key_field] for seq in seqs}
         deliveries.add_many(connection, subscription.handler_id, priority, keys)
         if subscription.debounce is None:
             lanes.add(Lane(subscription.handler_id, level_of(priority)))
         else:
-            debouncing.debounce(
+            lanes |= debouncing.debounce(
                 connection,
                 subscription.handler_id,
                 keys.values(),
@@ -163,9 +166,16 @@ def _deliver_keyed(connection: Connection, keyed: list[tuple[Subscription, int, 
     return lanes
 
 
+def keys_of(
+    connection: Connection, fields: Mapping[int, Collection[str | None]]
+) -> dict[tuple[int, str | None], str | None]:
+    """The key that each of these fields gives each of these events."""
+    stored = loading.payloads_of(connection, list(fields))
+    return {(seq, field): key_of(payload, field) for seq, payload in stored for field in fields[seq]}
+
+
 def payloads_of(connection: Connection, seqs: Collection[int]) -> dict[int, str]:
-    rows = connection.execute(select(events.c.seq, events.c.payload).where(among(events.c.seq, seqs)))
-    return {row.seq: row.payload for row in rows}
+    return dict(loading.payloads_of(connection, list(seqs)))
 
 
 def key_of(payload: str, key_field: str | None) -> str | None:

@@ -50,6 +50,7 @@ _DEFER = Statement(
         due_at=now(bindparam("delay", type_=Float)),
         failures=d.failures + bindparam("failed"),
         crashes=d.crashes + bindparam("crashed"),
+        strikes=0,  # it has been seen to end without ending its process
         **RELEASED,
     ),
     setting=("state", "error"),
@@ -150,6 +151,12 @@ def give_back_all(connection: Connection, held: Held) -> None:
     """Whatever a claim may still hold."""
     if rows := _STILL_HELD.rows(connection, handler=held.handler_id, token=held.token):
         give_back(connection, held, dict(rows))
+
+
+def set_strikes(connection: Connection, handler_id: int, subjects: Collection[int], strikes: int) -> None:
+    """Deliveries with a strike run singly, until it is known which of them is to blame."""
+    these = (d.handler_id == handler_id) & among(d.subject, subjects)
+    connection.execute(update(deliveries).where(these).values(strikes=strikes))
 
 
 def end_waiting(

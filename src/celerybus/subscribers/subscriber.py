@@ -42,7 +42,7 @@ class Subscriber(Handler):
         self.patterns = tuple(self.key_fields)
         self._debounce = debounce_of(options)
         self.flow = replace(self.flow, keyed=any(field is not None for field in self.key_fields.values()))
-        self._readers: dict[str, Callable[[Any], Any]] = {}
+        self._readers: dict[str, Callable[[Any, str | None], Any]] = {}
 
     def prepare(self, default: Retry) -> None:
         super().prepare(default)
@@ -76,10 +76,12 @@ class Subscriber(Handler):
         context._call(self.function, self.event_of(attempt), context)
 
     def event_of(self, attempt: Attempt) -> Event[Any]:
-        _, event_id, name, payload, priority, emitted_at, metadata, correlation_id, causation_id, _ = attempt.work
+        _, event_id, name, payload, priority, emitted_at, metadata, correlation_id, causation_id, _, unset = (
+            attempt.work
+        )
         read = self._readers.get(name) or self._reader(attempt, name)
         try:
-            data = read(payloads.decode(payload))
+            data = read(payloads.decode(payload), unset)
             metadata = payloads.decode(metadata) if metadata else {}
         except Exception as error:
             raise PermanentError(f"The stored event cannot be read. {error}") from None
@@ -89,12 +91,12 @@ class Subscriber(Handler):
         matching = [pattern for pattern in self.patterns if matches(pattern, name)]
         return self.key_fields[max(matching, key=specificity)] if matching else None
 
-    def _reader(self, attempt: Attempt, name: str) -> Callable[[Any], Any]:
+    def _reader(self, attempt: Attempt, name: str) -> Callable[[Any, str | None], Any]:
         if not any(matches(pattern, name) for pattern in self.patterns):
             self._leave_to_others(attempt, name)
         field = self._key_field(name)
 
-        def undeclared(fields: dict[str, Any]) -> dict[str, Any]:
+        def undeclared(fields: dict[str, Any], _unset: str | None) -> dict[str, Any]:
             if field and field not in fields:
                 raise BusError(f"The payload of {name!r} has no {field!r}, which is the subscriber's key.")
             return fields

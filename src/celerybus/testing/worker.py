@@ -1,7 +1,7 @@
 """A worker with no broker and no threads: the engine's own claims and slices, one delivery at a time."""
 
 import asyncio
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Callable, Collection, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -13,13 +13,15 @@ from sqlalchemy.util import greenlet_spawn
 from celerybus.delivery.attempt import Attempt
 from celerybus.delivery.executor import Executor
 from celerybus.delivery.handler import Handler
+from celerybus.delivery.isolation import clean_context
 from celerybus.delivery.presence import Presence
 from celerybus.delivery.reporting import Failure, Reporter
 from celerybus.delivery.runtime import Runtime
 from celerybus.delivery.unit import Unit
 from celerybus.delivery.waker import Waker
 from celerybus.errors import BusError
-from celerybus.store import deliveries, fan_out, processes
+from celerybus.raised import is_a
+from celerybus.store import crashes, deliveries, fan_out
 from celerybus.store.bookmarks import START
 from celerybus.store.wake_ups import Lane, WakeUp
 from celerybus.testing.crashes import Crashes
@@ -53,14 +55,20 @@ class Loop:
 
     def __init__(self, engine: AsyncEngine) -> None:
         self.engine = engine
-        self.shares: defaultdict[int, None] = defaultdict(lambda: None)
         self.awaiting: asyncio.AbstractEventLoop | None = None
         self._own = asyncio.Runner(loop_factory=asyncio.new_event_loop)
+
+    @property
+    def is_current(self) -> bool:
+        return asyncio._get_running_loop() is not None
+
+    def share_for(self, attempt: Attempt) -> None:
+        """One call runs at a time, so none waits for a connection."""
 
     def run(self, body: Callable[[], T]) -> T:
         if self.awaiting is not None:
             return asyncio.run_coroutine_threadsafe(greenlet_spawn(body), self.awaiting).result()
-        return _off_any_loop(lambda: self._own.run(greenlet_spawn(body)))
+        return _off_any_loop(lambda: self._own.run(greenlet_spawn(body), context=clean_context()))
 
     def close(self) -> None:
         _off_any_loop(self._own.close)
@@ -92,6 +100,10 @@ class Worker(Executor):
     @property
     def loop(self) -> Any:
         return self.test_loop
+
+    def is_shutdown(self, error: BaseException) -> bool:
+        """Ctrl-C ends the test."""
+        return is_a(error, KeyboardInterrupt)
 
     def new_unit(self, attempt: Attempt) -> Unit:
         return self.crashes.armed(super().new_unit(attempt), attempt)
@@ -137,6 +149,6 @@ class Worker(Executor):
                 _off_any_loop(claimed.run)  # a sync handler may call asyncio.run()
         finally:
             if self.crashes.has_struck:
-                self.persistently(lambda connection: processes.rescue(connection, self.process.id))
+                self.persistently(lambda connection: crashes.rescue(connection, self.process.id))
             self.close(claimed)
         return bool(claimed.size) or (claimed.more and lane not in self.held_back)

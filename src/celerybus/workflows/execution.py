@@ -70,11 +70,11 @@ class Execution:
     def step(self, step: Step) -> Any:
         entry = self._journal.next(step.name, step.arguments(), step.source(), any_source=step.is_named)
         if entry.is_finished:
-            result = step.result_from(entry.record.result)
+            result = step.result_of(entry.record)
         else:
             if self._journal.has_progressed:
                 self._attempt.give_way(to_urgent_work=True)
-            if step.holds:
+            if step.minds_doubt:
                 self._announce(entry)
             entry, result = self._take(step, entry)
         self._finished.append((step, entry))

@@ -9,6 +9,7 @@ from celerybus.delivery import verdicts
 from celerybus.delivery.attempt import Attempt, GiveWay
 from celerybus.delivery.reporting import log
 from celerybus.outcomes import Outcome, PermanentError, Skip, leaves_doubt
+from celerybus.raised import is_a
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
 from celerybus.workflows.journal import Entry, Journal
@@ -44,33 +45,40 @@ class Setback:
         if self._outcome is Outcome.INTERRUPTED:
             raise self._error
         attempt, journal, seq = self._attempt, self._journal, self._journal.run.seq
-        in_doubt = step.holds and self._may_have_acted(entry, had_returned)
-        reason = self._reason(f"{step.name} failed: ") if self._outcome in _FOR_GOOD and not in_doubt else None
+        in_doubt = self._may_have_acted(step, entry, had_returned)
+        holds = in_doubt and step.holds
+        reason = self._reason(f"{step.name} failed: ") if self._outcome in _FOR_GOOD and not holds else None
 
         def record(connection: Connection) -> None:
             if runs.step_status(connection, seq, entry.position) == StepStatus.DONE:
                 log.warning("Step %s of %s committed, and then raised %s.", step.name, journal.run.id, self._described)
                 raise GiveWay
-            if in_doubt:
-                journal.write(connection, entry.having(StepStatus.UNKNOWN))
-            elif reason is not None:
-                journal.write(connection, entry.having(StepStatus.FAILED, payloads.encode(attempt.traceback)))
+            status = StepStatus.UNKNOWN if in_doubt else StepStatus.FAILED
+            if reason is not None:
+                journal.write(connection, entry.having(status, payloads.encode(attempt.traceback)))
                 runs.begin_undo(connection, seq, reason)
-            elif step.holds:
+            elif in_doubt and step.minds_doubt:
+                journal.write(connection, entry.having(status))
+            elif step.minds_doubt:
                 runs.forget_step(connection, seq, entry.position)
 
         journal.note(record, progressed=reason is not None)
+        journal.run.steps.pop(entry.position, None)
+        if reason is not None or (in_doubt and step.minds_doubt):
+            journal.run.steps[entry.position] = journal.written[entry.position]
         if journal.undo_reason is None:
-            attempt.doubtful = in_doubt
+            attempt.doubtful, attempt.part = holds, step.name
             raise self._error
         if reason is None:  # cancelled meanwhile: it is undone now, with fresh retries, and not after a backoff
             journal.note(lambda connection: None, progressed=True)
         raise MustUndo
 
-    def _may_have_acted(self, entry: Entry, had_returned: bool) -> bool:
-        if isinstance(self._error, PermanentError | Skip) and not had_returned:
-            return False  # the provider's own word that it did not
-        return had_returned or leaves_doubt(self._error) or entry.record.status in runs.IN_DOUBT
+    def _may_have_acted(self, step: Step, entry: Entry, had_returned: bool) -> bool:
+        if leaves_doubt(self._error) or (had_returned and step.minds_doubt):
+            return True
+        errors = verdicts.inside(self._attempt, self._error)
+        refused = all(is_a(error, PermanentError, Skip) for error in errors)  # the provider's word that it did not
+        return entry.record.status in runs.IN_DOUBT and not refused
 
     @property
     def _described(self) -> str:

@@ -73,7 +73,7 @@ class Run:
         refuse_unknown(options, StepOptions.__annotations__, "an option of a step (its arguments go by position)")
         if not callable(function) or not (compensate is None or callable(compensate)):
             raise BusError("A step and its compensation must be functions.")
-        on_unknown = options.get("on_unknown", "compensate")
+        on_unknown = options.get("on_unknown", "compensate" if compensate is None else "hold")
         if on_unknown not in get_args(OnUnknown):
             raise BusError(f"on_unknown must be 'compensate' or 'hold', not {on_unknown!r}.")
         given_name = options.get("name")
@@ -82,7 +82,8 @@ class Run:
         if compensate is not None:  # found now, and not on the day that it is needed
             _check_call(compensate, f"compensation of {name}", "ctx and the step's result", 2)
         retry = self._execution.retry.overridden(options)
-        return Step(name, function, args, compensate, retry, holds=on_unknown == "hold", is_named=bool(given_name))
+        holds, minds_doubt = on_unknown == "hold", compensate is not None or "on_unknown" in options
+        return Step(name, function, args, compensate, retry, holds, bool(given_name), minds_doubt=minds_doubt)
 
     def sleep(self, duration: Duration) -> None:
         """Wait without holding a process."""

@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 from celerybus import payloads
+from celerybus.delivery import verdicts
 from celerybus.delivery.attempt import Attempt
 from celerybus.outcomes import Outcome, Skip
+from celerybus.raised import is_a
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
 from celerybus.workflows.journal import Entry, Journal
@@ -23,17 +25,19 @@ def undo(attempt: Attempt, journal: Journal, finished: Sequence[tuple[Step, Entr
         attempt.note(lambda connection: runs.begin_undo(connection, journal.run.seq, reason))
     for step, entry in reversed(finished):
         if step.compensate is not None and entry.record.status == StepStatus.DONE:
-            result = step.result_from(entry.record.result)  # the workflow may have changed the one that it was given
+            result = step.result_of(entry.record)  # the workflow may have changed the one that it was given
+            attempt.part = f"undoing {step.name}"
             step.in_unit(
                 attempt, step.compensate, partial(_compensate, attempt, journal, step.compensate, entry, result)
             )
 
+    attempt.part = None
     attempt.outcome = Outcome.SKIPPED if reason.startswith(SKIPPED) else Outcome.UNDONE
     attempt.detail = reason.removeprefix(SKIPPED)
     for record in journal.run.steps.values():
-        if record.status == StepStatus.FAILED and record.result:
+        if record.status in (StepStatus.FAILED, StepStatus.UNKNOWN) and record.result:
             attempt.traceback = payloads.decode(record.result)
-        elif record.status in runs.IN_DOUBT:
+        if record.status in runs.IN_DOUBT:
             attempt.detail += f"; {record.name} was not undone, and its outcome is unknown"
     attempt.finish()
 
@@ -42,6 +46,8 @@ def _compensate(attempt: Attempt, journal: Journal, function: Callable[..., Any]
     context = StepContext(attempt, f"{entry.key}-undo")
     try:
         context._call(function, context, result)
-    except Skip:  # there is nothing to undo; the earlier steps still are
-        attempt.close_unit()
+    except BaseException as error:
+        if not all(is_a(each, Skip) for each in verdicts.inside(attempt, error)):
+            raise
+        attempt.close_unit()  # there is nothing to undo; the earlier steps still are
     journal.commit(entry.having(StepStatus.COMPENSATED, entry.record.result))

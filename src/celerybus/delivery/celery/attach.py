@@ -1,25 +1,34 @@
 """Attaches a bus to a Celery app, leaving the application's tasks, queues, routes and schedule as they are."""
 
+import sys
 from collections.abc import Callable
 from multiprocessing.util import Finalize
-from typing import Any
+from typing import TYPE_CHECKING, Any
+from weakref import WeakSet
 
 from celery import signals
 
 from celerybus.delivery.celery.connection import Connection
+from celerybus.delivery.celery.pool import Parent, modules_being_imported
 from celerybus.delivery.celery.queues import queue_named
 from celerybus.delivery.runtime import Runtime
 from celerybus.errors import BusError
 from celerybus.priorities import LEVELS
 
+if TYPE_CHECKING:
+    from celerybus.delivery.celery.tasks import Tasks
+
 _STOCK_SCHEDULER = "celery.beat:PersistentScheduler"
+
+attachments: "WeakSet[Attachment]" = WeakSet()
 
 
 class Attachment:
     def __init__(self, runtime: Runtime, start_ticking: Callable[[], Callable[[], None]]) -> None:
         """`start_ticking` is called in a beat, and returns how to stop."""
         self._runtime, self._app, self._start_ticking = runtime, runtime.app, start_ticking
-        self._steps_added = False
+        self._tasks: Tasks | None = None
+        self._modules = modules_being_imported()
         if getattr(self._app, "celerybus", None) is not None:
             raise BusError("This Celery app already has a Bus.")
         self._app.amqp.Connection = Connection
@@ -28,6 +37,7 @@ class Attachment:
             self._choose_scheduler()
         signals.import_modules.connect(self._on_start, sender=self._app)
         signals.beat_init.connect(self._on_beat)
+        attachments.add(self)
 
     def _choose_scheduler(self, **_: object) -> None:
         if self._app.conf.beat_scheduler == _STOCK_SCHEDULER:
@@ -38,8 +48,10 @@ class Attachment:
         from celerybus.delivery.celery.tasks import Tasks
         from celerybus.delivery.celery.worker import add_steps
 
-        if self._steps_added:
+        if self._tasks is not None:
             return
+        if sys.platform == "win32":
+            raise SystemExit("celerybus: workers need Linux or macOS, as Celery's do. On Windows, use WSL.")
         try:
             for name in self._app.loader.default_modules:  # `imports` may hold handlers too
                 self._app.loader.import_task_module(name)
@@ -49,17 +61,28 @@ class Attachment:
             if error.__cause__ is not None:
                 raise  # the application's own traceback is wanted
             raise SystemExit(f"celerybus: {error}") from None
-        self._steps_added = True
         for level in LEVELS:
             self._app.amqp.queues.select_add(queue_named(self._app, level.queue))
         self._tasks = Tasks(self._runtime)
         self._tasks.register()
-        add_steps(self._runtime, self._tasks)
+        add_steps(self._runtime, self._tasks, self._modules, self._start_ticking)
+
+    def join(self, parent: Parent) -> bool:
+        """In a spawned pool process. Returns whether this is the bus of its worker."""
+        self._app.loader.import_default_modules()
+        assert self._tasks is not None
+        self._runtime.discover()
+        if parent.handlers and not any(self._runtime.handlers.get(*each) for each in parent.handlers):
+            return False
+        self._tasks.register(in_every_app=True)
+        self._tasks.serve(parent)
+        return True
 
     def _on_beat(self, sender: Any, **_: object) -> None:
-        if sender.app is self._app:
+        # For `worker -B` the worker makes the ticks, since a beat that it spawns has no bus.
+        if sender.app is self._app and not (self._tasks and self._tasks.parent):
             try:
-                # The beat of `worker -B` is a child process, which runs these but no `atexit` function.
+                # A beat that is a child process runs these, but no `atexit` function.
                 Finalize(None, self._start_ticking(), exitpriority=0)
             except BusError as error:
                 raise SystemExit(f"celerybus: {error}") from None  # Celery would log anything less, and go on

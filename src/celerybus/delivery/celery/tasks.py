@@ -6,12 +6,15 @@ import threading
 from contextlib import suppress
 from typing import Any
 
-from celery import Task
+from celery import Task, shared_task, signals
+from celery.utils.log import current_process_index
 from celery.worker.request import Request
 
-from celerybus.delivery.celery.queues import task_name
+from celerybus.delivery.celery.pool import Parent
+from celerybus.delivery.celery.queues import TASK_PREFIX, task_name
 from celerybus.delivery.executor import Executor
 from celerybus.delivery.handler import Handler
+from celerybus.delivery.routine import Routine
 from celerybus.delivery.runtime import Runtime
 from celerybus.store.wake_ups import Lane, WakeUp
 
@@ -21,13 +24,15 @@ _NEVER = 10**8  # seconds
 class Tasks:
     def __init__(self, runtime: Runtime) -> None:
         self._runtime = runtime
-        self.worker_id: int | None = None
-        self.worker_pid: int | None = None
+        self.parent: Parent | None = None
+        self._ids_version = 0.0
+        self._other_tasks: set[str] = set()  # the application's own that are running
         self._executors: dict[int, Executor] = {}  # by process id
         self._starting = threading.Lock()
         self._in_turn = False
 
-    def register(self) -> None:
+    def register(self, *, in_every_app: bool = False) -> None:
+        """A spawned process runs the tasks of a copy of the app, which has only those that are shared."""
         runtime = self._runtime
 
         class WakeUpRequest(Request):  # type: ignore[misc]
@@ -36,7 +41,6 @@ class Tasks:
                 with suppress(NotImplementedError):  # on the solo pool, where it would be raised in the handler
                     super().cancel(*args, **kwargs)
 
-        conf = runtime.app.conf
         options = {
             "Request": WakeUpRequest,
             "acks_late": True,  # so that a busy process holds no further wake-up back from an idle one
@@ -45,22 +49,45 @@ class Tasks:
             "ignore_result": True,
             "store_errors_even_if_ignored": False,
             "track_started": False,
-            "shared": False,
-            "lazy": False,
+            "base": Task,
+            # The limits of the application and of the worker's flags are for its own tasks; a handler has ours.
+            "time_limit": _NEVER,
+            "soft_time_limit": _NEVER,
         }
-        # The application's limits are for its own tasks; a handler has ours.
-        if conf.task_time_limit or conf.task_soft_time_limit:
-            options |= {"time_limit": _NEVER, "soft_time_limit": _NEVER}
         for handler in runtime.handlers:
             for name in (handler.name, *handler.options.aliases):
-                if task_name(handler.kind, name) not in runtime.app.tasks:
-                    task = runtime.app.task(
-                        self._body(handler), name=task_name(handler.kind, name), base=Task, **options
-                    )
-                    task.rate_limit = None
+                if in_every_app:
+                    shared_task(name=task_name(handler.kind, name), **options)(self._body(handler))
+                elif task_name(handler.kind, name) not in runtime.app.tasks:
+                    own = {"name": task_name(handler.kind, name), "shared": False, "lazy": False}
+                    runtime.app.task(self._body(handler), **own, **options).rate_limit = None
+
+    def serve(self, parent: Parent) -> None:
+        """In the worker before it forks, and in each process that it spawns."""
+        self.parent = parent
+        self._runtime.bell.share(parent.memory.bell)
+        signals.task_prerun.connect(self._on_other_task)
+        signals.task_postrun.connect(self._on_other_task)
+        signals.worker_process_shutdown.connect(self.stop_executor)
+
+    def _on_other_task(self, sender: Any, task_id: str, signal: object, **_: object) -> None:
+        if not sender.name.startswith(TASK_PREFIX):
+            (self._other_tasks.add if signal is signals.task_prerun else self._other_tasks.discard)(task_id)
+            if executor := self._executors.get(os.getpid()):
+                executor.activity.note_other_tasks(len(self._other_tasks))
+
+    def _take_ids(self, parent: Parent) -> None:
+        """They change only if the database is restored to a time before a handler was recorded."""
+        self._ids_version = parent.memory.ids_version
+        for named, handler_id in zip(parent.handlers, parent.memory.ids, strict=True):
+            if handler := self._runtime.handlers.get(*named):
+                handler.id = handler_id
+        self._runtime.waker.forget_names()
 
     def _body(self, handler: Handler) -> Any:
         def wake_up(level: int, token: int, passed_on: int = 0) -> None:
+            if self.parent and self.parent.memory.ids_version != self._ids_version:
+                self._take_ids(self.parent)
             executor = self.executor()
             self._in_turn = True
             try:
@@ -78,14 +105,22 @@ class Tasks:
             return executor
         with self._starting:
             if os.getpid() not in self._executors:
-                if self.worker_id is None:  # a child that was spawned, not forked
-                    self._runtime.record_or_explain(waiting=True)
-                is_child = os.getpid() != self.worker_pid
-                executor = Executor(self._runtime, parent_id=self.worker_id, is_replaceable=is_child).start()
-                self._executors[os.getpid()] = executor
-                if is_child:
-                    self._finish_before_exit(executor)
+                self._executors[os.getpid()] = self._start_executor()
             return self._executors[os.getpid()]
+
+    def _start_executor(self) -> Executor:
+        parent = self.parent
+        assert parent is not None, "only a worker runs the tasks of handlers"
+        is_child = os.getpid() != parent.pid
+        activity = parent.memory.activity_for(current_process_index(base=0) or 0 if is_child else 0)
+        supervised = is_child and activity is not None
+        executor = Executor(self._runtime, parent_id=parent.process_id, activity=activity, is_replaceable=supervised)
+        executor.activity.note_other_tasks(len(self._other_tasks))
+        executor.start()
+        if is_child:
+            self._finish_before_exit(executor)
+            Routine("watch on the worker", lambda: _end_with(parent)).start()
+        return executor
 
     def _finish_before_exit(self, executor: Executor) -> None:
         """systemd and others signal the whole process group, which would cut the running handler short."""
@@ -101,3 +136,10 @@ class Tasks:
     def stop_executor(self, **_: object) -> None:
         if executor := self._executors.pop(os.getpid(), None):
             executor.stop()
+
+
+def _end_with(parent: Parent) -> float:
+    """Only Linux ends a pool's processes with their worker. Left alone, this one would have no supervisor."""
+    if os.getppid() != parent.pid:
+        os._exit(1)
+    return 1.0

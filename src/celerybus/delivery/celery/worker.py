@@ -2,10 +2,17 @@
 
 import gc
 import os
+from collections.abc import Callable
+from contextlib import ExitStack, suppress
 from typing import Any
 
+import click
 from celery import bootsteps, signals
+from click.core import ParameterSource
+from sqlalchemy import exc
 
+from celerybus.delivery import sidecar
+from celerybus.delivery.celery import pool
 from celerybus.delivery.celery.publisher import Listener, Publisher
 from celerybus.delivery.celery.reception import Reception
 from celerybus.delivery.celery.room import LOOK_PERIOD, Room
@@ -13,10 +20,14 @@ from celerybus.delivery.celery.tasks import Tasks
 from celerybus.delivery.dispatcher import Dispatcher
 from celerybus.delivery.fanner import Fanner
 from celerybus.delivery.presence import Presence, this_process
+from celerybus.delivery.rescuer import Rescuer
 from celerybus.delivery.routine import Routine
 from celerybus.delivery.runtime import Runtime
-from celerybus.delivery.sweeper import Sweeper
+from celerybus.delivery.supervisor import Supervisor
+from celerybus.delivery.upkeep import Pruner, Subscriptions
 from celerybus.errors import BusError
+
+_TIME_TO_SPAWN = 60.0  # such a process imports the whole application before it reports
 
 
 def is_default(conf: Any, setting: str) -> bool:
@@ -25,8 +36,15 @@ def is_default(conf: Any, setting: str) -> bool:
     return not any(key.endswith(setting) for key in given)
 
 
-def add_steps(runtime: Runtime, tasks: Tasks) -> None:
-    bound = {"runtime": runtime, "tasks": tasks}
+def _is_given_as_flag(option: str) -> bool:
+    command = click.get_current_context(silent=True)
+    return command is not None and command.get_parameter_source(option) not in (None, ParameterSource.DEFAULT)
+
+
+def add_steps(
+    runtime: Runtime, tasks: Tasks, modules: list[str], start_ticking: Callable[[], Callable[[], None]]
+) -> None:
+    bound = {"runtime": runtime, "tasks": tasks, "modules": modules, "start_ticking": staticmethod(start_ticking)}
     runtime.app.steps["worker"].add(type("BusWorker", (WorkerStep,), bound))
     runtime.app.steps["consumer"].add(type("BusConsumer", (ConsumerStep,), bound))
 
@@ -36,50 +54,98 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     requires = ("celery.worker.components:Pool", "celery.worker.components:Beat")
     runtime: Runtime
     tasks: Tasks
+    modules: list[str]  # importing these makes the bus
+    start_ticking: Callable[[], Callable[[], None]]
 
-    def __init__(self, worker: Any, **options: object) -> None:
-        """Runs before the pool forks, so that its children inherit the ids and the bell."""
+    def __init__(self, worker: Any, beat: bool = False, **options: object) -> None:
+        """Runs before the pool starts, so that its processes get the ids and the shared memory."""
         super().__init__(worker, **options)
-        runtime, conf = self.runtime, self.runtime.app.conf
+        runtime = self.runtime
         if getattr(worker.pool_cls, "is_green", False):
             raise SystemExit("celerybus runs on the prefork, threads and solo pools. For much I/O, use `async def`.")
-        # A prefetched wake-up would start ahead of a more urgent one that comes later.
-        if is_default(conf, "prefetch_multiplier") and worker.prefetch_multiplier == conf.worker_prefetch_multiplier:
-            worker.prefetch_multiplier = 1
-        if is_default(conf, "broker_connection_max_retries"):
-            conf.broker_connection_max_retries = None
+        self._choose_defaults(worker)
         try:
+            runtime.discover()  # again, for handlers in modules that Celery has imported since
+            self.tasks.register()
             runtime.record_or_explain(waiting=True)
-            _ = runtime.sessions, runtime.bell
+            _ = runtime.sessions
         except BusError as error:
             raise SystemExit(f"celerybus: {error}") from None
         runtime.sessions.engine.dispose()
 
         process = this_process("worker", queues=",".join(runtime.app.amqp.queues.consume_from))
-        self.tasks.worker_id, self.tasks.worker_pid = process.id, os.getpid()
+        self._handlers, self._ticks = list(runtime.handlers), beat
+        most = max(worker.concurrency, getattr(worker, "max_concurrency", None) or 0)
+        self._memory = pool.share_memory(worker, len(self._handlers), most=most)
+        self._publish_ids()
+        parent = pool.Parent(process.id, os.getpid(), [(each.kind, each.name) for each in self._handlers], self._memory)
+        self.tasks.serve(parent)
+        if pool.is_prefork(worker) and self._memory.layout.path is not None:
+            pool.prepare_spawning(runtime.app, parent, self.modules)
+            if is_default(runtime.app.conf, "proc_alive_timeout"):
+                runtime.app.conf.worker_proc_alive_timeout = _TIME_TO_SPAWN
+
         self._presence = Presence(runtime.database, process)
-        self._routines: list[Routine] = []
+        self._until_stop, self._until_exit = ExitStack(), ExitStack()
+        self._until_exit.callback(self._memory.remove)
         signals.worker_shutting_down.connect(self._on_signal)
-        signals.worker_process_shutdown.connect(self.tasks.stop_executor)
-        signals.worker_shutdown.connect(self.tasks.stop_executor)
+        signals.worker_shutdown.connect(self._on_exit)
         # What is loaded by now stays, so later collections need not walk it, nor copy it into each child.
         gc.collect()
         gc.freeze()
 
+    def _choose_defaults(self, worker: Any) -> None:
+        conf = self.runtime.app.conf
+        # A prefetched wake-up would start ahead of a more urgent one that comes later.
+        as_configured = worker.prefetch_multiplier == conf.worker_prefetch_multiplier
+        if is_default(conf, "prefetch_multiplier") and as_configured and not _is_given_as_flag("prefetch_multiplier"):
+            worker.prefetch_multiplier = 1
+        if is_default(conf, "broker_connection_max_retries"):
+            conf.broker_connection_max_retries = None
+
+    def _publish_ids(self) -> None:
+        if (ids := [handler.id for handler in self._handlers]) != self._memory.ids:
+            self._memory.publish_ids(ids)
+        self._memory.keep()
+
     def start(self, worker: Any) -> None:
-        fanner = Fanner(self.runtime)
-        dispatcher = Dispatcher(self.runtime, fanner.announce)
+        runtime = self.runtime
+        self._start_supervision(worker)
+        fanner = Fanner(runtime)
+        dispatcher = Dispatcher(runtime, fanner.announce)
         # The most urgent work is in the broker before the first message is taken.
         fanner.backlog.step()
         dispatcher.routine.step()
-        self._routines = [
-            self._presence.routine.start(),
-            fanner.prompt.start(),
-            fanner.backlog.start(),
-            dispatcher.routine.start(),
-            Sweeper(self.runtime, self._presence).routine.start(),
-            Routine("listener", Listener(self.runtime.app, fanner.announce).listen).start(),
-        ]
+        _run_until(
+            self._until_stop,
+            fanner.prompt,
+            fanner.backlog,
+            dispatcher.routine,
+            Subscriptions(runtime, self._publish_ids).routine,
+            Pruner(runtime).routine,
+            Routine("listener", Listener(runtime.app, fanner.announce).listen),
+        )
+        if self._ticks:
+            self._until_stop.callback(self.start_ticking())
+
+    def _start_supervision(self, worker: Any) -> None:
+        """It outlasts this step, since the pool stops later, and waits for handlers that may hang."""
+        rescuer = Rescuer(self.runtime, self._presence, self._memory)
+
+        def leave() -> None:
+            with suppress(exc.SQLAlchemyError):
+                if self._presence.is_fresh:
+                    rescuer.rescue_dead()
+            self._presence.leave()
+
+        self._until_exit.callback(leave)
+        _run_until(self._until_exit, self._presence.routine, rescuer.routine)
+        if pool.is_prefork(worker):
+            _run_until(self._until_exit, Routine("supervisor", Supervisor(self._memory, replaceable=True).look))
+        else:
+            watcher = sidecar.start(self.runtime.database, self._memory, self._presence.process.id)
+            self._until_exit.callback(watcher.wait)
+            self._until_exit.callback(watcher.kill)
 
     def _on_signal(self, **_: object) -> None:
         self.runtime.bell.stop()
@@ -88,13 +154,22 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         self.runtime.bell.stop()
 
     def stop(self, worker: Any) -> None:
-        for routine in self._routines:
-            routine.ask_to_stop()
-        for routine in self._routines:
-            routine.stop()
-        self._presence.leave()
+        self._until_stop.close()
 
-    terminate = stop
+    def terminate(self, worker: Any) -> None:
+        self._until_stop.close()
+        self._until_exit.close()
+
+    def _on_exit(self, **_: object) -> None:
+        with self._until_exit:
+            self.tasks.stop_executor()
+
+
+def _run_until(end: ExitStack, *routines: Routine) -> None:
+    for routine in routines:
+        end.callback(routine.start().stop)
+    for routine in routines:
+        end.callback(routine.ask_to_stop)  # all are asked before any is waited for
 
 
 class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]

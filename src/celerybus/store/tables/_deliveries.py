@@ -42,14 +42,14 @@ deliveries = Table(
     required("due_at", Moment),
     counter("failures"),
     counter("crashes"),  # deaths of a process that it is known to have been running in
-    counter("strikes"),  # deaths of a process that had claimed it
+    counter("strikes"),  # deaths of a process, in a row, that it may have caused
     Column("claim", BigInteger),
     Column("process_id", BigInteger),
     Column("key", Word),
     Column("counted", Boolean),  # true while it holds a key, or is an async call under a concurrency limit
     Column("debounced_since", Moment),
     Column("error", Text),
-    partial_index("bus_deliveries_ready", "handler_id", "priority", "subject", where="state = 'ready'"),
+    partial_index("bus_deliveries_ready", "handler_id", "priority", "due_at", "subject", where="state = 'ready'"),
     partial_index("bus_deliveries_scheduled", "due_at", where="state = 'scheduled'"),
     partial_index("bus_deliveries_failed", "handler_id", "subject", where="state = 'failed'"),
     partial_index(
@@ -106,6 +106,7 @@ processes = Table(
     required("seen_at", Moment),
     # What keeps going wrong in it, as of its last heartbeat: a JSON list of {"what", "error", "seconds"}.
     Column("troubles", Text),
+    Column("last_seen_doing", Text),  # set once it is known to have died: a dumped LastActivity
 )
 
 # A row stands for the one wake-up that is on its way for a handler and level.

@@ -1,0 +1,142 @@
+"""Frees the claims of a process that has died, and charges the delivery that is known to be the cause."""
+
+import json
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+from sqlalchemy import Connection, bindparam, select, update
+
+from celerybus.options import Retry
+from celerybus.outcomes import Outcome, TimeLimitExceeded, past_time_limit
+from celerybus.store import locks, settling
+from celerybus.store.deliveries import READY, d
+from celerybus.store.processes import leave
+from celerybus.store.runs import IN_DOUBT
+from celerybus.store.tables import Kind, deliveries, handlers, processes, runs, steps
+
+MAX_CRASHES = 5
+
+# A delivery that may have caused this many deaths runs with the process to itself, so the next one is its own.
+SUSPECT = 2
+# After this many it is charged though it never was alone, or it might end processes for ever.
+_BEYOND_DOUBT = 10
+_LONGEST_BACKOFF = 8.0  # within the time in which a dead worker's deliveries restart
+
+
+class Call(NamedTuple):
+    """All that it takes to record a call's end without its handler's code."""
+
+    subject: int  # 0 for a batch
+    token: int
+    time_limit: float
+    max_retries: float  # after its time limit; may be infinite
+    retry_backoff: float
+    retry_backoff_max: float
+
+    def delay_after(self, failures: int) -> float | None:
+        retry = Retry(max_retries=None, retry_backoff=self.retry_backoff, retry_backoff_max=self.retry_backoff_max)
+        return retry.delay_after(failures) if failures <= self.max_retries else None
+
+
+class LastActivity(NamedTuple):
+    """What a process was seen to be doing when it died."""
+
+    call: Call | None = None  # the one that was past its time limit, or else the only thing that was running
+    timed_out: bool = False
+
+    @classmethod
+    def load(cls, text: str) -> "LastActivity":
+        call, timed_out = json.loads(text)
+        return cls(call and Call(*call), timed_out)
+
+
+def report_death(connection: Connection, process_id: int, last: LastActivity) -> None:
+    """For whichever worker comes to free its claims."""
+    connection.execute(update(processes).where(processes.c.id == process_id).values(last_seen_doing=json.dumps(last)))
+
+
+@dataclass(slots=True)
+class Crash:
+    kind: Kind
+    name: str
+    handler_id: int
+    priority: int
+    subject: int
+    key: str | None
+    number: int
+    outcome: Outcome
+    detail: str | None
+    traceback: str | None = None
+    duration: float = 0.0
+    waited: float = 0.0
+    delay: float = 0.0
+    doubtful: bool = False
+
+
+_HELD = (
+    select(deliveries, handlers.c.kind, handlers.c.name)
+    .join_from(deliveries, handlers, handlers.c.id == d.handler_id)
+    .where(READY, d.process_id == bindparam("process"))
+    .order_by(d.handler_id)
+)
+
+
+def rescue(connection: Connection, process_id: int, last: LastActivity | None = None) -> tuple[int, Crash | None]:
+    """Free a dead process's deliveries. Returns their number, and the one that is charged, if it is known."""
+    locks.lock(connection, locks.RESCUE)
+    held = connection.execute(_HELD, {"process": process_id}).all()
+    seen = [row for row in held if last and last.call and _is_in(last.call, row)]
+    guilty = seen if len(seen) == 1 else _guilty_by_elimination(held, was_watched=last is not None)
+    crash = _charge(connection, guilty[0], last if guilty is seen else None) if guilty else None
+
+    claims: defaultdict[settling.Held, dict[int, str | None]] = defaultdict(dict)
+    for row in held:
+        claims[settling.Held(Kind(row.kind), row.handler_id, row.claim)][row.subject] = row.key
+    for claim, subjects in claims.items():
+        settling.give_back(connection, claim, subjects)
+    struck: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
+    for row in seen or held:
+        struck[row.handler_id, row.strikes + 1].append(row.subject)
+    for (handler_id, strikes), these in struck.items():
+        settling.set_strikes(connection, handler_id, these, strikes)
+    leave(connection, [process_id])
+    return len(held), crash
+
+
+def _is_in(call: Call, row: Any) -> bool:
+    return bool(row.claim == call.token and call.subject in (0, row.subject))
+
+
+def _guilty_by_elimination(held: Sequence[Any], *, was_watched: bool) -> list[Any]:
+    if len(held) == 1 and not was_watched:
+        return list(held)
+    suspects = [row for row in held if row.strikes >= SUSPECT]
+    return suspects if len(suspects) == 1 and suspects[0].strikes >= _BEYOND_DOUBT else []
+
+
+def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Crash | None:
+    call, delay = last.call if last else None, None
+    if last and call and last.timed_out:
+        delay = call.delay_after(row.failures + 1)
+        outcome = Outcome.FAILED if delay is None else Outcome.RETRYING
+        detail = f"{TimeLimitExceeded.__name__}: {past_time_limit(call.time_limit)}, and its process was killed"
+    elif row.crashes + 1 >= MAX_CRASHES:
+        outcome, detail = Outcome.FAILED, f"Its process crashed, was killed or froze, {MAX_CRASHES} times over."
+    else:
+        outcome, detail = Outcome.CRASHED, "Its process crashed, was killed or froze."
+        if call and row.crashes:  # the first may well be bad luck
+            delay = min(call.retry_backoff * 2 ** (row.crashes - 1), _LONGEST_BACKOFF)
+    kind, number = Kind(row.kind), row.failures + row.crashes + 1
+    crash = Crash(kind, row.name, row.handler_id, row.priority, row.subject, row.key, number, outcome, detail)
+    crash.delay = delay or 0.0
+    crash.doubtful = kind is Kind.CHANNEL or (kind is Kind.WORKFLOW and _has_a_step_in_doubt(connection, row.subject))
+    return crash if settling.settle(connection, settling.Held(kind, row.handler_id, row.claim), [crash]) else None
+
+
+def _has_a_step_in_doubt(connection: Connection, run_seq: int) -> bool:
+    """Of a run that is being undone, the doubt is already on record."""
+    undoing = select(runs.c.seq).where(runs.c.seq == run_seq, runs.c.undo_reason.is_not(None)).exists()
+    query = select(steps.c.position).where(steps.c.run_seq == run_seq, steps.c.status.in_(IN_DOUBT), ~undoing)
+    return connection.scalar(query.limit(1)) is not None
