@@ -8,7 +8,9 @@ from harness.waiting import LOOPBACK, free_port, is_listening
 
 
 class RabbitMQ(Server):
-    def __init__(self) -> None:
+    """`consumer_timeout` is in seconds, and is checked every half second."""
+
+    def __init__(self, consumer_timeout: float = 1800) -> None:
         # Debian's command on PATH is a wrapper that switches to the machine's own node.
         program = find_program("rabbitmq-server", "/usr/lib/rabbitmq/bin")
         epmd = find_program("epmd")
@@ -16,6 +18,8 @@ class RabbitMQ(Server):
         self._epmd_port = free_port()
         self._epmd = Process([epmd, "-address", LOOPBACK, "-port", str(self._epmd_port)], self.folder)
         (self.folder / "rabbitmq.conf").write_text(f"listeners.tcp.default = {LOOPBACK}:{self.port}\n")
+        timeouts = f"{{consumer_timeout, {consumer_timeout * 1000:.0f}}}, {{channel_tick_interval, 500}}"
+        (self.folder / "advanced.config").write_text(f"[{{rabbit, [{timeouts}]}}].\n")
         (self.folder / "plugins").write_text("[].\n")
         (self.folder / "env.conf").touch()
         env = {

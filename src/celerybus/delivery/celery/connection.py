@@ -4,13 +4,11 @@ from typing import Any
 
 from kombu import Connection as KombuConnection
 
-from celerybus.delivery.celery import redis
+from celerybus.delivery.celery import rabbitmq, redis
 
 
 class Connection(KombuConnection):  # type: ignore[misc]
     """Serves queues by level on Redis and on the embedded broker, whatever the order given to `-Q`."""
-
-    transport_options: dict[str, Any]
 
     def get_transport_cls(self) -> Any:
         if self.transport_cls in ("sqla", "sqlalchemy") and str(self.hostname).startswith("sqlite"):
@@ -28,8 +26,5 @@ class Connection(KombuConnection):  # type: ignore[misc]
 
     def create_transport(self) -> Any:
         stock = self.get_transport_cls()
-        if stock.driver_type != "redis":
-            return super().create_transport()
-        strategy = redis.level_first(self.transport_options.get("queue_order_strategy", "round_robin"))
-        self.transport_options = {**self.transport_options, "queue_order_strategy": strategy}
-        return redis.adapted(stock)(client=self)
+        adapted = redis.adapted(stock) if stock.driver_type == "redis" else rabbitmq.ADAPTED.get(stock, stock)
+        return adapted(client=self)

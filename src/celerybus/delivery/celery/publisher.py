@@ -7,11 +7,13 @@ from contextlib import suppress
 from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
-from kombu import Consumer, Producer
+from kombu import Consumer, Producer, Queue
+from kombu.exceptions import ChannelError
 from kombu.utils.encoding import bytes_to_str
 
 from celerybus.delivery.celery.queues import NEW_EVENTS_QUEUE, queue_named, task_name
 from celerybus.delivery.routine import log
+from celerybus.errors import BusError
 from celerybus.priorities import Priority
 from celerybus.store.wake_ups import WakeUp
 
@@ -19,6 +21,7 @@ T = TypeVar("T")
 
 _TIMEOUT = 2.0
 _REST_AFTER_FAILURE = 1.0
+_NOT_FOUND = 404
 MOST_ANNOUNCEMENTS = 10
 _IMPATIENT = {
     "redis": {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT, "retry_on_timeout": False},
@@ -58,6 +61,19 @@ class _Link:
         self._producer = self._producer or Producer(self.channel(), auto_declare=False)
         return self._producer
 
+    @property
+    def is_amqp(self) -> bool:
+        return bool(self.connection.transport.driver_type == "amqp")
+
+    def size_of(self, queue: str) -> int | None:
+        """None if there is no such queue. RabbitMQ is only asked: whoever declares a queue fixes its arguments."""
+        try:
+            return int(Queue(queue).queue_declare(channel=self.channel(), passive=self.is_amqp).message_count)
+        except ChannelError as error:
+            if error.reply_code != _NOT_FOUND:
+                raise
+            return None
+
     def drop(self) -> None:
         connection, self.connection, self._producer = self.connection, None, None
         if connection is not None:
@@ -82,7 +98,8 @@ class Publisher:
             except Exception as error:
                 self._link.drop()
                 if self._failed_at is None:
-                    log.warning("The broker is away (%s). Work is safe in the database.", type(error).__name__)
+                    cause = error if isinstance(error, BusError) else f"The broker is away ({type(error).__name__})."
+                    log.warning("%s Work is safe in the database.", cause)
                 self._failed_at = time.monotonic()
                 return None
             self._failed_at = None
@@ -90,11 +107,11 @@ class Publisher:
 
     def _publish(self, producer: Producer, queue: str, body: object, **options: Any) -> None:
         # Straight to the queue: bindings vanish with a wiped Redis, and the application's routes are its own.
-        declare = [queue_named(self._app, queue)] if self._link.connection.transport.driver_type == "amqp" else []
+        # A process that serves no queues may lack the workers' settings for them, so it declares none. RabbitMQ drops
+        # what it sends before any worker has been up, and the first worker finds that work in the database.
+        queues = self._app.amqp.queues
+        declare = [queues[queue]] if self._link.is_amqp and queue in queues else []
         producer.publish(body, exchange="", routing_key=queue, declare=declare, **options)
-
-    def _waiting(self, producer: Producer, queue: str) -> int:
-        return int(queue_named(self._app, queue).queue_declare(channel=producer.channel).message_count)
 
     def wake(self, wake_ups: Sequence[tuple[str, str, WakeUp]]) -> None:
         self.send([Call(task_name(kind, name), int(each.lane.level), each.token) for kind, name, each in wake_ups])
@@ -118,7 +135,7 @@ class Publisher:
 
         def announce(producer: Producer) -> None:
             if self._room <= 0:
-                self._room = MOST_ANNOUNCEMENTS - self._waiting(producer, NEW_EVENTS_QUEUE)
+                self._room = MOST_ANNOUNCEMENTS - (self._link.size_of(NEW_EVENTS_QUEUE) or 0)
             if self._room > 0:
                 self._room -= 1
                 self._publish(producer, NEW_EVENTS_QUEUE, Priority(level).name, content_type="text/plain")
@@ -126,7 +143,7 @@ class Publisher:
         self._try(announce)
 
     def waiting_at(self, level: int) -> int | None:
-        return self._try(lambda producer: self._waiting(producer, Priority(level).queue))
+        return self._try(lambda _: self._link.size_of(Priority(level).queue) or 0)
 
 
 class Listener:
@@ -143,7 +160,11 @@ class Listener:
         try:
             if self._link.connection is None:
                 queue = queue_named(self._app, NEW_EVENTS_QUEUE)
-                Consumer(self._link.channel(), [queue], no_ack=True, on_message=self._hear).consume()
+                # One that was declared under other settings serves as it is.
+                exists = self._link.size_of(NEW_EVENTS_QUEUE) is not None and self._link.is_amqp
+                Consumer(
+                    self._link.channel(), [queue], no_ack=True, auto_declare=not exists, on_message=self._hear
+                ).consume()
             with suppress(TimeoutError):
                 self._link.connection.drain_events(timeout=1)
         except Exception:

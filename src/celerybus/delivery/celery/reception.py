@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable
 from typing import Any
 
+from celerybus.delivery.celery.prefetch import Answer
 from celerybus.delivery.celery.publisher import Call, Publisher
 from celerybus.delivery.celery.queues import TASK_PREFIX
 from celerybus.delivery.celery.room import Room
@@ -32,21 +33,22 @@ class Reception(dict[str, Strategy]):
         return lambda message, _body, ack, *_: self._pass_on(task, message, ack)
 
     def __setitem__(self, task: str, strategy: Strategy) -> None:
-        def receive(message: Any, body: object, ack: Callable[..., object], *rest: object) -> None:
+        def receive(message: Any, body: object, ack: Answer, reject: Answer, *rest: object) -> None:
             if self._room.refuses(task):
                 self._pass_on(task, message, ack)
                 return
+            ack, reject = self._room.prefetch.watch(message, ack, reject)
 
             def on_finished(*args: object) -> None:
                 ack(*args)
                 if self._held:  # a place has come free
                     self.routine.poke()
 
-            strategy(message, body, on_finished, *rest)
+            strategy(message, body, on_finished, reject, *rest)
 
         super().__setitem__(task, receive if task.startswith(TASK_PREFIX) else strategy)
 
-    def _pass_on(self, task: str, message: Any, ack: Callable[..., object]) -> None:
+    def _pass_on(self, task: str, message: Any, ack: Answer) -> None:
         ack(log, ())
         level, token, passes = message.decode()[0]
         if passes < _MOST_PASSES:

@@ -5,6 +5,7 @@ from typing import Any
 
 from celery.worker import state
 
+from celerybus.delivery.celery.prefetch import Prefetch
 from celerybus.delivery.celery.queues import TASK_PREFIX
 from celerybus.delivery.routine import log
 
@@ -21,6 +22,7 @@ class Room:
 
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
+        self.prefetch = Prefetch(consumer)
         self._regular = 0
         self._spare = 0
         self._needed_at = self._failed_at = -_KEEP_SPARE
@@ -43,9 +45,13 @@ class Room:
         return task in held and len(held) >= self._regular
 
     def look(self) -> None:
+        self.prefetch.look(leaving=int(self._leaving))
         if not state.active_requests and not self._spare:
             return
-        self._regular = self._consumer.pool.num_processes - self._spare
+        processes = self._consumer.pool.num_processes
+        if not self._leaving:  # `celery control pool_shrink` may have taken a spare one
+            self._spare = max(min(self._spare, processes - 1), 0)
+        self._regular = processes - self._spare
         stalled = [
             request.name
             for request in tuple(state.active_requests)
