@@ -40,7 +40,8 @@ _STATEMENTS = [
     """INSERT INTO bus_runs (seq, id, created_at, priority, causation_id, handler_id, status, finished_at, key, once)
     SELECT n, 'run_' || (1000000000 + n), {moment}, 100, 'evt_' || (1000000000 + n), {fulfil}, 'succeeded', {moment},
            CAST(n AS text), false FROM {tenths}""",
-    "INSERT INTO bus_steps SELECT n, 1, 'reserve', '', 'done', '7', {moment} FROM {tenths}",
+    """INSERT INTO bus_steps (run_seq, position, name, fingerprint, status, result, at)
+    SELECT n, 1, 'reserve', '', 'done', '7', {moment} FROM {tenths}""",
     """INSERT INTO bus_ticks (seq, id, created_at, priority, handler_id, status, scheduled_for)
     SELECT n, 'tick_' || (1000000000 + n), {moment}, 100, {tally}, 'succeeded', {moment} FROM {tenths}""",
     *(
@@ -48,7 +49,7 @@ _STATEMENTS = [
         SELECT {{{handler}}}, 1, n, {{moment}}, 0.002, 'done' FROM {{tenths}}"""
         for handler in ("email", "fulfil", "tally")
     ),
-    """INSERT INTO bus_statistics SELECT {minute}, {orders}, 100, 'done', 1, count(*), 0.002 * count(*), 0
+    """INSERT INTO bus_statistics SELECT {minute}, {orders}, 100, 'done', 1, count(*), 0.002 * count(*), 0, NULL
     FROM bus_events WHERE seq % 100 = 0 GROUP BY 1""",
     "ANALYZE",
 ]

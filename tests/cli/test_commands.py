@@ -150,7 +150,7 @@ def test_a_missing_extra_is_named(embedded, monkeypatch, extra):
     assert f"celerybus[{extra}]" in CommandLine(embedded.deploy(quiet))(extra, code=2).output
 
 
-@given(st.integers(0, 999), st.integers(0, 999), st.sampled_from(["{}h{}m", "{} hours {} min", " {}H {}M ago"]))
+@given(st.integers(0, 999), st.integers(0, 999), st.sampled_from(["{}h{}m", "{} hours {} min", " {}H {}Min ago"]))
 def test_lengths_of_time_add_up(hours, minutes, form):
     assert parameters.time(form.format(hours, minutes)) == hours * 3600 + minutes * 60
 

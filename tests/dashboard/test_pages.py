@@ -103,7 +103,7 @@ def test_a_retry_from_the_search_sends_the_mail_and_a_bulk_retry_takes_one_group
     assert "Retrying 2 deliveries." in question.press("Retry 2 deliveries").text
     shared_site.wait_until(lambda: len(shared_site.deliveries("sync_erp")) == 1)
     assert MARKUP in shared_site.deliveries("sync_erp")[0].error
-    assert "Nothing was changed" in question.press("Retry 2 deliveries").text
+    assert "Retrying 2 deliveries." in question.press("Retry 2 deliveries").text
 
 
 def test_a_paused_job_holds_a_run_now_until_it_is_resumed(visitor, shared_site):

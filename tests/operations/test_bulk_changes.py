@@ -1,7 +1,5 @@
 """Bulk changes touch what they counted, and nothing else."""
 
-from dataclasses import replace
-
 import pytest
 
 from celerybus import BusError, Priority
@@ -36,27 +34,66 @@ def test_errors_that_differ_only_in_ids_are_one_group_which_is_retried_alone(sit
     assert sorted((row.state, row.failures) for row in site.deliveries()) == [("failed", 3)] * 2 + [("ready", 0)] * 5
 
 
-def test_what_fails_after_the_count_is_not_discarded(site, bus):
-    operations, everything = Operations(bus), Selection(everything=True)
+STATES = {
+    "failed": {"state": "failed", "failures": 3, "error": "Boom", "due_at": now(-60)},
+    "retrying": {"state": "scheduled", "failures": 1, "error": "Boom", "due_at": now(600)},
+    "scheduled": {"state": "scheduled", "failures": 0, "due_at": now(600)},
+    "blocked": {"state": "blocked"},
+    "waiting": {"state": "ready"},
+}
+
+
+@pytest.mark.parametrize(
+    ("verb", "state"), [("retry", "failed"), ("retry", "retrying"), *(("discard", s) for s in STATES)]
+)
+def test_what_reaches_a_state_after_the_count_is_left_alone(site, bus, verb, state):
+    operations, subject = Operations(bus), tables.deliveries.c.subject
+    bus.emit_many([("a.two", {})] * 7)
+    fan(bus)
+    change(bus, tables.deliveries, **STATES["blocked" if state == "waiting" else "waiting"])
+    change(bus, tables.deliveries, subject.in_([2, 4, 6]), **STATES[state])
+    count = getattr(operations, f"count_{verb}")(Selection(handler="first", states=[state]))
     bus.emit("a.two")
+    fan(bus)
+    change(bus, tables.deliveries, subject.not_in([2, 4, 6]), **STATES[state])
+    assert getattr(operations, verb)(count) == count.deliveries == 3
+    assert sorted(each.id for each in operations.deliveries(state=state).items) == [
+        f"dlv_1_{n}" for n in (1, 3, 5, 7, 8)
+    ]
+
+
+def test_what_was_retried_and_has_failed_again_is_not_what_was_counted(site, bus):
+    operations = Operations(bus)
+    again, _ = bus.emit_many([("a.two", {"id": 1}), ("a.two", {"id": 2})])
     fail_all(bus)
-    count = operations.count_discard(everything)
-    bus.emit("a.two")
-    fan(bus)
+    count = operations.count_discard(Selection(everything=True))
+    assert (count.examples, count.by_error) == (["a.two (id 1)", "a.two (id 2)"], {"Boom": 2})
+    operations.retry(Selection(ids=[again]))
     change(bus, tables.deliveries, tables.deliveries.c.state == "ready", state="failed", due_at=now(1))
-    assert operations.discard(replace(everything, failed_by=count.at)) == count.deliveries == 1
-    assert [row.subject for row in site.deliveries()] == [2]
+    assert operations.discard(count) == 1
+    assert [row.subject for row in site.deliveries()] == [1]
 
 
-def test_what_is_emitted_after_the_count_is_not_discarded(site, bus):
-    operations, waiting = Operations(bus), Selection(everything=True, states=["waiting"])
+def test_a_replay_takes_only_what_it_counted_and_only_once(site, bus):
+    operations = Operations(bus)
+    ids = bus.emit_many([("a.two", {})] * 4)
+    fan(bus)
+    operations.discard(Selection(ids=ids[:3]))
+    count = operations.plan_replay(Replay(subscriber="first"))
+    operations.discard(Selection(ids=ids[3:]))
+    assert operations.replay(count) == count.events == 3
+    operations.discard(Selection(ids=ids))
+    assert operations.replay(count) == 0
+
+
+def test_retiring_discards_only_what_it_counted(site, bus):
+    operations = Operations(bus)
     bus.emit("a.two")
     fan(bus)
-    count = operations.count_discard(waiting)
-    later = bus.emit("a.two")
+    count = operations.count_retire("first")
+    bus.emit("a.two")
     fan(bus)
-    change(bus, tables.events, tables.events.c.id == later, created_at=now(1))
-    assert operations.discard(replace(waiting, failed_by=count.at)) == count.deliveries == 1
+    assert operations.retire("first", counted=count) == 1
     assert [row.subject for row in site.deliveries()] == [2]
 
 

@@ -2,30 +2,28 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import replace
-from datetime import datetime, timedelta
 from typing import Any
 
 import click
 
 from celerybus.cli import output
 from celerybus.cli.application import command_line, pass_operations, quiet_imports
-from celerybus.cli.exits import Exit
+from celerybus.cli.confirming import confirm
 from celerybus.cli.parameters import (
+    age,
     confirmation_options,
     handler_option,
-    length,
     priority_option,
     since_option,
     time,
     together,
 )
-from celerybus.durations import seconds
 from celerybus.errors import BusError
 from celerybus.operations import Operations, Replay, Selection
 from celerybus.operations.failures import handler_of_group
 from celerybus.operations.mending import DISCARDABLE, RETRIABLE
 from celerybus.operations.values import Count
-from celerybus.operations.words import listed, several, span
+from celerybus.operations.words import changed, left_out, listed, one_line, several, span
 
 
 def _selection_options(states: Sequence[str]) -> Callable[[Any], Any]:
@@ -50,24 +48,26 @@ def _selection(ids: Sequence[str], **options: Any) -> Selection:
     return Selection(group=groups[0], **options) if groups else Selection(ids=ids, **options)
 
 
-def _confirm(plan: str, yes: bool, dry_run: bool) -> None:
-    """Returns only if the change is to be made."""
-    output.say(plan)
-    if dry_run:
-        raise click.exceptions.Exit
-    try:
-        agreed = yes or click.confirm("Go on?", err=True)
-    except click.Abort:
-        agreed = False
-        click.echo(err=True)
-    if not agreed:
-        output.note("Nothing was changed. --yes skips the question.")
-        raise click.exceptions.Exit(Exit.NO)
-
-
 def _in_words(count: Count) -> str:
     names = [f"{name} ({number:,})" for name, number in count.by_handler.items()]
     return f"{several(count.deliveries, 'delivery')} of {listed(names if names[1:] else list(count.by_handler))}"
+
+
+def _details(count: Count) -> list[str]:
+    errors = [f"{number:,} with {one_line(error)}" for error, number in count.by_error.items()]
+    more = [f"and {several(len(errors) - 5, 'other error')}"] if errors[5:] else []
+    return [_such_as(count.examples, count.deliveries), *errors[:5], *more] if count.deliveries else []
+
+
+def _such_as(examples: list[str], total: int) -> str:
+    return f"{'such as ' * (total > len(examples))}{'; '.join(examples)}"
+
+
+def _warn_of_held(count: Count) -> None:
+    for doubt in count.doubts:
+        output.say(doubt, "yellow")
+    if count.held_runs:
+        output.say(f"{left_out(count.held_runs)} See `{command_line('runs', '--in-doubt')}`.", "yellow")
 
 
 def _warn_of_half_done(count: Count) -> None:
@@ -87,6 +87,7 @@ def retry(operations: Operations, /, yes: bool, dry_run: bool, **options: Any) -
     """
     selection = _selection(**options)
     count = operations.count_retry(selection)
+    _warn_of_held(count)
     if not count.deliveries:
         output.say("Nothing to retry.")
         if (
@@ -95,10 +96,13 @@ def retry(operations: Operations, /, yes: bool, dry_run: bool, **options: Any) -
         ):
             output.note(f"Still retrying: {_in_words(later)}. To run them now, add --state retrying.")
         return
-    _confirm(f"This will retry {_in_words(count)}.", yes or bool(selection.ids), dry_run)
+    if count.doubts:
+        output.say("A retry runs that step again. Ask the provider first.", "yellow")
+    unasked = bool(selection.ids) and not count.doubts
+    confirm(f"This will retry {_in_words(count)}.", yes or unasked, dry_run, _details(count))
     with output.progress("Retrying", count.deliveries) as advance:
-        done = operations.retry(replace(selection, failed_by=count.at), advance)
-    output.say(f"Retried {several(done, 'delivery')}.")
+        done = operations.retry(count, advance)
+    output.say(changed("Retried", done, count.deliveries))
 
 
 @click.command()
@@ -110,16 +114,16 @@ def discard(operations: Operations, /, yes: bool, dry_run: bool, **options: Any)
     An ID is that of a delivery, event, notification, run or tick, or of a group that `failures` lists.
     A delivery that is running is left alone.
     """
-    selection = _selection(**options)
-    count = operations.count_discard(selection)
+    count = operations.count_discard(_selection(**options))
+    _warn_of_held(count)
     if not count.deliveries:
         output.say("Nothing to discard.")
         return
     _warn_of_half_done(count)
-    _confirm(f"This will discard {_in_words(count)}.", yes, dry_run)
+    confirm(f"This will discard {_in_words(count)}.", yes, dry_run, _details(count))
     with output.progress("Discarding", count.deliveries) as advance:
-        done = operations.discard(replace(selection, failed_by=count.at), advance)
-    output.say(f"Discarded {several(done, 'delivery')}.")
+        done = operations.discard(count, advance)
+    output.say(changed("Discarded", done, count.deliveries))
 
 
 @click.command()
@@ -138,26 +142,21 @@ def replay(operations: Operations, /, yes: bool, dry_run: bool, **options: Any) 
 
     It runs again for events that it has handled, unless --missed is given. It sends no notification twice.
     """
-    # The end is fixed now, so that what is emitted while the question waits is no part of the answer.
-    now, until = operations.status().at, options.pop("until")
-    if not isinstance(until, datetime):
-        until = now - timedelta(seconds=seconds(until, "--until") if until else 0)
-    wanted = Replay(until=min(until, now), **options)
     with quiet_imports():
-        count = operations.count_replay(wanted)
-        again = 0 if wanted.missed else max(0, count - operations.count_replay(replace(wanted, missed=True)))
-    if not count:
+        count = operations.plan_replay(Replay(**options))
+    if not count.events:
         output.say("Nothing to replay. Events that are on their way to it, or have failed there, are passed over.")
         return
-    repeats = f" It has handled {again:,} of them before; --missed leaves those out." if again else ""
-    _confirm(f"This will replay {several(count, 'event')} to {wanted.subscriber}.{repeats}", yes, dry_run)
-    with output.progress("Replaying", count) as advance:
-        done = operations.replay(wanted, advance)
-    output.say(f"Replayed {several(done, 'event')}.")
+    repeats = f" It has handled {count.handled:,} of them before; --missed leaves those out." if count.handled else ""
+    plan = f"This will replay {several(count.events, 'event')} to {count.subscriber}.{repeats}"
+    confirm(plan, yes, dry_run, [_such_as(count.examples, count.events)])
+    with output.progress("Replaying", count.events) as advance:
+        done = operations.replay(count, advance)
+    output.say(changed("Replayed", done, count.events, "event"))
 
 
 @click.command()
-@click.option("--older-than", type=length, help="Such as 12h or 30d. Default: bus_retention.")
+@click.option("--older-than", type=age, help="Such as 12h or 30d. Default: bus_retention.")
 @confirmation_options
 @pass_operations
 def prune(operations: Operations, older_than: float | None, yes: bool, dry_run: bool) -> None:
@@ -166,14 +165,15 @@ def prune(operations: Operations, older_than: float | None, yes: bool, dry_run: 
     def in_words(counts: dict[str, int]) -> str:
         return ", ".join(several(number, noun) for noun, number in counts.items() if number) or "nothing"
 
-    most = operations.count_prune(older_than)
+    counted_at, most = operations.now(), operations.count_prune(older_than)
     if not any(most.values()):
         output.say("Nothing is old enough to prune.")
         return
-    age = span(operations.bus.runtime.settings.retention if older_than is None else older_than)
-    _confirm(f"This will delete finished work older than {age}: up to {in_words(most)}.", yes, dry_run)
+    kept = operations.bus.runtime.settings.retention if older_than is None else older_than
+    confirm(f"This will delete finished work older than {span(kept)}: up to {in_words(most)}.", yes, dry_run)
+    kept += max(0, (operations.now() - counted_at).total_seconds())  # what came of age meanwhile was not counted
     with output.progress("Pruning", sum(most.values())) as advance:
-        pruned = operations.prune(older_than, advance)
+        pruned = operations.prune(kept, advance)
     output.say(f"Deleted {in_words(pruned)}.")
 
 
@@ -189,8 +189,11 @@ def retire(operations: Operations, name: str, pattern: str | None, yes: bool, dr
     """
     count = operations.count_retire(name, pattern)
     what = name if pattern is None else f"the subscription of {name} to {pattern}"
+    _warn_of_held(count)
     _warn_of_half_done(count)
-    _confirm(f"This will retire {what}, and discard {several(count.deliveries, 'delivery')}.", yes, dry_run)
+    confirm(f"This will retire {what}, and discard {several(count.deliveries, 'delivery')}.", yes, dry_run)
     with output.progress("Discarding", count.deliveries) as advance:
-        done = operations.retire(name, pattern, advance)
+        done = operations.retire(name, pattern, advance, count)
     output.say(f"Retired {what}, and discarded {several(done, 'delivery')}.")
+    if pattern is None and (rest := operations.count_discard(Selection(handler=name, states=DISCARDABLE)).deliveries):
+        output.note(f"It has {several(rest, 'delivery')} left, which came later. Run this again for those.")

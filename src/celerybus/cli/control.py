@@ -1,7 +1,5 @@
 """The commands that change one thing."""
 
-import json
-import sys
 from collections.abc import Sequence
 from typing import Any
 
@@ -9,8 +7,10 @@ import click
 
 from celerybus.cli import output
 from celerybus.cli.application import command_line, pass_operations, quiet_imports
+from celerybus.cli.confirming import confirm
+from celerybus.cli.event_data import payload_of
 from celerybus.cli.parameters import length, priority_option
-from celerybus.errors import BusError, did_you_mean
+from celerybus.errors import did_you_mean
 from celerybus.names import matches
 from celerybus.operations import Kind, Operations
 from celerybus.operations.values import HandlerStatus
@@ -52,10 +52,14 @@ def trigger(operations: Operations, job: str) -> None:
 
 @click.command()
 @click.argument("run")
+@click.option("-y", "--yes", is_flag=True, help="Do not ask first if a step is in doubt.")
 @pass_operations
-def cancel(operations: Operations, run: str) -> None:
+def cancel(operations: Operations, run: str, yes: bool) -> None:
     """Stop a workflow's run, and undo the steps that it has finished."""
-    operations.cancel(run)
+    preview = operations.preview_cancel(run)
+    if preview.doubts:
+        confirm(" ".join([*preview.doubts, "Cancelling does not undo that step."]), yes)
+    operations.cancel(run, preview.version)
     output.say("The run will undo its finished steps, after the one that it may be in.")
     _say_if_held_up(operations.handler(operations.story(run).deliveries[0].handler, Kind.WORKFLOW))
 
@@ -84,7 +88,7 @@ def emit(operations: Operations, /, name: str, data: Sequence[str], **options: A
     emit order.placed '{"id": "1042"}'
     emit order.placed - < payload.json
     """
-    payload = {field: value for part in data for field, value in _fields(part).items()}
+    payload = payload_of(data)
     with quiet_imports():
         event_id = operations.emit(name, payload, **options)
     output.say(event_id)
@@ -94,18 +98,3 @@ def emit(operations: Operations, /, name: str, data: Sequence[str], **options: A
         output.note(f"No subscriber wants {name}.{did_you_mean(name, known)}")
     elif not any(handler.live for handler in handlers):
         output.note("No worker is running, so it waits for one.")
-
-
-def _fields(part: str) -> dict[str, Any]:
-    """No error quotes the data, which may be secret."""
-    if part == "-":
-        part = sys.stdin.read()
-    field, equals, value = part.partition("=")
-    try:
-        if part.lstrip().startswith("{"):
-            return dict(json.loads(part))
-        if equals and field.rstrip(":"):
-            return {field[:-1]: json.loads(value)} if field.endswith(":") else {field: value}
-    except (ValueError, RecursionError) as error:
-        raise BusError(f"The data is not valid JSON: {error}.") from None
-    raise BusError("""Give the data as FIELD=TEXT, or as a JSON object such as '{"id": "1042"}'.""")

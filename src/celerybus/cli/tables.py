@@ -5,6 +5,7 @@ from collections.abc import Sequence
 from celerybus.cli.output import joined, relative, state, styled, table
 from celerybus.cli.text import clipped, compact
 from celerybus.operations import values
+from celerybus.operations.words import one_line
 
 
 def number(count: int, *, at_least: bool = False) -> str:
@@ -47,7 +48,7 @@ def failures(items: Sequence[values.FailureGroup]) -> None:
                 styled(number(g.retrying, at_least=g.capped), "yellow"),
                 relative(g.last_failed_at),
                 g.example,
-                clipped(g.error, 200),
+                one_line(g.error),
             ]
             for g in items
         ),

@@ -1,17 +1,18 @@
-"""What the buttons do. An action returns what it did, or a question that must be confirmed first."""
+"""What the buttons do. An action returns a change to make, or a question that must be confirmed first."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from datetime import datetime
 
 from starlette.datastructures import QueryParams
 
-from celerybus.errors import BusError
-from celerybus.operations import Operations, Replay, Selection
-from celerybus.operations.values import Count
-from celerybus.operations.words import several
+from celerybus.operations import Kind, Operations, Replay, Selection
+from celerybus.operations.values import Count, ReplayCount
+from celerybus.operations.words import changed, left_out, listed, several
 
 Form = QueryParams
+Change = Callable[[], str]  # returns what it did
+
+_DOUBLE_CLICK = 2.0  # seconds
 
 
 @dataclass(frozen=True, slots=True)
@@ -19,90 +20,128 @@ class Question:
     headline: str
     consequence: str
     button: str
+    answer: dict[str, str]  # the fields that a yes sends, which stand for what was shown
     destructive: bool = False
-    count: Count | None = None
-    fields: dict[str, str] = field(default_factory=dict)  # to send along with the answer
+    warnings: Sequence[str] = ()
+    count: Count = field(default_factory=Count)
 
 
-def retry(operations: Operations, form: Form) -> str | Question:
-    selection = _selection(form)
-    if "confirmed" in form or (len(selection.ids) == 1 and selection.ids[0].startswith("dlv_")):
-        return _did("Retrying", operations.retry(selection))
-    consequence = "Each runs again as soon as a worker is free."
-    return _about(operations.count_retry(selection), "Retry", consequence, destructive=False)
+Result = str | Change | Question  # a text says why there is nothing to do
 
 
-def discard(operations: Operations, form: Form) -> str | Question:
-    selection = _selection(form)
-    if "confirmed" in form:
-        return _did("Discarded", operations.discard(selection))
-    count = operations.count_discard(selection)
+def act(operations: Operations, action: str, form: Form) -> str | Question:
+    """However often a form is sent, its change is made once, and each sending gets the same answer."""
+    result = ACTIONS[action](operations, form)
+    if isinstance(result, str | Question):
+        return result
+    return operations.requests.once(f"{action}?{form}", result)
+
+
+def retry(operations: Operations, form: Form) -> Result:
+    def make(count: Count) -> str:
+        return changed("Retrying", operations.retry(count), count.deliveries)
+
+    if "question" in form:
+        return lambda: make(operations.requests.kept(form["question"], Count))
+    count = operations.count_retry(_selection(form))
+    if "version" in form and not count.doubts:  # the button of one delivery
+        shown = [version for each in count.versions.values() for version in each.values()] == [form["version"]]
+        return lambda: make(count if shown else Count())
+    consequence = "It runs again as soon as a worker is free."
+    if count.doubts:
+        consequence = "A retry runs that step again. Ask the provider first."
+    return _about(operations, count, "Retry", consequence, destructive=bool(count.doubts))
+
+
+def discard(operations: Operations, form: Form) -> Result:
+    if "question" in form:
+        kept = operations.requests.kept(form["question"], Count)
+        return lambda: changed("Discarded", operations.discard(kept), kept.deliveries)
+    count = operations.count_discard(_selection(form))
     consequence = "Discarded work is not done, and cannot be retried."
     if count.half_done_runs:
         runs = several(count.half_done_runs, "run")
         consequence += f" The finished steps of {runs} stay as they are; to undo them, cancel instead."
-    return _about(count, "Discard", consequence, destructive=True)
+    return _about(operations, count, "Discard", consequence, destructive=True)
 
 
-def replay(operations: Operations, form: Form) -> str | Question:
-    wanted = Replay(subscriber=form.get("name", ""), ids=[form.get("id", "")])
-    if "confirmed" in form:
-        return f"Replaying {several(operations.replay(wanted), 'event')} to {wanted.subscriber}."
-    if not (number := operations.count_replay(wanted)):
-        return f"Nothing to replay: {wanted.subscriber} has it already, or no longer subscribes to it."
+def replay(operations: Operations, form: Form) -> Result:
+    if "question" in form:
+        kept = operations.requests.kept(form["question"], ReplayCount)
+        return lambda: changed("Replaying", operations.replay(kept), kept.events, "event")
+    count = operations.plan_replay(Replay(subscriber=form.get("name", ""), ids=[form.get("id", "")]))
+    if not count.events:
+        return f"Nothing to replay: {count.subscriber} has it already, or no longer subscribes to it."
     consequence = "The subscriber runs again and repeats its writes. Notifications that it has made are not repeated."
-    return Question(f"Replay {several(number, 'event')} to {wanted.subscriber}?", consequence, "Replay")
+    answer = {"question": operations.requests.keep(count)}
+    return Question(f"Replay {count.examples[0]} to {count.subscriber}?", consequence, "Replay", answer)
 
 
-def cancel(operations: Operations, form: Form) -> str | Question:
-    if "confirmed" not in form:
-        return Question("Cancel this run?", "Its finished steps are undone, last first.", "Cancel the run", True)
-    operations.cancel(form.get("id", ""))
-    return "Cancelled. A worker will undo the run's steps."
+def cancel(operations: Operations, form: Form) -> Result:
+    run_id = form.get("id", "")
+
+    def make() -> str:
+        operations.cancel(run_id, form["version"])
+        return "Cancelled. A worker will undo the run's steps."
+
+    if "version" in form:
+        return make
+    preview = operations.preview_cancel(run_id)
+    consequence = f"Its finished steps are undone, last first: {listed(preview.finished_steps[::-1]) or 'none so far'}."
+    warnings = [f"{doubt} Cancelling does not undo it." for doubt in preview.doubts]
+    answer = {"id": run_id, "version": preview.version}
+    return Question(f"Cancel {preview.run}?", consequence, "Cancel the run", answer, True, warnings)
 
 
-def pause(operations: Operations, form: Form) -> str:
-    operations.pause(form.get("name", ""), form.get("kind"))
-    return f"Paused {form['name']}. Its deliveries collect until it is resumed."
+def pause(operations: Operations, form: Form) -> Result:
+    def make() -> str:
+        operations.pause(form.get("name", ""), form.get("kind"))
+        return f"Paused {form['name']}. Its deliveries collect until it is resumed."
+
+    return make
 
 
-def resume(operations: Operations, form: Form) -> str:
-    operations.resume(form.get("name", ""), form.get("kind"))
-    return f"Resumed {form['name']}."
+def resume(operations: Operations, form: Form) -> Result:
+    def make() -> str:
+        operations.resume(form.get("name", ""), form.get("kind"))
+        return f"Resumed {form['name']}."
+
+    return make
 
 
-def trigger(operations: Operations, form: Form) -> str:
-    operations.trigger(form.get("name", ""))
-    return f"Added a tick of {form['name']} for now."
+def trigger(operations: Operations, form: Form) -> Result:
+    name = form.get("name", "")
+
+    def make() -> str:
+        job = operations.handler(name, Kind.JOB)
+        operations.trigger(name)
+        if job.paused:
+            return f"Added a tick of {name}. The job is paused, so it will run when you resume it."
+        return f"Added a tick of {name}{' for now.' if job.live else '. It waits for a worker that has the job.'}"
+
+    # The second click of a double click may land on the reloaded page, whose form is a new one.
+    return lambda: operations.requests.once(f"trigger {name}", make, within=_DOUBLE_CLICK)
 
 
-ACTIONS: dict[str, Callable[[Operations, Form], str | Question]] = {
+ACTIONS: dict[str, Callable[[Operations, Form], Result]] = {
     action.__name__: action for action in (retry, discard, replay, cancel, pause, resume, trigger)
 }
 
 
 def _selection(form: Form) -> Selection:
-    try:
-        failed_by = datetime.fromisoformat(form["failed_by"]) if "failed_by" in form else None
-    except ValueError:
-        raise BusError("failed_by is not a time.") from None
     return Selection(
         ids=form.getlist("id"),
         handler=form.get("handler"),
         group=form.get("group"),
         everything="everything" in form,
         states=form.getlist("state"),
-        failed_by=failed_by,
     )
 
 
-def _about(count: Count, verb: str, consequence: str, *, destructive: bool) -> str | Question:
+def _about(operations: Operations, count: Count, verb: str, consequence: str, *, destructive: bool) -> str | Question:
+    held = [left_out(count.held_runs)] if count.held_runs else []
     if not count.deliveries:
-        return _did(verb, 0)
+        return f"Nothing was changed. {held[0]}" if held else changed(verb, 0, 0)
     button = f"{verb} {several(count.deliveries, 'delivery')}"
-    # What fails while the person reads the question is no part of their answer.
-    return Question(f"{button}?", consequence, button, destructive, count, {"failed_by": count.at.isoformat()})
-
-
-def _did(verb: str, number: int) -> str:
-    return f"{verb} {several(number, 'delivery')}." if number else "Nothing was changed: that work has moved on."
+    answer = {"question": operations.requests.keep(count)}
+    return Question(f"{button}?", consequence, button, answer, destructive, [*count.doubts, *held], count)

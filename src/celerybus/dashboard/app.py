@@ -13,7 +13,7 @@ from starlette.routing import Mount, Route
 from starlette.staticfiles import StaticFiles
 
 from celerybus.bus import Bus
-from celerybus.dashboard.actions import ACTIONS
+from celerybus.dashboard.actions import ACTIONS, act
 from celerybus.dashboard.guard import HEADERS, LOOPBACK, Authorize, Guard
 from celerybus.dashboard.pages import PAGES, Page
 from celerybus.dashboard.rendering import STATIC, Screen
@@ -74,11 +74,11 @@ class _Site:
         form = await self._guard.form(request)
         if (name := request.path_params["action"]) not in ACTIONS:
             raise NotFound("There is no such action.")
-        result = await run_in_threadpool(ACTIONS[name], self._operations, form)
+        result = await run_in_threadpool(act, self._operations, name, form)
         back = screen.own_address(form.get("back", ""))
         if isinstance(result, str):
             return screen.redirect(back, result)
-        return screen.page("confirm", {"question": result, "form": form, "back": back})
+        return screen.page("confirm", {"question": result, "back": back})
 
     async def metrics(self, request: Request, screen: Screen) -> Response:
         return Response(await run_in_threadpool(generate_latest, self._registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)

@@ -73,6 +73,7 @@ class Screen:
             "admitted": self.admitted,
             "read_only": self._read_only,
             "csrf": csrf,
+            "nonce": secrets.token_urlsafe(12),  # tells this page's forms from the same forms on a later one
             "flash": unquote(request.cookies.get(_FLASH_COOKIE, "")),
             "live": request.method == "GET" and status in (200, 503),
         }

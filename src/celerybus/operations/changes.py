@@ -2,19 +2,20 @@
 
 from collections.abc import Mapping
 from datetime import timedelta
+from functools import cached_property
 from typing import Any, Unpack
 
 from celerybus.durations import Duration, seconds
 from celerybus.errors import BusError, did_you_mean
-from celerybus.names import checked_key
-from celerybus.operations import status, stories
+from celerybus.operations import cancelling, status
 from celerybus.operations.directory import Directory, NotFound
-from celerybus.operations.mending import DISCARDABLE, RETRIABLE, Mending, Progress, Selection
+from celerybus.operations.mending import DISCARDABLE, RETRIABLE, Progress, Selection, apply, count
 from celerybus.operations.replays import Replay, Replaying
-from celerybus.operations.values import Count
+from celerybus.operations.requests import Requests
+from celerybus.operations.values import Cancellation, Count, ReplayCount
 from celerybus.operations.views import Views
 from celerybus.priorities import Priority
-from celerybus.store import pruning, runs, schema, ticks
+from celerybus.store import pruning, schema, ticks
 from celerybus.store.operating import mending, paging, subjects, survey
 from celerybus.store.operating.access import current_time, explained
 from celerybus.store.tables import SUBJECTS, Kind
@@ -24,27 +25,40 @@ _NOUNS = {Kind.SUBSCRIBER: "event", Kind.CHANNEL: "notification", Kind.JOB: "tic
 
 
 class Operations(Views):
-    """All that an operator can see and do. Each bulk change has a `count_` twin that changes nothing."""
+    """All that an operator can see and do.
+
+    Each bulk change has a twin that counts, and changes nothing. Given that count, it changes only what was counted.
+    """
+
+    @cached_property
+    def requests(self) -> Requests:
+        return Requests(self._access)
 
     def count_retry(self, selection: Selection) -> Count:
-        return Mending(self._access, selection, RETRIABLE).count()
+        return count(self._access, selection, RETRIABLE)
 
-    def retry(self, selection: Selection, progress: Progress | None = None) -> int:
-        return Mending(self._access, selection, RETRIABLE).apply(mending.retry, progress)
+    def retry(self, what: Selection | Count, progress: Progress | None = None) -> int:
+        return apply(self._access, what, RETRIABLE, mending.retry, progress)
 
     def count_discard(self, selection: Selection) -> Count:
-        return Mending(self._access, selection, DISCARDABLE).count()
+        return count(self._access, selection, DISCARDABLE)
 
-    def discard(self, selection: Selection, progress: Progress | None = None) -> int:
+    def discard(self, what: Selection | Count, progress: Progress | None = None) -> int:
         """A delivery that is running is left alone. A discarded run's finished steps are not undone."""
-        return Mending(self._access, selection, DISCARDABLE).apply(mending.discard, progress)
+        return apply(self._access, what, DISCARDABLE, mending.discard, progress)
 
     def count_replay(self, replay: Replay) -> int:
         return Replaying(self.bus.runtime, self._access, replay).count()
 
-    def replay(self, replay: Replay, progress: Progress | None = None) -> int:
+    def plan_replay(self, replay: Replay) -> ReplayCount:
+        return Replaying(self.bus.runtime, self._access, replay).plan()
+
+    def replay(self, what: Replay | ReplayCount, progress: Progress | None = None) -> int:
         """Passes over events that are still on their way to the subscriber, or have failed there."""
-        return Replaying(self.bus.runtime, self._access, replay).apply(progress)
+        if isinstance(what, Replay):
+            return Replaying(self.bus.runtime, self._access, what).apply(None, progress)
+        whom = Replay(subscriber=what.subscriber, priority=what.priority)
+        return Replaying(self.bus.runtime, self._access, whom).apply(what, progress)
 
     def pause(self, name: str, kind: str | None = None) -> bool:
         """Its deliveries go on collecting, and no more are claimed. Returns False if it was paused already."""
@@ -62,14 +76,14 @@ class Operations(Views):
             # A job that may overlap takes no notice of the tick's key.
             return ticks.add(db.connection, row.id, now, row.priority or Priority.DEFAULT.value, overlap=False)[0]
 
-    def cancel(self, run_id: str) -> None:
-        """Have an unfinished run undo its steps, after the one that it may be in."""
+    def preview_cancel(self, run_id: str) -> Cancellation:
+        with self._open() as db:
+            return cancelling.preview(db, run_id)
+
+    def cancel(self, run_id: str, version: str | None = None) -> None:
+        """Have an unfinished run undo its steps, after the one that it may be in. `version` is a preview's."""
         with self._open(writes=True) as db:
-            kind, row = stories.require(db, checked_key(run_id, "The id"))
-            if kind is not Kind.WORKFLOW:
-                raise BusError(f"{run_id} is not a run. Only runs are cancelled; other work is discarded.")
-            if not runs.cancel(db.connection, row.id):
-                raise BusError(f"The run {row.id} is already over ({row.status}).")
+            cancelling.cancel(db, run_id, version)
 
     def count_prune(self, older_than: Duration | None = None) -> dict[str, int]:
         """At most this many of each would go: whatever is unfinished, failed or holds a `once` key stays."""
@@ -100,15 +114,17 @@ class Operations(Views):
         with self._open() as db:
             handler = _retirable(db, name, pattern)
             if pattern is not None:
-                return Count(0, {}, 0, current_time(db.connection))
+                return Count()
         return self.count_discard(_all_of(handler))
 
-    def retire(self, name: str, pattern: str | None = None, progress: Progress | None = None) -> int:
+    def retire(
+        self, name: str, pattern: str | None = None, progress: Progress | None = None, counted: Count | None = None
+    ) -> int:
         """End one subscription; or, without a pattern, all of a handler's, discarding its unfinished deliveries."""
         with self._open(writes=True) as db:
             handler = _retirable(db, name, pattern)
             mending.unsubscribe(db.connection, handler.id, pattern)
-        return self.discard(_all_of(handler), progress) if pattern is None else 0
+        return self.discard(counted or _all_of(handler), progress) if pattern is None else 0
 
     def emit(self, name: str, data: Mapping[str, Any] | None = None, **options: Unpack[EmitOptions]) -> str:
         """Imports `bus_packages` first, so that the payload is checked against a declaration made there."""

@@ -6,7 +6,7 @@ from collections.abc import Collection, Sequence
 from itertools import islice
 
 from celerybus.errors import BusError
-from celerybus.operations import records
+from celerybus.operations import failures, records
 from celerybus.operations.directory import Directory, delivery_id
 from celerybus.operations.values import FINISHED_STATES, UNFINISHED_STATES, Delivery, Page
 from celerybus.store.operating import listing, subjects
@@ -47,7 +47,8 @@ def of_subjects(directory: Directory, kind: Kind, rows: Sequence[AnyRow]) -> dic
         for row in listing.endings(connection, owners, by_seq):
             add(row, row.outcome, row.finished_at, row.number, None if row.outcome == "done" else row.detail, None)
         for row in unfinished:
-            add(row, listing.state_of(row), row.due_at, row.failures + row.crashes, row.error, row.key or None)
+            attempts, version = row.failures + row.crashes, failures.version_of(kind, row)
+            add(row, row.standing, row.due_at, attempts, row.error, row.key or None, version)
     return found
 
 

@@ -39,6 +39,12 @@ class Directory:
     def name_of(self, handler_id: int) -> str:
         return str(self.by_id[handler_id].name) if handler_id in self.by_id else f"#{handler_id}"
 
+    def label_of(self, handler_id: int) -> str:
+        """Its name, with its kind where another kind has that name too."""
+        own = self.by_id[handler_id]
+        shared = any(row.name == own.name and row.id != own.id for row in self.by_id.values())
+        return f"{own.kind}:{own.name}" if shared else str(own.name)
+
     def ids_of(self, kind: Kind) -> list[int]:
         return [row.id for row in self.by_id.values() if row.kind == kind]
 

@@ -4,32 +4,41 @@ import re
 from functools import lru_cache
 
 from celerybus.names import digest
-from celerybus.operations.directory import Directory, delivery_id
+from celerybus.operations.directory import Directory, NotFound, delivery_id
+from celerybus.operations.errors import in_general
 from celerybus.operations.status import COUNT_CAP
 from celerybus.operations.values import FailureGroup
-from celerybus.store.operating import listing, survey
+from celerybus.store.operating import doubts, listing, survey
+from celerybus.store.operating.paging import AnyRow
 from celerybus.store.tables import Kind, State
 
-_WORD = re.compile(r"[\w.@+-]+")
-_PARTICULAR = re.compile(r"[\d@]")
-_STATUS_CODE = re.compile(r"[45]\d\d\.?")
 _GROUP_ID = re.compile(r"err_([0-9]{1,9})_[0-9a-f]{8}")
 
 
 @lru_cache(maxsize=1024)
 def group_id(handler_id: int, error: str | None) -> str:
-    """The same for errors that differ only in ids, numbers and addresses. HTTP and SMTP codes stay apart."""
-    kind, _, message = (error or "").partition("\n")[0].partition(": ")
-    return f"err_{handler_id}_{digest(kind, _WORD.sub(_in_general, message))[:8]}"
+    return f"err_{handler_id}_{digest(in_general(error or ''))[:8]}"
 
 
-def _in_general(word: re.Match[str]) -> str:
-    return "#" if _PARTICULAR.search(word[0]) and not _STATUS_CODE.fullmatch(word[0]) else word[0]
+def version_of(kind: Kind, row: AnyRow) -> str:
+    """Stands for an unfinished delivery as a person sees it.
+
+    One that is retrying stays the same from one attempt to the next, as long as its error does. A failed one that has
+    been retried never does, and nor does a run, which may have taken further steps.
+    """
+    moment = row.due_at.timestamp() if row.standing == "failed" or kind is Kind.WORKFLOW else None
+    return digest(row.standing, group_id(row.handler_id, row.error), moment)[:10]
 
 
 def handler_of_group(text: str) -> int | None:
     found = _GROUP_ID.fullmatch(text)
     return int(found[1]) if found else None
+
+
+def require_handler_of_group(text: str) -> int:
+    if (handler_id := handler_of_group(text)) is None:
+        raise NotFound(f"{text!r:.80} is not the id of a group of failures.")
+    return handler_id
 
 
 def groups(directory: Directory, only: int | None) -> list[FailureGroup]:
@@ -50,4 +59,7 @@ def groups(directory: Directory, only: int | None) -> list[FailureGroup]:
                 group.last_failed_at = max(group.last_failed_at or row.last, row.last)
             else:
                 group.retrying += row.number
+    for run in doubts.newest(directory.connection, COUNT_CAP):
+        if run.state == State.FAILED and (held_in := found.get(group_id(run.handler_id, run.error))):
+            held_in.held += 1
     return sorted(found.values(), key=lambda group: (-group.failed, -group.retrying, group.handler))

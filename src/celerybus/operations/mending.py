@@ -3,30 +3,30 @@
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass
-from datetime import datetime, timedelta
 
 from sqlalchemy import Connection
 
 from celerybus.errors import BusError
 from celerybus.names import checked_key
-from celerybus.operations import failures, inputs, stories
+from celerybus.operations import failures, inputs, records, stories
 from celerybus.operations.directory import Directory, NotFound, parse_delivery_id
 from celerybus.operations.values import Count
-from celerybus.store.operating import listing, mending, paging
-from celerybus.store.operating.access import Access, current_time
-from celerybus.store.operating.mending import Filter
+from celerybus.store.operating import doubts, listing, mending, subjects
+from celerybus.store.operating.access import Access
 from celerybus.store.operating.paging import AnyRow
-from celerybus.store.tables import SUBJECTS, Kind
+from celerybus.store.tables import Kind
 
 Progress = Callable[[int], object]  # called with how many more are done
+Change = Callable[[Connection, Kind, int, Collection[int]], int]
 
 RETRIABLE = ("failed", "retrying")
 DISCARDABLE = ("failed", "retrying", "waiting", "scheduled", "blocked")
+EXAMPLES = 3
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class Selection:
-    """Deliveries that meet all of these conditions."""
+    """Deliveries that meet all of these conditions. A held run is selected only by an id."""
 
     ids: Sequence[str] = ()  # of deliveries, or of their events, notifications, runs or ticks
     handler: str | None = None
@@ -34,73 +34,96 @@ class Selection:
     everything: bool = False  # must be said, if none of the three above is given
     states: Sequence[str] = ()  # by default "failed"; with ids, every state that allows the change
     since: inputs.When | None = None
-    failed_by: datetime | None = None  # a Count's `at`: leaves out what was made, or has failed, since then
 
 
-class Mending:
-    def __init__(self, access: Access, selection: Selection, allowed: Sequence[str]) -> None:
-        if not (selection.ids or selection.handler or selection.group or selection.everything):
-            raise BusError("Say which deliveries: by ids, by handler, by a group of failures, or everything.")
-        if isinstance(selection.ids, str) or isinstance(selection.states, str):
-            raise BusError("ids and states must be lists.")
-        for state in selection.states:
-            inputs.one_of(state, allowed, "state that allows this")
-        self._access, self._group = access, selection.group
-        with access.transaction() as connection:
-            self._now = current_time(connection)
-            self._filter = Filter(
-                selection.states or (allowed if selection.ids else ["failed"]),
-                inputs.moment(connection, selection.since, "since"),
-                inputs.moment(connection, selection.failed_by, "failed_by"),
-            )
-            self._targets = _targets(Directory(connection), selection)
-            self._ends = _ends(connection, self._filter.failed_by)
+def count(access: Access, selection: Selection, allowed: Sequence[str]) -> Count:
+    if not (selection.ids or selection.handler or selection.group or selection.everything):
+        raise BusError("Say which deliveries: by ids, by handler, by a group of failures, or everything.")
+    if isinstance(selection.ids, str) or isinstance(selection.states, str):
+        raise BusError("ids and states must be lists.")
+    for state in selection.states:
+        inputs.one_of(state, allowed, "state that allows this")
 
-    def count(self) -> Count:
-        counts: Counter[str] = Counter()
-        half_done = 0
-        for handler, subjects in self._batches():
-            counts[handler.name] += len(subjects)
-            if handler.kind == Kind.WORKFLOW:
-                with self._access.transaction() as connection:
-                    half_done += mending.count_half_done(connection, subjects)
-        return Count(counts.total(), dict(counts), half_done, self._now)
+    counted, errors = Count(), dict[str, str]()
+    by_error: Counter[str] = Counter()
+    for directory, handler, rows in _batches(access, selection, allowed):
+        kind, label = Kind(handler.kind), directory.label_of(handler.id)
+        if kind is Kind.WORKFLOW:
+            rows = _weigh_runs(directory, counted, rows, by_id=bool(selection.ids))
+        if not rows:
+            continue
+        counted.deliveries += len(rows)
+        counted.by_handler[label] = counted.by_handler.get(label, 0) + len(rows)
+        counted.versions.setdefault(handler.id, {}).update(
+            {row.subject: failures.version_of(kind, row) for row in rows}
+        )
+        by_error.update(
+            errors.setdefault(failures.group_id(handler.id, row.error), row.error) for row in rows if row.error
+        )
+        first = [row.subject for row in rows[: max(0, EXAMPLES - len(counted.examples))]]
+        counted.examples += [
+            records.in_words(directory, kind, row) for row in reversed(subjects.load(directory.connection, kind, first))
+        ]
+    counted.by_error = dict(by_error.most_common())
+    return counted
 
-    def apply(
-        self, change: Callable[[Connection, Kind, int, Collection[int], Filter], int], progress: Progress | None
-    ) -> int:
-        total = 0
-        for handler, subjects in self._batches():
-            with self._access.transaction(writes=True) as connection:
-                changed = change(connection, Kind(handler.kind), handler.id, subjects, self._filter)
+
+def _weigh_runs(directory: Directory, counted: Count, rows: list[AnyRow], *, by_id: bool) -> list[AnyRow]:
+    """Returns those that may be changed. Going on from a step in doubt could charge a customer twice."""
+    in_doubt = doubts.of_runs(directory.connection, [row.subject for row in rows])
+    if by_id:
+        counted.doubts += [records.doubt(directory, each) for each in in_doubt]
+    else:
+        held = {each.seq for each in in_doubt}
+        counted.held_runs += len(held)
+        rows = [row for row in rows if row.subject not in held]
+    counted.half_done_runs += mending.count_half_done(directory.connection, [row.subject for row in rows])
+    return rows
+
+
+def _batches(
+    access: Access, selection: Selection, allowed: Sequence[str]
+) -> Iterator[tuple[Directory, AnyRow, list[AnyRow]]]:
+    states = selection.states or (allowed if selection.ids else ["failed"])
+    with access.transaction() as connection:
+        since = inputs.moment(connection, selection.since, "since")
+        targets = _targets(Directory(connection), selection)
+    for handler, named in targets:
+        after = 0
+        while True:
+            with access.transaction() as connection:
+                rows = mending.next_batch(connection, handler.id, states, since, named, after)
+                group = selection.group
+                if chosen := [
+                    row for row in rows if group is None or group == failures.group_id(handler.id, row.error)
+                ]:
+                    yield Directory(connection), handler, chosen
+            if len(rows) < mending.BATCH:
+                break
+            after = rows[-1].subject
+
+
+def apply(
+    access: Access, what: Selection | Count, allowed: Sequence[str], change: Change, progress: Progress | None
+) -> int:
+    """Changes the counted deliveries that are still as they were counted, and no others."""
+    counted = what if isinstance(what, Count) else count(access, what, allowed)
+    with access.transaction() as connection:
+        kinds = {row.id: Kind(row.kind) for row in Directory(connection).by_id.values()}
+    total = 0
+    for handler_id, versions in counted.versions.items():
+        if (kind := kinds.get(handler_id)) is None:
+            continue  # an alias has merged it into another
+        everything = list(versions)
+        for start in range(0, len(everything), mending.BATCH):
+            with access.transaction(writes=True) as connection:
+                rows = mending.lock(connection, handler_id, everything[start : start + mending.BATCH], allowed)
+                same = [row.subject for row in rows if failures.version_of(kind, row) == versions[row.subject]]
+                changed = change(connection, kind, handler_id, same) if same else 0
             total += changed
             if progress:
                 progress(changed)
-        return total
-
-    def _batches(self) -> Iterator[tuple[AnyRow, list[int]]]:
-        for handler, subjects in self._targets:
-            after, end = 0, self._ends[Kind(handler.kind)]
-            while True:
-                with self._access.transaction() as connection:
-                    rows = mending.next_batch(connection, handler.id, self._filter, subjects, after)
-                chosen = [row.subject for row in rows if row.subject < end and self._in_group(handler.id, row.error)]
-                if chosen:
-                    yield handler, chosen
-                if len(rows) < mending.BATCH or rows[-1].subject >= end:
-                    break
-                after = rows[-1].subject
-
-    def _in_group(self, handler_id: int, error: str | None) -> bool:
-        return self._group is None or failures.group_id(handler_id, error) == self._group
-
-
-def _ends(connection: Connection, moment: datetime | None) -> dict[Kind, int]:
-    """For each kind, where the subjects that were made after the moment begin."""
-    if moment is None:
-        return dict.fromkeys(SUBJECTS, paging.END)
-    after = moment + timedelta(milliseconds=1)  # SQLite's clock is no finer
-    return {kind: paging.seq_at(connection, table, after) for kind, table in SUBJECTS.items()}
+    return total
 
 
 def _targets(directory: Directory, selection: Selection) -> list[tuple[AnyRow, set[int] | None]]:
@@ -109,9 +132,7 @@ def _targets(directory: Directory, selection: Selection) -> list[tuple[AnyRow, s
     if selection.handler is not None:
         handler_ids &= {directory.find(selection.handler).id}
     if selection.group is not None:
-        if (owner := failures.handler_of_group(selection.group)) is None:
-            raise NotFound(f"{selection.group!r:.80} is not the id of a group of failures.")
-        handler_ids &= {owner}
+        handler_ids &= {failures.require_handler_of_group(selection.group)}
     named: defaultdict[int, set[int]] = defaultdict(set)
     for any_id in selection.ids:
         if any(handler.name == any_id for handler in directory.by_id.values()):

@@ -8,6 +8,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 
 from celerybus import payloads
+from celerybus.names import references_in
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import EventRecord, NotificationRecord, RunRecord, Step, Subject, TickRecord
 from celerybus.store.operating import subjects
@@ -127,3 +128,29 @@ def in_brief(kind: Kind, row: AnyRow) -> str:
         case Kind.JOB:
             return f"tick of {row.scheduled_for:%Y-%m-%d %H:%M:%S} UTC"
     return f"run for {row.key}" if row.key else "run"
+
+
+def in_words(directory: Directory, kind: Kind, row: AnyRow) -> str:
+    """Enough to tell it from others like it, for a question."""
+    match kind:
+        case Kind.SUBSCRIBER:
+            data = shown(row.payload)
+            ids = (
+                [f"{name} {value}" for name, value in data.items() if references_in({name: value})]
+                if isinstance(data, dict)
+                else []
+            )
+            return f"{row.name} ({', '.join(ids[:3]) or row.id})"
+        case Kind.CHANNEL:
+            return in_brief(kind, row)
+        case Kind.JOB:
+            return f"the {in_brief(kind, row)}"
+    return name_of_run(directory, row)
+
+
+def name_of_run(directory: Directory, row: AnyRow) -> str:
+    return f"the run of {directory.name_of(row.handler_id)} {f'for {row.key} ' if row.key else ''}({row.id})"
+
+
+def doubt(directory: Directory, row: AnyRow) -> str:
+    return f"The step {row.step} of {name_of_run(directory, row)} may have taken effect: its outcome is unknown."

@@ -1,20 +1,21 @@
 """Replaying past events to one subscriber."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from celerybus.delivery.runtime import Runtime
 from celerybus.errors import BusError
 from celerybus.names import Key, checked_key, checked_pattern, key_from, matches
-from celerybus.operations import inputs, stories
+from celerybus.operations import inputs, records, stories
 from celerybus.operations.directory import Directory, NotFound
-from celerybus.operations.mending import Progress
+from celerybus.operations.mending import EXAMPLES, Progress
+from celerybus.operations.values import ReplayCount
 from celerybus.priorities import checked_priority
 from celerybus.store import fan_out, handlers
 from celerybus.store.fan_out import Subscription
 from celerybus.store.handlers import Description
-from celerybus.store.operating import paging, replaying, subjects
-from celerybus.store.operating.access import Access
+from celerybus.store.operating import listing, paging, replaying, subjects
+from celerybus.store.operating.access import Access, current_time
 from celerybus.store.tables import Kind, events
 
 
@@ -34,7 +35,7 @@ class Replay:
 
 class Replaying:
     def __init__(self, runtime: Runtime, access: Access, wanted: Replay) -> None:
-        self._access = access
+        self._access, self._subscriber = access, wanted.subscriber
         self._priority = None if wanted.priority is None else checked_priority(wanted.priority)
         self._unrecorded: Description | None = None
         pattern = checked_pattern("*" if wanted.name is None else wanted.name)
@@ -78,20 +79,46 @@ class Replaying:
         with self._access.transaction() as connection:
             return replaying.count(connection, self._replay)
 
-    def apply(self, progress: Progress | None) -> int:
+    def plan(self) -> ReplayCount:
+        with self._access.transaction() as connection:
+            at, seqs = current_time(connection), replaying.seqs_of(connection, self._replay)
+            missed = (
+                len(seqs) if self._replay.missed else replaying.count(connection, self._replay._replace(missed=True))
+            )
+            first = reversed(subjects.load(connection, Kind.SUBSCRIBER, seqs[:EXAMPLES]))
+            examples = [records.in_words(Directory(connection), Kind.SUBSCRIBER, row) for row in first]
+        return ReplayCount(self._subscriber, self._priority, len(seqs), max(0, len(seqs) - missed), examples, at, seqs)
+
+    def apply(self, counted: ReplayCount | None, progress: Progress | None) -> int:
         replay, total = self._replay, 0
         if self._unrecorded is not None:
             with self._access.transaction(writes=True) as connection:
                 replay = replay._replace(handler_id=handlers.record(connection, [self._unrecorded])[0])
                 replay = replay._replace(highest=paging.last_seq(connection, events))
-        after: int | None = 0
-        while after is not None:
-            with self._access.transaction(writes=True) as connection:
-                added, after = replaying.next_batch(connection, replay, after, self._priority)
+        for added in self._all(replay) if counted is None else self._only(replay, counted):
             total += added
             if progress:
                 progress(added)
         return total
+
+    def _all(self, replay: replaying.Replay) -> Iterator[int]:
+        after: int | None = 0
+        while after is not None:
+            with self._access.transaction(writes=True) as connection:
+                added, after = replaying.next_batch(connection, replay, after, self._priority)
+            yield added
+
+    def _only(self, replay: replaying.Replay, counted: ReplayCount) -> Iterator[int]:
+        for start in range(0, len(counted.seqs), replaying.BATCH):
+            seqs = counted.seqs[start : start + replaying.BATCH]
+            with self._access.transaction(writes=True) as connection:
+                # In the order in which work moves, so that another person's replay is seen wherever it is.
+                had = {row.subject for row in listing.unfinished(connection, [replay.handler_id], seqs)}
+                endings = listing.endings(connection, [replay.handler_id], seqs)
+                had |= {row.subject for row in endings if row.finished_at > counted.at}
+                these = replay._replace(seqs=set(seqs) - had, lowest=seqs[0], highest=seqs[-1])
+                added, _ = replaying.next_batch(connection, these, 0, self._priority)
+            yield added
 
 
 def _event_seq(directory: Directory, event_id: str) -> int:

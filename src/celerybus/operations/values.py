@@ -205,6 +205,7 @@ class Delivery:
     attempts: int
     error: str | None  # the last; or why it was postponed, skipped or discarded
     key: str | None
+    version: str | None = None  # of an unfinished one; another once it is no longer as shown here
     history: list[Attempt] = field(default_factory=list)  # filled only in a story, oldest first
 
 
@@ -239,6 +240,7 @@ class FailureGroup:
     first_failed_at: datetime | None = None
     last_failed_at: datetime | None = None
     capped: bool = False
+    held: int = 0  # of the failed, the held runs, which a change of the group leaves out
 
 
 @dataclass(frozen=True, slots=True)
@@ -256,11 +258,38 @@ class Sum:
     bucket: int | None = None  # the place of their durations among DURATION_BOUNDS
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(slots=True)
 class Count:
-    """What a retry or discard would touch."""
+    """What a retry or discard would touch. Given this, they change those that are still as they were."""
 
-    deliveries: int
-    by_handler: dict[str, int]
-    half_done_runs: int  # discarding these leaves their finished steps as they are; `cancel` undoes them
-    at: datetime  # as Selection(failed_by=...), this keeps later failures out of the change
+    deliveries: int = 0
+    by_handler: dict[str, int] = field(default_factory=dict)
+    by_error: dict[str, int] = field(default_factory=dict)  # one error stands for each group of failures
+    examples: list[str] = field(default_factory=list)  # the first few, in words
+    half_done_runs: int = 0  # discarding these leaves their finished steps as they are; `cancel` undoes them
+    held_runs: int = 0  # left out, because only their own id selects them
+    doubts: list[str] = field(default_factory=list)  # of the held runs that their id did select, in words
+    versions: dict[int, dict[int, str]] = field(default_factory=dict, repr=False)  # by handler and subject
+
+
+@dataclass(frozen=True, slots=True)
+class ReplayCount:
+    """What a replay would touch. Given to `replay`, it replays those that the subscriber has not had since."""
+
+    subscriber: str
+    priority: int | None
+    events: int
+    handled: int  # how many of them it has handled before
+    examples: list[str]
+    at: datetime
+    seqs: list[int] = field(repr=False)
+
+
+@dataclass(frozen=True, slots=True)
+class Cancellation:
+    """What cancelling a run would do."""
+
+    run: str  # in words
+    finished_steps: list[str]
+    doubts: list[str]
+    version: str  # for `cancel`, which then refuses a run that is no longer as it was

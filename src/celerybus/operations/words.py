@@ -17,3 +17,21 @@ def span(seconds: float) -> str:
 
 def listed(names: list[str], most: int = 5) -> str:
     return ", ".join(names[:most]) + (f" and {len(names) - most:,} more" if len(names) > most else "")
+
+
+def one_line(text: str, most: int = 200) -> str:
+    """For an error, whose later lines may be all that tells it from another."""
+    line = " ".join(text.split())
+    return line if len(line) <= most else f"{line[: most - 1]}…"
+
+
+def changed(verb: str, done: int, counted: int, noun: str = "delivery") -> str:
+    """What a change did, and that the rest of what was counted was left alone."""
+    if not done:
+        return "Nothing was changed: that work has moved on."
+    rest = f" The other {counted - done:,} had moved on, and stayed untouched." if counted > done else ""
+    return f"{verb} {several(done, noun)}.{rest}"
+
+
+def left_out(held_runs: int) -> str:
+    return f"This leaves out {several(held_runs, 'held run')} with a step in doubt. Decide on each by itself."

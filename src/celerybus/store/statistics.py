@@ -22,16 +22,18 @@ class Series(NamedTuple):
 
 def add(connection: Connection, sums: Mapping[Series, Sequence[float]]) -> None:
     """Each sum is of attempts, their durations and their waits."""
-    this_minute = int(connection.execute(select(now())).scalar_one().timestamp() // 60)
+    moment = connection.execute(select(now())).scalar_one()
+    this_minute = int(moment.timestamp() // 60)
     adding = upsert(connection, statistics)
     totals = ("attempts", "duration", "waited")
     connection.execute(
         adding.on_conflict_do_update(
             index_elements=list(statistics.primary_key),
-            set_={name: statistics.c[name] + adding.excluded[name] for name in totals},
+            set_={name: statistics.c[name] + adding.excluded[name] for name in totals}
+            | {"last_at": adding.excluded.last_at},
         ),
         [
-            {"minute": minute, **series._asdict(), **dict(zip(totals, sums[series], strict=True))}
+            {"minute": minute, "last_at": moment, **series._asdict(), **dict(zip(totals, sums[series], strict=True))}
             for minute in (ALL_TIME, this_minute)
             for series in sorted(sums)
         ],

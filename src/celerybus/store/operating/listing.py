@@ -5,13 +5,13 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, literal, select
+from sqlalchemy import BigInteger, Connection, case, literal, select
 
 from celerybus.outcomes import FINAL, Outcome
 from celerybus.store import packs
 from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
 from celerybus.store.operating.paging import SCAN, AnyRow, Condition
-from celerybus.store.sql import among, constant
+from celerybus.store.sql import among, constant, now
 from celerybus.store.tables import State, attempts, deliveries, handlers
 
 a = attempts.c
@@ -20,22 +20,19 @@ _IN_ORDER = attrgetter("finished_at")
 
 TRIED = d.failures + d.crashes > 0
 
+# Only a worker makes a scheduled delivery ready. With none up, what has fallen due is waiting all the same.
+_LATER = SCHEDULED & (d.due_at > now())
+
 # The states that an operator sees. Each unfinished delivery is in exactly one.
 UNFINISHED: dict[str, Condition] = {
-    "waiting": READY & UNCLAIMED,
+    "waiting": (READY & UNCLAIMED) | (SCHEDULED & (d.due_at <= now())),
     "running": READY & ~UNCLAIMED,
-    "retrying": SCHEDULED & TRIED,
-    "scheduled": SCHEDULED & ~TRIED,
+    "retrying": _LATER & TRIED,
+    "scheduled": _LATER & ~TRIED,
     "blocked": d.state == constant(State.BLOCKED),
     "failed": FAILED,
 }
-
-
-def state_of(row: AnyRow) -> str:
-    if row.state == State.READY:
-        return "waiting" if row.claim is None else "running"
-    return "retrying" if row.state == State.SCHEDULED and row.failures + row.crashes else str(row.state)
-
+STANDING = case(*((condition, constant(state)) for state, condition in UNFINISHED.items())).label("standing")
 
 _ANY = select(d.subject).where(d.handler_id == handlers.c.id).limit(1).scalar_subquery()
 _BUSY = select(handlers.c.id).where(_ANY.is_not(None))
@@ -78,7 +75,7 @@ def attempted_subjects(
 
 
 def unfinished(connection: Connection, handler_ids: Collection[int], subjects: Collection[int]) -> Sequence[AnyRow]:
-    query = select(deliveries).where(among(d.handler_id, handler_ids), among(d.subject, subjects))
+    query = select(deliveries, STANDING).where(among(d.handler_id, handler_ids), among(d.subject, subjects))
     return connection.execute(query).all()
 
 

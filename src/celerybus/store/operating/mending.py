@@ -2,14 +2,13 @@
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
-from typing import NamedTuple
 
 from sqlalchemy import Connection, case, delete, false, func, or_, select, update
 
 from celerybus.outcomes import Outcome
 from celerybus.store import keys, locks, progress, settling
-from celerybus.store.deliveries import FAILED, UNCLAIMED, d
-from celerybus.store.operating.listing import UNFINISHED
+from celerybus.store.deliveries import FAILED, d
+from celerybus.store.operating.listing import STANDING, UNFINISHED
 from celerybus.store.operating.paging import AnyRow, Condition
 from celerybus.store.runs import IN_DOUBT, StepStatus
 from celerybus.store.sql import among, now
@@ -18,37 +17,44 @@ from celerybus.store.tables import Kind, State, deliveries, handlers, steps, sub
 BATCH = 1000
 
 
-class Filter(NamedTuple):
-    states: Collection[str]
-    since: datetime | None = None
-    failed_by: datetime | None = None  # a failed delivery's `due_at` is when it failed
+_STATE = select(d.handler_id, d.subject, d.error, d.due_at, STANDING)
 
-    @property
-    def condition(self) -> Condition:
-        condition = or_(false(), *(UNFINISHED[state] for state in self.states))
-        if self.since is not None:
-            condition &= d.due_at >= self.since
-        if self.failed_by is not None:
-            condition &= ~FAILED | (d.due_at <= self.failed_by)
-        return condition
+
+def _in(states: Collection[str]) -> Condition:
+    return or_(false(), *(UNFINISHED[state] for state in states))
 
 
 def next_batch(
-    connection: Connection, handler_id: int, wanted: Filter, subjects: Collection[int] | None, after: int
+    connection: Connection,
+    handler_id: int,
+    states: Collection[str],
+    since: datetime | None,
+    subjects: Collection[int] | None,
+    after: int,
 ) -> Sequence[AnyRow]:
-    query = select(d.subject, d.error).where(d.handler_id == handler_id, d.subject > after, wanted.condition)
+    query = _STATE.where(d.handler_id == handler_id, d.subject > after, _in(states))
+    if since is not None:
+        query = query.where(d.due_at >= since)
     if subjects is not None:
         query = query.where(among(d.subject, subjects))
     return connection.execute(query.order_by(d.subject).limit(BATCH)).all()
 
 
-def retry(connection: Connection, kind: Kind, handler_id: int, subjects: Collection[int], wanted: Filter) -> int:
-    """A failed delivery gets all its retries anew. One that still has some is only brought forward."""
-    locks.lock(connection, handler_id, shared=True)
+def lock(
+    connection: Connection, handler_id: int, subjects: Collection[int], states: Collection[str]
+) -> Sequence[AnyRow]:
+    """These deliveries as they are now, and will stay until the transaction ends."""
+    locks.lock(connection, handler_id)
+    query = _STATE.where(d.handler_id == handler_id, among(d.subject, subjects), _in(states))
+    return connection.execute(query.order_by(d.subject).with_for_update()).all()
+
+
+def retry(connection: Connection, kind: Kind, handler_id: int, subjects: Collection[int]) -> int:
+    """Of locked deliveries. A failed one gets all its retries anew. One that still has some is only brought forward."""
     afresh = {name: case((FAILED, 0), else_=d[name]) for name in ("failures", "crashes", "strikes")}
     retried = connection.execute(
         update(deliveries)
-        .where(d.handler_id == handler_id, among(d.subject, subjects), UNCLAIMED, wanted.condition)
+        .where(d.handler_id == handler_id, among(d.subject, subjects))
         .values(state=State.READY, due_at=now(), **afresh)
         .returning(d.subject, d["key"])
     ).all()
@@ -57,9 +63,8 @@ def retry(connection: Connection, kind: Kind, handler_id: int, subjects: Collect
     return len(retried)
 
 
-def discard(connection: Connection, kind: Kind, handler_id: int, subjects: Collection[int], wanted: Filter) -> int:
-    why = "discarded by an operator"
-    return settling.end_waiting(connection, kind, handler_id, subjects, Outcome.DISCARDED, why, wanted.condition)
+def discard(connection: Connection, kind: Kind, handler_id: int, subjects: Collection[int]) -> int:
+    return settling.end_waiting(connection, kind, handler_id, subjects, Outcome.DISCARDED, "discarded by an operator")
 
 
 def count_half_done(connection: Connection, run_seqs: Collection[int]) -> int:

@@ -59,6 +59,10 @@ def count(connection: Connection, replay: Replay) -> int:
     return connection.execute(select(func.count()).select_from(_chosen(replay, 0).subquery())).scalar_one()
 
 
+def seqs_of(connection: Connection, replay: Replay) -> list[int]:
+    return list(connection.scalars(_chosen(replay, 0).order_by(e.seq)))
+
+
 def next_batch(connection: Connection, replay: Replay, after: int, priority: int | None) -> tuple[int, int | None]:
     """Returns how many deliveries were added, and the `seq` to go on after."""
     locks.lock(connection, locks.PRUNING, shared=True)

@@ -9,8 +9,8 @@ from celerybus.store.tables._columns import metadata
 from celerybus.store.tables._deliveries import State, attempts, deliveries, packs, places, processes, wake_ups
 from celerybus.store.tables._events import events, outbox, unwanted
 from celerybus.store.tables._handlers import Kind, handlers, names, subscriptions
-from celerybus.store.tables._operating import references, statistics
-from celerybus.store.tables._subjects import notifications, runs, steps, ticks
+from celerybus.store.tables._operating import indexed, references, requests, statistics, terms
+from celerybus.store.tables._subjects import notifications, run_keys, runs, steps, ticks
 
 __all__ = [
     "SUBJECTS",
@@ -20,6 +20,7 @@ __all__ = [
     "deliveries",
     "events",
     "handlers",
+    "indexed",
     "metadata",
     "names",
     "notifications",
@@ -28,10 +29,13 @@ __all__ = [
     "places",
     "processes",
     "references",
+    "requests",
+    "run_keys",
     "runs",
     "statistics",
     "steps",
     "subscriptions",
+    "terms",
     "ticks",
     "unwanted",
     "wake_ups",

@@ -1,14 +1,12 @@
 """What is kept only for operators."""
 
-from sqlalchemy import BigInteger, Column, Double, Integer, SmallInteger, Table, Text
+from sqlalchemy import BigInteger, Column, Double, Index, Integer, SmallInteger, Table, Text
 
-from celerybus.store.tables._columns import (
-    Word,
-    metadata,
-    required,
-)
+from celerybus.store.sql import Moment
+from celerybus.store.tables._columns import Word, metadata, partial_index, required
+from celerybus.store.tables._subjects import steps
 
-# The ids in an event's payload, by which an operator finds it.
+# The values of an event's top-level id fields, as they are spelt. They are stored with the event.
 references = Table(
     "bus_references",
     metadata,
@@ -16,6 +14,31 @@ references = Table(
     Column("event_seq", BigInteger, primary_key=True),
     sqlite_with_rowid=False,
 )
+
+# All else by which a search finds an event, notification or run. Workers add these later, so that no emit waits.
+terms = Table(
+    "bus_terms",
+    metadata,
+    Column("term", Word, primary_key=True),
+    Column("kind", Word, primary_key=True),
+    Column("subject", BigInteger, primary_key=True),
+    Index("bus_terms_subject", "subject", "kind"),
+    sqlite_with_rowid=False,
+)
+
+# For each kind, the `seq` up to which every subject has its terms.
+indexed = Table("bus_indexed", metadata, Column("kind", Text, primary_key=True), required("up_to", BigInteger))
+
+# What the dashboard counted for a question, and what each change answered, so that none is made twice.
+requests = Table(
+    "bus_requests",
+    metadata,
+    Column("id", Word, primary_key=True),
+    required("created_at", Moment),
+    Column("content", Text),  # null while the change is being made
+)
+
+partial_index("bus_steps_in_doubt", steps.c.run_seq, where="status IN ('started', 'unknown')")
 
 # Attempts, summed for each minute since 1970. Minute 0 holds the totals of all time.
 statistics = Table(
@@ -29,4 +52,5 @@ statistics = Table(
     required("attempts", BigInteger),
     required("duration", Double),
     required("waited", Double),
+    Column("last_at", Moment),  # when the sum last grew
 )

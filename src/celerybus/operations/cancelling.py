@@ -1,0 +1,45 @@
+"""Cancelling a run."""
+
+from celerybus.errors import BusError
+from celerybus.names import checked_key, digest
+from celerybus.operations import records, stories
+from celerybus.operations.directory import Directory
+from celerybus.operations.values import UNFINISHED_STATES, Cancellation
+from celerybus.store import runs
+from celerybus.store.operating import doubts, listing, mending, subjects
+from celerybus.store.operating.paging import AnyRow
+from celerybus.store.runs import StepStatus
+from celerybus.store.tables import Kind
+
+
+def preview(directory: Directory, run_id: str) -> Cancellation:
+    connection, run = directory.connection, _unfinished_run(directory, run_id)
+    finished = [step.name for step in subjects.steps_of(connection, [run.seq]) if step.status == StepStatus.DONE]
+    in_doubt = [records.doubt(directory, each) for each in doubts.of_runs(connection, [run.seq])]
+    return Cancellation(records.name_of_run(directory, run), finished, in_doubt, _version(directory, run))
+
+
+def cancel(directory: Directory, run_id: str, version: str | None) -> None:
+    run = _unfinished_run(directory, run_id)
+    mending.lock(directory.connection, run.handler_id, [run.seq], UNFINISHED_STATES)
+    run = _unfinished_run(directory, run_id)  # as it is now that no worker can end it
+    if version not in (None, _version(directory, run)):
+        raise BusError(
+            f"Nothing was changed: the run {run.id} has moved on since it was shown, and is now {run.status}."
+        )
+    runs.cancel(directory.connection, run.id)
+
+
+def _unfinished_run(directory: Directory, run_id: str) -> AnyRow:
+    kind, row = stories.require(directory, checked_key(run_id, "The id"))
+    if kind is not Kind.WORKFLOW:
+        raise BusError(f"{run_id} is not a run. Only runs are cancelled; other work is discarded.")
+    if row.finished_at is not None:
+        raise BusError(f"The run {row.id} is already over ({row.status}).")
+    return row
+
+
+def _version(directory: Directory, run: AnyRow) -> str:
+    """A run that is under way stays the same as it takes its steps. One that has failed or been retried does not."""
+    own = listing.unfinished(directory.connection, [run.handler_id], [run.seq])
+    return digest(run.status, [row.due_at.timestamp() for row in own if row.standing == "failed"])[:10]
