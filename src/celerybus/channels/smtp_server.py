@@ -22,6 +22,12 @@ TLS_PORTS = {465, 2465}  # the second is offered, as by Amazon SES, where a host
 _default_context = cache(ssl.create_default_context)
 
 
+@cache
+def _own_name() -> str:
+    """smtplib would look it up for each connection, which takes seconds where the name does not resolve."""
+    return smtplib.SMTP().local_hostname
+
+
 @dataclass(frozen=True)
 class SmtpServer:
     host: str
@@ -45,9 +51,11 @@ class SmtpServer:
         """A connection that is secured, logged in and ready for a message."""
         if self.security == "tls":
             context = self.ssl_context or _default_context()
-            smtp: smtplib.SMTP = smtplib.SMTP_SSL(self.host, self.port, timeout=self.timeout, context=context)
+            smtp: smtplib.SMTP = smtplib.SMTP_SSL(
+                self.host, self.port, _own_name(), timeout=self.timeout, context=context
+            )
         else:
-            smtp = smtplib.SMTP(self.host, self.port, timeout=self.timeout)
+            smtp = smtplib.SMTP(self.host, self.port, _own_name(), timeout=self.timeout)
         try:
             if self.security == "starttls":
                 smtp.starttls(context=self.ssl_context or _default_context())
