@@ -21,6 +21,7 @@ __all__ = [
     "Skip",
     "TimeLimitExceeded",
     "database_url",
+    "include_object",
 ]
 
 if TYPE_CHECKING:
@@ -33,6 +34,7 @@ if TYPE_CHECKING:
     from celerybus.outcomes import OutcomeUnknown, PermanentError, RetryLater, Skip, TimeLimitExceeded
     from celerybus.priorities import Priority
     from celerybus.schedules.context import JobContext
+    from celerybus.store.schema import include_object
     from celerybus.store.urls import database_url
     from celerybus.subscribers.batch import BatchContext
     from celerybus.workflows.run import Run
@@ -55,6 +57,7 @@ else:
         "Priority": "priorities",
         "JobContext": "schedules.context",
         "database_url": "store.urls",
+        "include_object": "store.schema",
         "Run": "workflows.run",
     }
 

@@ -26,6 +26,7 @@ if TYPE_CHECKING:
 
     from celerybus.delivery.attempt import Attempt
     from celerybus.delivery.runtime import Runtime
+    from celerybus.delivery.unit import Unit
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -57,14 +58,14 @@ class Context:
     @property
     def session(self) -> "Session":
         """An `AsyncSession` in an `async def` handler, where `async_session` is the same, typed as one."""
-        session: Session = self._open().open_unit().given
+        session: Session = self._unit().given
         return session
 
     @property
     def async_session(self) -> "AsyncSession":
         if not self._attempt.is_async:
             raise BusError("ctx.async_session is for `async def` handlers. Use ctx.session.")
-        session: AsyncSession = self._open().open_unit().given
+        session: AsyncSession = self._unit().given
         return session
 
     @property
@@ -121,10 +122,10 @@ class Context:
         """The log's entries, newest first."""
         if self._attempt.is_async:
             raise BusError("In an async handler, use `await ctx.anotifications(...)`.")
-        return notices.search(self._connection(), filters)
+        return self._search(self._connection(), filters)
 
     async def anotifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:
-        return await self._in_turn(lambda connection: notices.search(connection, filters))
+        return await self._in_turn(lambda connection: self._search(connection, filters))
 
     # The rest is for the engine.
 
@@ -179,14 +180,22 @@ class Context:
             raise BusError("This ctx belongs to a handler or step that has ended.")
         return self._attempt
 
+    def _unit(self) -> "Unit":
+        unit = self._open().open_unit()
+        unit.spans_commits = self._attempt.slice.handler.kind == "job"
+        return unit
+
     def _connection(self) -> Connection:
-        return self._open().open_unit().joined()
+        return self._unit().joined()
+
+    def _search(self, connection: Connection, filters: NotificationFilters) -> list[Notification]:
+        return self._runtime.read(lambda on: notices.search(on, filters), connection)
 
     def _write(self, write: Write[T]) -> T:
         if not self._attempt.is_async:
             return self._runtime.write(write.to, self._connection())
         answer = write.foreseen()
-        self._open().open_unit().defer(lambda connection: self._runtime.write(write.to, connection))
+        self._unit().defer(lambda connection: self._runtime.write(write.to, connection))
         return answer
 
     async def _awrite(self, write: Write[T]) -> T:

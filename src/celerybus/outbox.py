@@ -45,7 +45,7 @@ class Outbox:
         if context and (session is None or session is getattr(context._attempt.unit, "given", None)):
             return context._write(write)
         if session is not None:
-            return self._runtime.write(write.to, self._runtime.callers.connection_of(session))
+            return self._write_in(write, session)
         if isinstance(write, Emits) and self._emitted_at_once(write):
             return [event.id for event in write.new]
         with self._runtime.callers.own_transaction() as connection:
@@ -53,6 +53,19 @@ class Outbox:
         if lane is not None:
             self._runtime.waker.later(lane)
         return answer
+
+    def _write_in(self, write: Write[T], session: object) -> T:
+        runtime = self._runtime
+        connection = runtime.callers.connection_of(session)
+        if (
+            isinstance(write, Emits)
+            and self.context is None
+            and events.insert_for_caller(runtime.callers, connection, write.new)
+        ):
+            if (lane := write.lane) is not None:
+                runtime.waker.after_commit(connection, lane)
+            return [event.id for event in write.new]
+        return runtime.write(write.to, connection)
 
     def _emitted_at_once(self, emits: Emits) -> bool:
         if not emits.new:
@@ -68,17 +81,14 @@ class Outbox:
         if context and (session is None or session is getattr(context._attempt.unit, "given", None)):
             return await context._awrite(write)
         if session is not None:
-            return await _run_sync(
-                session,
-                lambda inner: self._runtime.write(write.to, self._runtime.callers.connection_of(inner)),
-            )
+            return await _run_sync(session, lambda inner: self._write_in(write, inner))
         return await asyncio.to_thread(self.write, write, None)
 
     def read(self, query: Callable[[Connection], T], session: SyncSession) -> T:
         if session is not None:
-            return query(self._runtime.callers.connection_of(session))
+            return self._runtime.read(query, self._runtime.callers.connection_of(session))
         if (context := self.context) and not context._attempt.is_async:
-            return query(context._connection())
+            return self._runtime.read(query, context._connection())
         with self._runtime.callers.own_transaction(writes=False) as connection:
             return query(connection)
 
@@ -86,7 +96,7 @@ class Outbox:
         if session is not None:
             return await _run_sync(session, lambda inner: self.read(query, inner))
         if context := self.context:
-            return await context._in_turn(query)
+            return await context._in_turn(lambda connection: self._runtime.read(query, connection))
         return await asyncio.to_thread(self.read, query, None)
 
 

@@ -9,12 +9,15 @@ from celerybus.errors import BusError
 from celerybus.options import RETRY_OPTIONS, Retry, count, refuse_unknown
 
 _PREFIX = "bus_"
-_KNOWN = [_PREFIX + name for name in ("database_url", "packages", "retention", "async_connections", *RETRY_OPTIONS)]
+_NAMES = ("database_url", "schema", "packages", "retention", "async_connections", *RETRY_OPTIONS)
+_KNOWN = [_PREFIX + name for name in _NAMES]
+_LONGEST_SCHEMA = 63  # bytes; PostgreSQL would cut a longer name without a word
 
 
 @dataclass(frozen=True, slots=True)
 class Settings:
     database_url: Any = field(default=None, repr=False)
+    schema: str | None = None
     packages: tuple[str, ...] = ()
     retention: float = 7 * 86_400.0
     async_connections: int = 10
@@ -30,6 +33,7 @@ class Settings:
         try:
             return cls(
                 database_url=given.get("database_url"),
+                schema=_schema(given.get("schema")),
                 packages=_packages(given.get("packages", ())),
                 retention=seconds(given.get("retention", default.retention), "retention", positive=True),
                 async_connections=count(given.get("async_connections", default.async_connections), "async_connections"),
@@ -48,6 +52,14 @@ def _ours(conf: Mapping[str, Any], lead: str) -> Iterator[tuple[str, Any]]:
             foreign = lead and str(key).startswith(_PREFIX.upper()) and name not in _KNOWN
             if name.startswith(_PREFIX) and not foreign:
                 yield name, layer[key]
+
+
+def _schema(value: object) -> str | None:
+    if value is None or value == "":
+        return None
+    if not isinstance(value, str) or not value.isprintable() or "," in value or len(value.encode()) > _LONGEST_SCHEMA:
+        raise BusError(f"schema must be the name of one PostgreSQL schema, of up to 63 bytes, not {value!r}.")
+    return value.strip()
 
 
 def _packages(value: object) -> tuple[str, ...]:

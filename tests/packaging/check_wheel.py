@@ -8,7 +8,6 @@ from zipfile import ZipFile
 SOURCE = Path(__file__).parents[2] / "src"
 NEEDED = [
     "celerybus/py.typed",
-    "celerybus/store/migrations/env.py",
     "celerybus/store/migrations/versions/*.py",
     "celerybus/dashboard/templates/*.html",
     "celerybus/dashboard/static/*.css",

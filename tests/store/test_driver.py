@@ -4,9 +4,9 @@ from contextlib import suppress
 
 import psycopg
 import pytest
-from sqlalchemy import exc, select, text
+from sqlalchemy import exc, text
 
-from celerybus.store import tables
+from celerybus import BusError
 from celerybus.store.statements import Statement, spelt
 from tests.support.scenario import effects
 
@@ -79,17 +79,15 @@ def test_a_handler_can_use_a_pipeline_of_its_own(production, database):
     assert production.effects() == ["piped"] * PREPARED_BY_THEN
 
 
-def test_what_the_encoding_of_the_database_cannot_hold_is_refused_and_not_quoted(postgres, redis, make_site):
+def test_a_database_that_cannot_store_unicode_is_refused_at_the_start(postgres, redis, make_site):
     with psycopg.connect(postgres.url, autocommit=True) as connection:
         connection.execute("CREATE DATABASE latin ENCODING 'LATIN1' LOCALE 'C' TEMPLATE template0")
-    site = make_site(f"{postgres.url.rpartition('/')[0]}/latin", redis.url)
-    bus = site.deploy(lambda bus: None)
-    bus.emit("name.given", {"name": "Zoë"})
-    with pytest.raises(exc.DataError, match="LATIN1") as refusal:
-        bus.emit("name.given", {"name": "hunter2 🙂"})
-
-    assert "hunter2" not in repr((refusal.value, refusal.value.orig))
-    assert [row.payload for row in site.rows(select(tables.events))] == ['{"name":"Zoë"}']
+    site = make_site(postgres.url_of("latin"), redis.url)
+    bus = site.deploy(lambda bus: None, migrate=False)
+    with site.session() as session:
+        for action in (bus.migrate, lambda: bus.emit("a.b"), lambda: bus.emit("a.b", session=session)):
+            with pytest.raises(BusError, match=r"LATIN1.*UTF8"):
+                action()
 
 
 def test_statements_are_prepared_again_after_a_handler_has_dropped_them(production, database):

@@ -1,11 +1,10 @@
 """Migrations, and databases of other versions."""
 
 import pytest
-from alembic.script import ScriptDirectory
 from sqlalchemy import MetaData, create_engine, inspect, text
 
 from celerybus import BusError
-from celerybus.store import schema, tables
+from celerybus.store import revisions, schema, tables
 from celerybus.store.urls import database_url
 
 _INDEXES = {
@@ -55,7 +54,7 @@ def test_the_migrations_make_exactly_the_tables(site, request):
 
 
 def test_the_listed_revisions_are_the_migrations():
-    found = ScriptDirectory.from_config(schema._config()).walk_revisions()
+    found = revisions.scripts().walk_revisions()
     assert tuple(reversed([script.revision for script in found])) == schema.REVISIONS
 
 

@@ -19,9 +19,10 @@ from celerybus.delivery.waker import Waker
 from celerybus.errors import BusError
 from celerybus.events import Catalog
 from celerybus.settings import Settings
-from celerybus.store import handlers, sqlite
+from celerybus.store import handlers, migrating, sqlite
 from celerybus.store.callers import Callers
-from celerybus.store.database import Database, brief, is_outage, is_refusal
+from celerybus.store.database import Database
+from celerybus.store.outages import brief, is_outage, is_refusal
 from celerybus.store.wake_ups import Lane
 
 if TYPE_CHECKING:
@@ -56,7 +57,7 @@ class Runtime:
             from celerybus.delivery.sessions import sessionmaker_in
 
             url = getattr(sessionmaker_in(self.session_factory).kw.get("bind"), "url", None)
-        return Database(url)
+        return Database(url, self.settings.schema)
 
     @cached_property
     def callers(self) -> Callers:
@@ -87,10 +88,15 @@ class Runtime:
 
     def write(self, to: Callable[[Connection], tuple[T, Lane | None]], connection: Connection) -> T:
         """Insert new work, and have it woken once its transaction commits."""
-        answer, lane = to(connection)
+        answer, lane = self.read(to, connection)
         if lane is not None:
             self.waker.after_commit(connection, lane)
         return answer
+
+    def read(self, query: Callable[[Connection], T], connection: Connection) -> T:
+        """On a caller's or a handler's connection, whatever role and search path it has."""
+        with self.callers.as_the_bus(connection):
+            return query(connection)
 
     def discover(self) -> None:
         """Import `bus_packages` and check the handlers. Needs no server."""
@@ -101,10 +107,8 @@ class Runtime:
     def record(self) -> None:
         """Create or upgrade the tables, and record the handlers and their subscriptions."""
         known = list(self.handlers)
-        with self.database.unhurried() as connection:
-            ids = handlers.record(connection, [handler.describe() for handler in known])
-            for hook in self.migration_hooks:
-                hook(connection)
+        described = [handler.describe() for handler in known]
+        ids = migrating.migrate(self.callers, lambda on: handlers.record(on, described), self.migration_hooks)
         for handler, handler_id in zip(known, ids, strict=True):
             handler.id = handler_id
 

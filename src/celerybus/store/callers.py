@@ -1,18 +1,23 @@
 """Finds the connection on which to write for a caller, and makes sure that it is on the bus's database."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import Connection, Engine, exc
+from sqlalchemy import URL, Connection, Engine, exc
 
 from celerybus.errors import BusError
-from celerybus.store import schema, sqlite
-from celerybus.store.database import Database, brief, is_outage
+from celerybus.store import schema, scope, sqlite
+from celerybus.store.database import Database
+from celerybus.store.held import HeldConnection
+from celerybus.store.outages import brief, is_outage
 
 
 class Callers:
+    takes_shortcuts = True  # it may go to the driver itself
+    has_one_route = False  # every engine on the database leads to the same connection
+
     def __init__(self, database: Database) -> None:
         self.database = database
         self._ours: WeakKeyDictionary[Engine, bool] = WeakKeyDictionary()
@@ -30,6 +35,12 @@ class Callers:
         if not self.is_prepared:
             self._check_schema(connection)
         return connection
+
+    def as_the_bus(self, connection: Connection) -> AbstractContextManager[object]:
+        """For our statements on a caller's or a handler's connection."""
+        if isinstance(connection, HeldConnection):
+            return connection.as_the_bus()
+        return nullcontext() if self.database.is_sqlite else scope.within(connection, self.database.home.for_callers)
 
     def _from_session(self, session: Any) -> Connection:
         from sqlalchemy.orm import Session, scoped_session
@@ -71,7 +82,7 @@ class Callers:
             return False
         if self.database.is_sqlite:
             return sqlite.file_of(connection) == ours.database
-        if ours.host and (ours.host, ours.port, ours.database) == (theirs.host, theirs.port, theirs.database):
+        if ours.host and _address(ours) == _address(theirs):
             return True
         from celerybus.store import postgres
 
@@ -81,7 +92,7 @@ class Callers:
 
     def _check_schema(self, connection: Connection) -> None:
         if not self.database.is_sqlite:
-            schema.require_current(connection)
+            self._find_home(connection)
         elif sqlite.in_transaction(connection):
             if not schema.is_current(connection):
                 self._may_be_undone = True
@@ -93,15 +104,29 @@ class Callers:
                 schema.upgrade(own)
         self.is_prepared = True
 
+    def _find_home(self, theirs: Connection) -> None:
+        """Only a connection of our own shows the bus's schema: the caller's may have any search path."""
+        try:
+            with closing(Database(self.database.url)) as once, once.transaction(writes=False) as own:
+                schema.require_current(own)
+                self.database.home = scope.find_home(own)
+        except exc.OperationalError:  # only the application's engine may have a way in, such as by a token
+            with scope.within(theirs, scope.Home(self.database.schema).for_callers):
+                schema.require_current(theirs)
+                self.database.home = scope.find_home(theirs)
+
     @contextmanager
     def own_transaction(self, *, writes: bool = True) -> Iterator[Connection]:
         """For a call that was given no session."""
         connected = False
         try:
-            if not self.is_prepared:
+            if not self.is_prepared and self.database.is_sqlite:
                 with self.database.engine.connect() as connection:
                     self._check_schema(connection)
             with self.database.transaction(writes=writes) as connection:
+                if not self.is_prepared and not self.database.is_sqlite:
+                    schema.require_current(connection)
+                    self.database.home, self.is_prepared = scope.find_home(connection), True
                 connected = True
                 yield connection
         except exc.SQLAlchemyError as error:
@@ -109,3 +134,7 @@ class Callers:
                 raise
             hint = " If this code has written in a transaction, pass its session=." * ("locked" in brief(error))
             raise BusError(f"The database ({self.database}) is not available: {brief(error)}.{hint}") from error
+
+
+def _address(url: URL) -> tuple[object, ...]:
+    return url.host, url.port, url.database, *map(url.query.get, ("host", "hostaddr", "port", "dbname"))

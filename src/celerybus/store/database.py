@@ -1,26 +1,55 @@
-"""The bus's database: its engines, its own transactions, and what counts as an outage."""
+"""The bus's database: its engines and its own transactions."""
 
+import math
 import os
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from functools import cached_property
 from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, Engine, PoolProxiedConnection, exc
 
-from celerybus.store import sqlite, terminating
-from celerybus.store.urls import database_url
+from celerybus.store import scope, sqlite, tuning
+from celerybus.store.outages import brief as brief
+from celerybus.store.outages import is_outage as is_outage
+from celerybus.store.outages import is_silence as is_silence
+from celerybus.store.sql import quoted_text
+from celerybus.store.urls import read_url
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
+    from celerybus.store.held import HeldConnection
+
 PATIENCE = 15.0
+_PROBE_PATIENCE = 5.0
 
 
 class Database:
-    def __init__(self, url: object) -> None:
-        self.url = database_url(url)
+    def __init__(self, url: object, schema: str | None = None) -> None:
+        """`Database(another.url)` is the same database, with the same schema, on connections of its own."""
+        self.url = read_url(url)
         self.is_sqlite = self.url.drivername == "sqlite"
+        if schema and not self.is_sqlite:
+            self.url = self.url.update_query_dict({"bus_schema": schema})
+
+    @cached_property
+    def schema(self) -> str | None:
+        """The one that the settings name. Without it, the tables are in the connection's current schema."""
+        named = self.url.query.get("bus_schema") or self.url.query.get("schema")
+        return str(named) if named else None
+
+    @cached_property
+    def choose_schema(self) -> tuple[bytes, ...]:
+        """What a transaction of ours must run first."""
+        if self.schema is None:
+            return ()
+        return (f"SELECT set_config('search_path', {quoted_text(scope.search_path_of(self.schema))}, true)".encode(),)
+
+    @cached_property
+    def home(self) -> scope.Home:
+        with self.transaction(writes=False) as connection:
+            return scope.find_home(connection)
 
     @cached_property
     def _at_hand(self) -> dict[int, PoolProxiedConnection]:
@@ -72,30 +101,71 @@ class Database:
         else:
             from celerybus.store import postgres
 
-            with self.engine.connect() as connection, postgres.brisk_transaction(connection, patience):
+            opening = (tuning.OWN_TRANSACTION, *self.choose_schema)
+            with self.engine.connect() as connection, postgres.own_transaction(connection, opening, patience):
                 yield connection
 
     @contextmanager
     def unhurried(self, *, writes: bool = True) -> Iterator[Connection]:
         """A transaction for an operator's request, which may scan and may take its time."""
-        with self.engine.begin() as connection:
-            if self.is_sqlite:
+        if self.is_sqlite:
+            with self.engine.begin() as connection:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
-            yield connection
+                yield connection
+        else:
+            from celerybus.store import postgres
+
+            opening = (tuning.UNHURRIED, *self.choose_schema)
+            with self.engine.connect() as connection, postgres.own_transaction(connection, opening, None):
+                yield connection
+
+    def hold(self, engine: Engine) -> "HeldConnection":
+        """A connection for a handler, from this or another engine on the database."""
+        if self.is_sqlite:
+            from celerybus.store.held_sqlite import HeldOnSqlite
+
+            return HeldOnSqlite(engine, self)
+        from celerybus.store.held_postgres import HeldOnPostgres
+
+        return HeldOnPostgres(engine, self)
+
+    def takes_writes(self, server_life: str | None = None) -> bool:
+        """Asks on a new connection. With `server_life`, it must also be that server, not restarted since."""
+        try:
+            if self.is_sqlite:
+                with self.engine.connect() as connection:
+                    sqlite.try_to_write(connection)
+                return True
+            from celerybus.store import postgres
+
+            with closing(Database(self.url)) as fresh, fresh.transaction(patience=_PROBE_PATIENCE) as connection:
+                return postgres.takes_writes(connection, server_life)
+        except exc.SQLAlchemyError:
+            return False
+
+    def was_unreachable(self, since: float) -> bool:
+        """Whether any part of this process, such as its heartbeat, has failed to connect since that monotonic time."""
+        if self.is_sqlite:
+            return False
+        from celerybus.store import postgres
+
+        return postgres.unreachable_at.get(self.url, -math.inf) >= since
 
     def introduce(self, process_id: int) -> None:
         """Name this process's connections from now on, so that another can end them if it freezes."""
         if not self.is_sqlite:
             from celerybus.store import postgres
 
-            postgres.application_name = terminating.application_name(process_id)
+            postgres.process_id = process_id
             self.engine.dispose()
 
-    def name_connections(self, engine: Engine) -> None:
+    def adopt(self, engine: Engine) -> None:
+        """Prepare an application's engine for handlers."""
         if not self.is_sqlite:
-            from celerybus.store import postgres
+            from celerybus.store import postgres, resets
 
             postgres.name_connections(engine)
+            resets.watch(engine)
 
     def close(self) -> None:
         if kept := self._at_hand.pop(os.getpid(), None):
@@ -103,38 +173,3 @@ class Database:
         for name in ("engine", "autocommit"):
             if name in vars(self):
                 getattr(self, name).dispose()
-
-
-def is_outage(error: BaseException) -> bool:
-    """Whether an error from a statement of ours says that the database is away, full or busy."""
-    if isinstance(error, exc.TimeoutError):
-        return True
-    if not isinstance(error, exc.DBAPIError):
-        return False
-    if type(error.orig).__module__ == "sqlite3":
-        return sqlite.is_outage(error.orig)
-    read_only_standby = getattr(error.orig, "sqlstate", None) == "25006"
-    return error.connection_invalidated or isinstance(error, exc.OperationalError) or read_only_standby
-
-
-def is_refusal(error: BaseException) -> bool:
-    """Whether waiting for the database cannot help. libpq gives no code for an error while connecting."""
-    words = (
-        "authentication failed",
-        "does not exist",
-        "no password supplied",
-        "pg_hba.conf",
-        "invalid ",
-        "unable to open",
-    )
-    return any(word in brief(error) for word in words)
-
-
-def is_silence(error: BaseException) -> bool:
-    """Whether the server never answered, as against refusing or hanging up."""
-    return isinstance(getattr(error, "orig", None), TimeoutError)
-
-
-def brief(error: BaseException) -> str:
-    """The driver's own first line, without the statement."""
-    return str(getattr(error, "orig", error)).strip().partition("\n")[0]

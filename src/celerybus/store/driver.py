@@ -14,7 +14,7 @@ from psycopg.generators import execute, fetch_many, send
 from psycopg.pq import ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
-_TRUSTED_FOR = 1.0  # seconds after its last answer
+TRUSTED_FOR = 1.0  # seconds after its last answer
 _NO_SUCH_STATEMENT = "26000"
 
 _numbers = count()
@@ -28,6 +28,8 @@ class _Cursor(psycopg.Cursor[Any]):
     def execute(self, query: Any, params: Any = None, **how: Any) -> Self:
         driver = cast(Driver, self.connection)
         is_plain = params and not how and not self.closed and not driver._pipeline
+        if driver._queued:  # since this cursor was made
+            driver.exchange()
         if is_plain and driver.must_begin and self._with_begin(driver, query, params):
             return self
         super().execute(query, params, **how)
@@ -81,7 +83,7 @@ class Driver(psycopg.Connection[Any]):
             self.pgconn.consume_input()  # and then the end of its stream
         except psycopg.OperationalError:
             return True
-        return time.monotonic() - self._answered_at > _TRUSTED_FOR
+        return time.monotonic() - self._answered_at > TRUSTED_FOR
 
     def begin(self, command: bytes | None = None) -> None:
         self._queued.append((command or self._get_tx_start_command(), None))
@@ -136,12 +138,17 @@ class Driver(psycopg.Connection[Any]):
         yield from send(pgconn)
 
         results: list[PGresult] = []
-        for prepared in expected:
-            results += yield from fetch_many(pgconn)
-            if prepared and results and results[-1].status == ExecStatus.COMMAND_OK:
-                self._names[prepared] = fresh[prepared]
-        yield from fetch_many(pgconn)  # the end of the pipeline
-        pgconn.exit_pipeline_mode()
+        try:
+            for prepared in expected:
+                results += yield from fetch_many(pgconn)
+                if prepared and results and results[-1].status == ExecStatus.COMMAND_OK:
+                    self._names[prepared] = fresh[prepared]
+            yield from fetch_many(pgconn)  # the end of the pipeline
+            pgconn.exit_pipeline_mode()
+        except psycopg.OperationalError:
+            if not any(result.status == ExecStatus.FATAL_ERROR for result in results):
+                raise
+            pgconn.finish()  # the server has hung up, and the results hold its reason
         return results
 
     def forget_statements(self) -> None:
@@ -170,8 +177,11 @@ class Driver(psycopg.Connection[Any]):
                     self.rollback()  # callers take it that a failed COMMIT has ended the transaction
                 raise
 
-    def rollback(self) -> None:
+    def drop_queued(self) -> None:
         self._queued = []
+
+    def rollback(self) -> None:
+        self.drop_queued()
         if self._has_begun:
             super().rollback()
 

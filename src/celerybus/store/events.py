@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 from sqlalchemy import Connection, exc, func, select
 
-from celerybus.store import sqlite
+from celerybus.store import scope, sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import PATIENCE
 from celerybus.store.held import HeldConnection
@@ -85,13 +85,27 @@ def insert(connection: Connection, new: Sequence[NewEvent]) -> int:
     try:
         if is_sqlite(connection):
             return _insert_on_sqlite(connection, new)
-        # Where each statement commits, only a single one is all or none.
-        size = len(new) if getattr(connection.connection.dbapi_connection, "autocommit", False) else CHUNK
-        chunks = (_prepare(new[at : at + size], as_json=True, may_repeat=True) for at in range(0, len(new), size))
+        chunks = (_prepare(new[at : at + CHUNK], as_json=True, may_repeat=True) for at in range(0, len(new), CHUNK))
         return sum(statement.count(connection, **given) for statement, given in chunks)
     except exc.StatementError as error:
         error.hide_parameters = True  # a payload may hold a secret
         raise
+
+
+def insert_for_caller(callers: Callers, connection: Connection, new: Sequence[NewEvent]) -> bool:
+    """Insert in the same round trip that switches to the bus's settings and back. False if these events cannot."""
+    if callers.database.is_sqlite or not 0 < len(new) <= CHUNK or new[0].idempotency_key is not None:
+        return False
+    if (
+        not callers.takes_shortcuts
+        or isinstance(connection, HeldConnection)
+        or scope.commits_each_statement(connection)
+    ):
+        return False
+    statement, given = _prepare(new, as_json=True, may_repeat=False)
+    enter, leave = callers.database.home.for_callers
+    statement.send_between(connection, enter, leave, **given)
+    return True
 
 
 def _insert_on_sqlite(connection: Connection, new: Sequence[NewEvent]) -> int:
@@ -129,6 +143,8 @@ def insert_at_once(callers: Callers, new: Sequence[NewEvent]) -> int | None:
     stored: int | None = None
     try:
         statement, given = _prepare(new, as_json=len(new) > 1, may_repeat=new[0].idempotency_key is not None)
+        for choice in callers.database.choose_schema:  # what is sent together is one transaction
+            driver.queue(choice)
         stored = statement.run_on(driver, given).command_tuples
     except driver.Error:
         pass

@@ -1,23 +1,22 @@
-"""The connection that a handler works on."""
+"""The connection that a handler works on. What differs by database is in `held_postgres` and `held_sqlite`."""
 
 import asyncio
-import re
-import sqlite3
-from collections.abc import Iterator
-from contextlib import contextmanager, nullcontext, suppress
-from typing import Any
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from typing import Any, NoReturn
 
 from sqlalchemy import Connection, Engine, RootTransaction, exc
 from sqlalchemy.util import await_
 
 from celerybus.errors import BusError
-from celerybus.store import sqlite
-from celerybus.store.sql import is_sqlite
+from celerybus.store.outages import brief
+from celerybus.store.scanning import Effects, effects_of
 
 _AT_ONCE = nullcontext()
 _KEPT = "celerybus_kept"
-_PATIENT = "celerybus_patient"
-_COMMIT = re.compile(rf"{sqlite.COMMENTS}(?:COMMIT|END)\b", re.IGNORECASE | re.DOTALL)
+_ABSENT = object()
+_DRIVER_OPTIONS = ("autocommit", "isolation_level", "read_only", "readonly", "deferrable", "row_factory")
+_WITH_ITS_DELIVERY = "A handler's writes commit with its delivery, so it cannot"
 
 
 class HeldConnection(Connection):
@@ -27,33 +26,113 @@ class HeldConnection(Connection):
     returns to it. SQLAlchemy has no public hook that can replace a commit, hence the private methods.
     """
 
+    driver: Any = None
+    backend_pid: int | None = None
+    holding = True
+    spans_commits = False  # the handler goes on after the engine's commit, as a job does after each page
+    trouble: BaseException | None = None  # an error that may have come from an outage
+    lost: str | None = None  # why the transaction has gone, with whatever was written
+
+    _is_watching = False
+    _is_beginning = False
+    _is_executing = False
+    _was_cut = False
+    _is_over = False
+    _has_kept = False
+    _is_spoilt = False  # it has state that only closing it clears
     _turn: asyncio.Lock | None = None
     _running: object = None  # the task whose turn it is
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
-        self.holding = True
-        self.broken = False  # the database went away, and with it whatever was written
-        self._has_kept = False
-        self.driver: Any = self.connection.driver_connection
-        self.backend_pid: int | None = None
-        if not is_sqlite(self):
-            self.backend_pid = getattr(getattr(self.driver, "info", None), "backend_pid", None)
-            if getattr(self.driver, "autocommit", False):
-                self.execution_options(isolation_level="READ COMMITTED")
-        elif _PATIENT not in self.info:  # an application's own engine would wait only 5 s for the lock
-            self._run(f"PRAGMA busy_timeout = {sqlite.LOCK_WAIT * 1000:.0f}")
-            self.info[_PATIENT] = True
+        self.driver = self.connection.driver_connection
+
+    # For each database to fill in.
+
+    def is_alive(self) -> bool:
+        return True
+
+    def was_outage(self) -> bool:
+        """Whether `trouble` was that of the whole database. It may ask the server, so it blocks."""
+        raise NotImplementedError
+
+    def as_the_bus(self, *, before_commit: bool = False) -> AbstractContextManager[object]:
+        """For the bus's own statements, which nothing that the handler has set may break."""
+        return _AT_ONCE
+
+    def make_writable(self, end_savepoints: Callable[[], None]) -> None:
+        """Before the mark, in case the handler chose to be read-only."""
+
+    def remember_settings(self) -> None:
+        """Before a rollback that is not the handler's."""
+
+    def cancel_statement(self) -> None:
+        """From any thread. A statement would otherwise go on, with its locks, after its client has left."""
+
+    def cut(self) -> None:
+        """From any thread: end the transaction, and free its locks."""
+
+    def _has_begun(self) -> bool:
+        return True
+
+    def _before(self, effects: Effects) -> None: ...
+
+    def _after(self, effects: Effects) -> None: ...
+
+    def _explain(self, error: BaseException) -> None:
+        """Before SQLAlchemy wraps an error from the driver."""
+
+    def _note(self, error: Exception) -> None:
+        """Set `trouble` and `lost`, if this error from the driver calls for it."""
+
+    def _run(self, *statements: str) -> None:
+        raise NotImplementedError
+
+    def _end(self, *, commit: bool) -> None:
+        """Really end the transaction."""
+        if commit:
+            super()._commit_impl()
+        else:
+            super()._rollback_impl()
+
+    def _clean(self) -> None:
+        """Take off the connection what the handler left on it."""
+
+    # The same for both.
+
+    def start(self) -> None:
+        """Once the connection is known to be alive."""
+        self.driver = self.connection.driver_connection
+        self._info = dict(self.info)
+        self._options = self._driver_options()
+        self._is_watching = True
+
+    def _driver_options(self) -> list[object]:
+        return [getattr(self.driver, name, _ABSENT) for name in _DRIVER_OPTIONS]
+
+    def require_unlost(self) -> None:
+        if self.lost:
+            raise ConnectionError(f"The handler's transaction was lost: {self.lost}")
 
     def _execute_context(self, dialect: Any, constructor: Any, statement: Any, *args: Any, **kwargs: Any) -> Any:
-        sql = str(statement)
-        if _COMMIT.match(sql):
-            raise BusError("A handler's writes commit with its delivery, so it cannot run COMMIT as SQL.")
-        with self._in_turn() if dialect.is_async else _AT_ONCE:
-            # Reads see the latest commit and hold no lock; the first write of any kind waits for the lock.
-            if dialect.name == "sqlite" and not sqlite.in_transaction(self) and not sqlite.is_read(sql):
-                self._run("BEGIN IMMEDIATE")
+        if not self._is_watching:  # an application's listener is setting the connection up
             return super()._execute_context(dialect, constructor, statement, *args, **kwargs)
+        effects = effects_of(str(statement), on_sqlite=dialect.name == "sqlite")
+        if effects.ending:
+            raise BusError(f"{_WITH_ITS_DELIVERY} run {effects.ending} as SQL. Use the session's commit or rollback.")
+        with self._in_turn() if dialect.is_async else _AT_ONCE:
+            try:
+                self._is_executing = True
+                self.require_unlost()
+                if self.get_transaction() is None and not self._is_beginning:
+                    self.begin()
+                self._is_spoilt |= effects.lingers
+                self._before(effects)
+                result = super()._execute_context(dialect, constructor, statement, *args, **kwargs)
+            finally:
+                self._is_executing = False
+            self._after(effects)
+            return result
 
     @contextmanager
     def _in_turn(self) -> Iterator[None]:
@@ -70,10 +149,30 @@ class HeldConnection(Connection):
             self._running = None
             self._turn.release()
 
+    def execution_options(self, **options: Any) -> Any:
+        if self._is_watching and (level := options.get("isolation_level")):
+            if level.upper() == "AUTOCOMMIT":
+                raise BusError(f"{_WITH_ITS_DELIVERY} use AUTOCOMMIT on ctx.session. Open another connection for that.")
+            if level == self.get_execution_options().get("isolation_level"):
+                del options["isolation_level"]  # a session gives it again after each commit, in what is one transaction
+        return super().execution_options(**options)
+
+    def begin_twophase(self, xid: object = None) -> NoReturn:
+        raise BusError(f"{_WITH_ITS_DELIVERY} use two-phase commit.")
+
     def _begin_impl(self, transaction: RootTransaction) -> None:
-        # An application's "begin" listener would start SQLite's transaction too early.
-        if not is_sqlite(self):
-            super()._begin_impl(transaction)
+        self.require_unlost()
+        if self.invalidated:  # a statement was cancelled, and the handler has rolled back and goes on
+            self._is_watching = False
+            self.start()
+        self._is_beginning = True  # listeners may run statements
+        try:
+            self._begin(transaction)
+        finally:
+            self._is_beginning = False
+
+    def _begin(self, transaction: RootTransaction) -> None:
+        super()._begin_impl(transaction)
 
     def commit(self) -> None:
         """Ending the transaction here would leave the session that began it unable to commit."""
@@ -83,61 +182,82 @@ class HeldConnection(Connection):
             super().commit()
 
     def _commit_impl(self) -> None:
+        self.require_unlost()
         if not self.holding:
-            super()._commit_impl()
             self._has_kept = False
-        elif not is_sqlite(self) or sqlite.in_transaction(self):
-            self._run(f"SAVEPOINT {_KEPT}")
+            self._end(commit=True)
+        elif self._has_begun():
+            # Savepoints that are left open nest, and each holds a lock.
+            with self._in_turn():
+                self._run(*[f"RELEASE SAVEPOINT {_KEPT}"] * self._has_kept, f"SAVEPOINT {_KEPT}")
             self._has_kept = True
 
     def _rollback_impl(self) -> None:
-        if self.holding and self._has_kept and not self.invalidated:
+        if self._has_kept and not self._is_over and not self.lost:
             self._run(f"ROLLBACK TO SAVEPOINT {_KEPT}")
         else:
-            super()._rollback_impl()
+            self._has_kept = False
+            self._end(commit=False)
 
-    def _run(self, statement: str) -> None:
+    def _on_driver(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
-            self.connection.cursor().execute(statement)
+            return action(*args)
         except BaseException as error:
-            self._handle_dbapi_exception(error, statement, None, None, None)
+            self._handle_dbapi_exception(error, None, None, None, None)
 
     def _handle_dbapi_exception(self, e: BaseException, *args: Any, **kwargs: Any) -> Any:
+        self._explain(e)
         try:
             super()._handle_dbapi_exception(e, *args, **kwargs)
         finally:
-            out_of_service = str(getattr(e, "sqlstate", None) or getattr(e, "pgcode", None)).startswith(
-                ("53100", "57P", "25006")  # a full disk, a shutdown, a standby
-            )
-            self.broken |= isinstance(e, Exception) and (self.invalidated or out_of_service or sqlite.is_outage(e))
+            if isinstance(e, self.dialect.loaded_dbapi.Error):
+                self._note(e)
+
+    def invalidate(self, exception: BaseException | None = None) -> None:
+        if self._has_kept and not self.lost:  # on a new connection, the rest would commit without that part
+            self.lost = (exception and brief(exception)) or "its connection was closed after a commit()"
+        super().invalidate(exception)
+
+    def close(self) -> None:
+        """Only the engine gives it back: the pool would get it with the handler's transaction still open."""
+        if self._is_over:
+            super().close()
+        else:
+            self.rollback()
 
     def discard(self) -> None:
         """Roll back everything since the last real commit, what the handler "committed" too."""
         had_kept, self._has_kept = self._has_kept, False
+        was_begun = self.in_transaction()
         self.rollback()
-        if had_kept and not self.invalidated:
-            super()._rollback_impl()
+        if had_kept and not was_begun and not self.invalidated:
+            self._end(commit=False)
 
-    def release(self) -> None:
+    def release(self, close_session: Callable[[], None] = lambda: None) -> None:
         with self._in_turn():
+            self._is_over = True
+            is_clean = False
             try:
-                self.discard()
-            except exc.SQLAlchemyError:
-                self.invalidate()
-            self.close()
+                with suppress(exc.SQLAlchemyError):
+                    close_session()
+                with suppress(exc.SQLAlchemyError):
+                    self.discard()
+                    if self._is_watching and not self.invalidated:
+                        self._clean()
+                        self._on_driver(self._restore)
+                        is_clean = not self._is_spoilt
+            finally:
+                if not is_clean:
+                    self.invalidate()
+                self.close()
 
-    def cancel_statement(self) -> None:
-        """From any thread. A statement would otherwise go on, with its locks, after its client has left."""
-        with suppress(Exception):
-            driver = getattr(self.driver, "_conn", self.driver)  # aiosqlite's own method needs the event loop
-            if isinstance(driver, sqlite3.Connection):
-                driver.interrupt()
-            else:
-                driver.cancel()
-
-    def cut(self) -> None:
-        """From any thread: make the server end the transaction."""
-        if not is_sqlite(self):
-            from celerybus.store import postgres
-
-            postgres.cut(self.driver)
+    def _restore(self) -> None:
+        for name, before, now in zip(_DRIVER_OPTIONS, self._options, self._driver_options(), strict=True):
+            if now != before:
+                if self.dialect.is_async:
+                    self._is_spoilt |= name not in ("isolation_level", "read_only", "deferrable")  # the pool's job
+                else:
+                    setattr(self.driver, name, before)
+        if self.info != self._info:
+            self.info.clear()
+            self.info.update(self._info)

@@ -1,19 +1,29 @@
 """Connections to PostgreSQL."""
 
 import os
+import select
 import socket
-from collections.abc import Iterator
+import time
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from functools import partial
 from typing import TYPE_CHECKING, Any, cast
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event, exc
+import psycopg
+from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, exc
 
-from celerybus.store import forks, tuning
-from celerybus.store.driver import Driver, Unanswered
-from celerybus.store.statements import guarded
+from celerybus.store import forks, resets, terminating
+from celerybus.store.driver import TRUSTED_FOR, Driver, Unanswered
+from celerybus.store.sql import quoted_name
+from celerybus.store.statements import guarded, is_idle
+from celerybus.store.urls import SCHEMA_OPTIONS
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
+
+DEFAULT_SCHEMA = "celerybus_default_schema"  # in a connection's `info`: what the URL's `schema=` asks for
+_USED_AT = "celerybus_used_at"
+_PING_PATIENCE = 5.0
 
 _CONNECT_DEFAULTS = {
     "client_encoding": "utf8",
@@ -26,18 +36,29 @@ _CONNECT_DEFAULTS = {
 }
 
 
-def _with_defaults(url: URL) -> URL:
-    return url.set(query={**_CONNECT_DEFAULTS, **url.query})
+# When this process last failed to open a connection to each database.
+unreachable_at: dict[URL, float] = {}
+
+# Set in a process that holds claims, so that its transactions can be ended if it freezes.
+process_id: int | None = None
+
+
+def _for_libpq(url: URL) -> URL:
+    return url.set(query={**_CONNECT_DEFAULTS, **url.query}).difference_update_query(SCHEMA_OPTIONS)
 
 
 def engine(url: URL, **options: Any) -> Engine:
-    made = create_engine(_with_defaults(url), pool_use_lifo=True, hide_parameters=True, **options)
+    made = create_engine(_for_libpq(url), pool_use_lifo=True, hide_parameters=True, **options)
 
     @event.listens_for(made, "do_connect")
     def connect(_dialect: object, _record: object, args: Any, params: dict[str, Any]) -> Driver:
-        return Driver.connect(*args, **{"application_name": application_name, **params})
+        try:
+            return Driver.connect(*args, **_named(params))
+        except psycopg.OperationalError:
+            unreachable_at[url] = time.monotonic()
+            raise
 
-    event.listen(made, "connect", _mind_poolers)
+    event.listen(made, "connect", partial(_set_up, url))
     return forks.renew_after_fork(made)
 
 
@@ -45,43 +66,105 @@ def async_engine(url: URL, connections: int) -> "AsyncEngine":
     from sqlalchemy.ext.asyncio import create_async_engine
 
     made = create_async_engine(
-        _with_defaults(url), pool_size=connections, max_overflow=0, pool_timeout=None, hide_parameters=True
+        _for_libpq(url), pool_size=connections, max_overflow=0, pool_timeout=None, hide_parameters=True
     )
-    event.listen(made.sync_engine, "connect", _mind_poolers)
+    event.listen(made.sync_engine, "connect", partial(_set_up, url))
     name_connections(made.sync_engine)
     return made
 
 
-# Set in a process that holds claims, so that its transactions can be ended if it freezes.
-application_name = "celerybus"
+def _named(params: dict[str, Any]) -> dict[str, Any]:
+    chosen = params.get("application_name")
+    name = (chosen or "celerybus") if process_id is None else terminating.application_name(process_id, chosen)
+    return {**params, "application_name": name}
 
 
 def name_connections(of: Engine) -> None:
+    chosen: dict[str, Any] = {}
+
     @event.listens_for(of, "do_connect")
     def name(_dialect: object, _record: object, _args: object, params: dict[str, Any]) -> None:
-        if of.dialect.driver.startswith("psycopg") and "application_name" not in of.url.query:
-            params["application_name"] = application_name
+        if of.dialect.driver.startswith("psycopg"):
+            # Some releases of SQLAlchemy give every connection the same dictionary.
+            chosen.setdefault("application_name", params.get("application_name"))
+            params.update(_named(chosen))
 
 
-def _mind_poolers(connection: Any, record: Any) -> None:
-    """A pooler makes up the process id that it reports. Behind one, prepared statements get lost."""
+def reported(driver: Any, setting: str) -> str | None:
+    """One of the few settings whose changes the server reports, so that reading it takes no round trip."""
+    value: str | None = driver.info.parameter_status(setting) if hasattr(driver, "info") else None
+    return value
+
+
+def tag_if_renamed(driver: Any) -> int | None:
+    """This process's id, unless the connection's name already tells it."""
+    if process_id is None or (reported(driver, "application_name") or "").endswith(f"celerybus {process_id}"):
+        return None
+    return process_id
+
+
+def _set_up(url: URL, connection: Any, record: Any) -> None:
     driver = record.driver_connection
     cursor = connection.cursor()
     cursor.execute("SELECT pg_backend_pid()")
-    if cursor.fetchone()[0] != driver.info.backend_pid:
+    # A pooler makes up the process id that it reports. Behind one, prepared statements and most settings get lost.
+    is_pooled = cursor.fetchone()[0] != driver.info.backend_pid
+    if is_pooled:
         driver.prepare_threshold = None
-    connection.rollback()
+    if not str(reported(driver, "DateStyle")).startswith("ISO"):
+        cursor.execute("SET DateStyle TO ISO")  # psycopg reads no other; the order of day and month in input stays
+    if schema := url.query.get("schema"):
+        record.info[DEFAULT_SCHEMA] = schema
+        if not is_pooled:
+            cursor.execute(f"SET search_path TO {quoted_name(str(schema))}")
+    cursor.close()
+    connection.commit()
+    note_use(record)
+
+
+def note_use(pooled: Any) -> None:
+    pooled.info[_USED_AT] = time.monotonic()
+
+
+def is_alive(pooled: Any, dialect: Dialect) -> bool:
+    """Asks the server only if the connection has lain idle, or has something to read, such as a farewell."""
+    driver = pooled.driver_connection
+    is_ours = isinstance(driver, Driver)
+    try:
+        if not is_idle(driver):
+            return not getattr(driver, "closed", False)  # a listener has just used it
+        if is_ours:
+            if not driver.may_be_gone:
+                return True
+            driver.patience = _PING_PATIENCE
+        elif time.monotonic() - pooled.info.get(_USED_AT, -TRUSTED_FOR) < TRUSTED_FOR and not _has_news(driver):
+            return True
+        return dialect.do_ping(pooled.dbapi_connection)
+    except dialect.loaded_dbapi.Error:
+        return False
+    finally:
+        if is_ours:
+            driver.patience = None
+
+
+def _has_news(driver: Any) -> bool:
+    if not hasattr(driver, "fileno"):
+        return True
+    poll = select.poll()
+    poll.register(driver.fileno(), select.POLLIN)
+    return bool(poll.poll(0))
 
 
 @contextmanager
-def brisk_transaction(connection: Connection, patience: float) -> Iterator[None]:
+def own_transaction(connection: Connection, opening: Sequence[bytes], patience: float | None) -> Iterator[None]:
+    """`opening` are the statements that give it its settings."""
     try:
-        driver = _open(connection, patience)
+        driver = _open(connection, opening, patience)
     except exc.DBAPIError as error:
         if not error.connection_invalidated or isinstance(error.orig, Unanswered):
             raise
         connection.rollback()
-        driver = _open(connection, patience)  # the pooled connection dated from before a restart
+        driver = _open(connection, opening, patience)  # the pooled connection dated from before a restart
     try:
         yield
         connection.commit()
@@ -92,19 +175,26 @@ def brisk_transaction(connection: Connection, patience: float) -> Iterator[None]
             driver.patience = None
 
 
-def _open(connection: Connection, patience: float) -> Driver:
+def _open(connection: Connection, opening: Sequence[bytes], patience: float | None) -> Driver:
     driver = cast(Driver, connection.connection.driver_connection)
     try:
         driver.patience = patience
         connection.begin()
         driver.begin(b"BEGIN ISOLATION LEVEL READ COMMITTED")
-        driver.queue(tuning.OWN_TRANSACTION)
+        for statement in opening:
+            driver.queue(statement)
         if driver.may_be_gone:  # better to learn it now, while another can take its place
             guarded(connection, "BEGIN", driver.exchange)
     except BaseException:
         connection.invalidate()
         raise
     return driver
+
+
+def takes_writes(connection: Connection, server_life: str | None) -> bool:
+    query = f"SELECT current_setting('transaction_read_only') = 'off', {resets.SERVER_LIFE}"
+    is_writable, life = connection.exec_driver_sql(query).one()
+    return is_writable and server_life in (None, life)
 
 
 def identity(connection: Connection) -> tuple[Any, ...]:

@@ -153,6 +153,15 @@ def constant(word: str) -> ColumnElement[str]:
     return literal_column(f"'{word}'", Text)
 
 
+def quoted_name(name: str) -> str:
+    return '"' + name.replace('"', '""') + '"'
+
+
+def quoted_text(value: str) -> str:
+    """A literal for PostgreSQL, for statements that must go without parameters. It suits any setting of the server."""
+    return "E'" + value.replace("\\", "\\\\").replace("'", "''") + "'"
+
+
 def upsert_for(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
     """An INSERT that takes ON CONFLICT."""
     return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)

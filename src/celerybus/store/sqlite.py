@@ -1,7 +1,6 @@
 """Connections to SQLite, and the habits of its driver that would break a promise."""
 
 import os
-import re
 import sqlite3
 from collections.abc import Callable
 from contextlib import suppress
@@ -13,28 +12,23 @@ from sqlalchemy.dialects.sqlite.base import SQLiteDialect
 
 from celerybus.errors import BusError
 from celerybus.store import forks
+from celerybus.store.outages import is_outage as is_outage
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
 LOCK_WAIT = 30.0
 
-_OUTAGES = {
-    sqlite3.SQLITE_BUSY,
-    sqlite3.SQLITE_CANTOPEN,
-    sqlite3.SQLITE_FULL,
-    sqlite3.SQLITE_IOERR,
-    sqlite3.SQLITE_PROTOCOL,
-    sqlite3.SQLITE_READONLY,
-}
-COMMENTS = r"(?:\s|--[^\n]*\n|/\*.*?\*/)*+"
-_READ = re.compile(
-    rf"{COMMENTS}(?:SELECT|VALUES|EXPLAIN|PRAGMA|WITH\b(?!.*\b(?:INSERT|UPDATE|DELETE|REPLACE\s+INTO)\b))",
-    re.IGNORECASE | re.DOTALL,
-)
+_OLDEST = (3, 35)  # it brought RETURNING
+_GLANCE_MS = 250
 
 
 def engine(url: URL) -> Engine:
+    if sqlite3.sqlite_version_info < _OLDEST:
+        found = ".".join(map(str, sqlite3.sqlite_version_info))
+        raise BusError(
+            f"celerybus needs SQLite 3.35 or later, and this Python has {found}. Upgrade, or use PostgreSQL."
+        )
     folder = os.path.dirname(url.database or "")
     if not os.path.isdir(folder):
         raise BusError(f"The folder of the SQLite database, {folder}, does not exist.")
@@ -71,8 +65,14 @@ def _prefer_wal(driver: sqlite3.Connection, _record: object) -> None:
     driver.execute("PRAGMA journal_size_limit = 16777216")
 
 
-def is_outage(error: BaseException | None) -> bool:
-    return getattr(error, "sqlite_errorcode", 0) & 0xFF in _OUTAGES
+def try_to_write(connection: Connection) -> None:
+    """Raises if the file is locked or read-only. It changes nothing, and closes the connection."""
+    try:
+        connection.exec_driver_sql(f"PRAGMA busy_timeout = {_GLANCE_MS}")
+        connection.exec_driver_sql("BEGIN IMMEDIATE")
+        connection.exec_driver_sql("UPDATE bus_version SET version_num = version_num")
+    finally:
+        connection.invalidate()
 
 
 def _driver(connection: Connection) -> Any:
@@ -91,10 +91,6 @@ def commits_each_statement(connection: Connection) -> bool:
 def file_of(connection: Connection) -> str:
     path: str = connection.exec_driver_sql("PRAGMA database_list").all()[0].file
     return os.path.realpath(path) if path else ""
-
-
-def is_read(statement: str) -> bool:
-    return _READ.match(statement) is not None
 
 
 # For each bus, whether a connection is on its database.

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, Dialect, Table, text
 from sqlalchemy.dialects import postgresql
+from sqlalchemy.util import await_
 
 from celerybus.store.sql import CLOCK_OFFSET, NOW, clock, upsert_for
 
@@ -57,6 +58,27 @@ class Statement:
         else:
             self.count(connection, **parameters)
 
+    def send_between(self, connection: Connection, before: str, after: str, /, **parameters: object) -> None:
+        """With two statements that have no parameters, in one round trip where the driver has a way."""
+        dialect, driver = connection.dialect, connection.connection.driver_connection
+        compiled = self._for(dialect)
+        values = compiled.values(parameters)
+        steps = [(before, None), (compiled.sql, values), (after, None)]
+        if dialect.driver == "psycopg2":
+            before, after = before.replace("%", "%%"), after.replace("%", "%%")
+            on_cursor(connection, f"{before}; {compiled.sql}; {after}", values)
+        elif dialect.driver != "psycopg":
+            for sql, given in steps:
+                on_cursor(connection, sql, given)
+        elif own := own_driver(connection):
+            guarded(connection, before, own.queue, before.encode())
+            self.send(connection, **parameters)
+            run_plain(connection, [after])
+        elif dialect.is_async:
+            guarded(connection, compiled.sql, lambda: await_(_in_async_pipeline(driver, steps)))
+        else:
+            guarded(connection, compiled.sql, _in_pipeline, driver, steps)
+
     def queue_on(self, driver: "Driver", parameters: dict[str, object]) -> None:
         compiled = self._numbered
         driver.queue(compiled.encoded, compiled.values(parameters))
@@ -72,11 +94,13 @@ class Statement:
     def _guarded(self, connection: Connection, action: Callable[..., Any], *args: object) -> Any:
         return guarded(connection, self._numbered.sql, action, *args)
 
-    def _through_a_cursor(self, connection: Connection, parameters: dict[str, object]) -> Any:
-        dialect = connection.dialect
+    def _for(self, dialect: Dialect) -> "_Compiled":
         if type(dialect) not in self._compiled:
             self._compiled[type(dialect)] = _Compiled(self._statement, dialect, self._setting)
-        compiled = self._compiled[type(dialect)]
+        return self._compiled[type(dialect)]
+
+    def _through_a_cursor(self, connection: Connection, parameters: dict[str, object]) -> Any:
+        compiled = self._for(connection.dialect)
         return on_cursor(connection, compiled.sql, compiled.values(parameters))
 
 
@@ -145,16 +169,52 @@ def guarded(connection: Connection, sql: str, action: Callable[..., Any], *args:
 
 def on_cursor(connection: Connection, sql: str, parameters: Any = None) -> Any:
     """For an application's driver, or an async one. Returns the cursor."""
+    if send_unsent := getattr(connection, "send_unsent", None):  # a handler's connection
+        send_unsent()
+    return guarded(connection, sql, _execute, connection.dialect, connection.connection, sql, parameters)
 
-    def execute() -> Any:
-        cursor: Any = pooled.cursor()
-        if connection.dialect.driver != "psycopg" or connection.dialect.is_async:
-            cursor.execute(sql, parameters)
-        elif parameters is None:
-            cursor.execute(sql, prepare=False)
-        else:
-            cursor.execute(sql, parameters, binary=True)
-        return cursor
 
-    pooled = connection.connection
-    return guarded(connection, sql, execute)
+def _execute(dialect: Dialect, pooled: Any, sql: str, parameters: Any = None) -> Any:
+    cursor = pooled.cursor()
+    if dialect.driver != "psycopg" or dialect.is_async:
+        cursor.execute(sql, parameters)
+    elif parameters is None:
+        cursor.execute(sql, prepare=False)
+    else:
+        cursor.execute(sql, parameters, binary=True)
+    return cursor
+
+
+def run_plain(connection: Connection, statements: Sequence[str]) -> None:
+    """PostgreSQL statements that have no parameters, in one round trip where the driver has a way."""
+    guarded(connection, statements[0], plainly, connection, statements)
+
+
+def plainly(connection: Connection, statements: Sequence[str]) -> None:
+    """As `run_plain`, but it raises the driver's own errors."""
+    if driver := own_driver(connection):
+        for statement in statements:
+            driver.queue(statement.encode())
+        driver.exchange()
+    else:
+        for sql in ["; ".join(statements)] if connection.dialect.driver.startswith("psycopg") else statements:
+            _execute(connection.dialect, connection.connection, sql)
+
+
+def _in_pipeline(driver: Any, steps: Sequence[tuple[str, Any]]) -> None:
+    with driver.pipeline():
+        for sql, values in steps:
+            driver.execute(sql, values)
+
+
+async def _in_async_pipeline(driver: Any, steps: Sequence[tuple[str, Any]]) -> None:
+    async with driver.pipeline():
+        for sql, values in steps:
+            await driver.execute(sql, values)
+
+
+def is_idle(driver: Any) -> bool:
+    """Whether a connection of psycopg, psycopg2 or asyncpg is outside any transaction. Others are taken to be."""
+    if hasattr(driver, "is_in_transaction"):
+        return not driver.is_in_transaction()
+    return not getattr(getattr(driver, "info", None), "transaction_status", 0)

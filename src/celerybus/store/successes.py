@@ -2,17 +2,20 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol, cast
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, delete, exc, text
 
-from celerybus.store import packs, tuning
+from celerybus.store import packs
 from celerybus.store.deliveries import THESE, d
 from celerybus.store.packs import BLOCK, FEWEST
 from celerybus.store.sql import NOW, clock
-from celerybus.store.statements import Statement, guarded, on_cursor, own_driver, spelt
+from celerybus.store.statements import Statement, own_driver, spelt
 from celerybus.store.tables import deliveries
+
+if TYPE_CHECKING:
+    from celerybus.store.held_postgres import HeldOnPostgres
 
 _SPARSEST = 30
 
@@ -78,14 +81,13 @@ _NOT_NULL_VIOLATION = "23502"
 
 def mark_and_commit(connection: Connection, handler_id: int, token: int, success: Success) -> bool:
     """One success and the handler's COMMIT in a single round trip, on psycopg. False if the claim is lost."""
+    held = cast("HeldOnPostgres", connection)
     try:
-        if driver := own_driver(connection):
-            tuning.forbid_scans(connection)
+        if own_driver(connection):
             _MARK.send(connection, handler=handler_id, token=token, subject=success.subject, duration=success.duration)
-            guarded(connection, "COMMIT", driver.commit)
+            held.commit_now()
         else:  # a second statement can follow only one without parameters; these numbers are all our own
-            mark = _mark(handler_id, token, success.subject, success.duration, clock.offset)
-            on_cursor(connection, f"{tuning.NO_SCANS}; {mark}; COMMIT")
+            held.commit_now(_mark(handler_id, token, success.subject, success.duration, clock.offset))
     except exc.DBAPIError as error:
         diagnosis = getattr(error.orig, "diag", None)
         if diagnosis and (diagnosis.sqlstate, diagnosis.table_name) == (_NOT_NULL_VIOLATION, "bus_attempts"):

@@ -4,18 +4,30 @@ from sqlalchemy import Connection, text
 
 from celerybus.store.sql import is_sqlite
 
+_LONGEST_NAME = 63
+
 _TERMINATE = text(
     "SELECT pg_terminate_backend(pid) FROM pg_stat_activity "
-    "WHERE application_name = :name AND xact_start IS NOT NULL AND usename = current_user "
+    "WHERE (' ' || application_name LIKE '% ' || :name OR pid IN (SELECT pid FROM pg_locks "
+    "WHERE locktype = 'advisory' AND objsubid = 1 AND (CAST(classid AS bigint) << 32 | CAST(objid AS bigint)) = :tag)) "
+    "AND xact_start IS NOT NULL AND usename IN (current_user, session_user) "
     "AND pid != pg_backend_pid() AND pid = coalesce(CAST(:pid AS int), pid)"
 )
 
 
-def application_name(process_id: int) -> str:
-    return f"celerybus {process_id}"
+def application_name(process_id: int, chosen: str | None = None) -> str:
+    """It follows the name that the application chose, which is cut so that the server does not cut ours."""
+    ours = f"celerybus {process_id}"
+    theirs = (chosen or "").encode("ascii", "replace").decode()[: _LONGEST_NAME - len(ours) - 1]
+    return f"{theirs} {ours}".lstrip()
+
+
+def tagging(process_id: int) -> str:
+    """A statement that marks a transaction as this process's, for a connection that does not have its name."""
+    return f"SELECT pg_advisory_xact_lock_shared(CAST({process_id} AS bigint))"
 
 
 def end_transactions(connection: Connection, process_id: int, backend_pid: int | None = None) -> None:
     """A frozen process keeps its row locks, and whoever takes over its work would wait on them."""
     if not is_sqlite(connection):
-        connection.execute(_TERMINATE, {"name": application_name(process_id), "pid": backend_pid})
+        connection.execute(_TERMINATE, {"name": application_name(process_id), "tag": process_id, "pid": backend_pid})

@@ -13,26 +13,34 @@ def _set_local(**settings: str) -> str:
 # Our tables swing between empty and huge faster than statistics follow, and every statement of ours has its index.
 # A scan that is left then looks so costly that it would be compiled.
 _NO_SCANS = {"enable_seqscan": "off", "jit": "off"}
-NO_SCANS = _set_local(**_NO_SCANS)
+# A managed host sets timeouts with an application's requests in mind.
+_NO_TIMEOUTS = {"statement_timeout": "0", "lock_timeout": "0"}
 
-# The timeouts keep a frozen process from holding up the others.
+IN_HANDLER = _NO_SCANS | _NO_TIMEOUTS
+
+# These timeouts keep a frozen process from holding up the others.
 OWN_TRANSACTION = _set_local(
     **_NO_SCANS,
     enable_bitmapscan="off",
     enable_sort="off",
     TimeZone="UTC",
+    statement_timeout="0",
     lock_timeout="5s",
     idle_in_transaction_session_timeout="8s",
 ).encode()
 
-_FORBID_SCANS = Statement(text(NO_SCANS))
+UNHURRIED = (
+    _set_local(**_NO_TIMEOUTS, idle_in_transaction_session_timeout="0", TimeZone="UTC")
+    # PostgreSQL has this one from version 17.
+    + ", CASE WHEN current_setting('transaction_timeout', true) != '0' "
+    "THEN set_config('transaction_timeout', '0', true) END"
+).encode()
+
 _COMMIT_LAZILY = Statement(text(_set_local(synchronous_commit="off")))
 
 
 def forbid_scans(connection: Connection) -> None:
-    """For the engine's statements at the end of a handler's transaction."""
-    if not is_sqlite(connection):
-        _FORBID_SCANS.send(connection)
+    """Does nothing: the bus's statements on a handler's connection all run with `IN_HANDLER`."""
 
 
 def commit_lazily(connection: Connection) -> None:

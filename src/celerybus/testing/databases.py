@@ -10,9 +10,10 @@ from typing import Any
 from sqlalchemy import Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
-from celerybus.store import schema
+from celerybus.store import schema, scope
 from celerybus.store.borrowed import Borrowed, Lender
 from celerybus.store.database import Database
+from celerybus.store.held import HeldConnection
 
 _MARK = "celerybus test database"
 
@@ -50,10 +51,11 @@ class TemporaryDatabase(Database):
 
 
 class BorrowedDatabase(Database):
-    def __init__(self, lender: Lender) -> None:
+    def __init__(self, lender: Lender, schema: str | None = None) -> None:
         self._lender = lender
         self.url = lender.connection.engine.url
         self.is_sqlite = self.url.get_backend_name() == "sqlite"
+        self.schema = None if self.is_sqlite else schema
 
     @cached_property
     def engine(self) -> Engine:
@@ -70,12 +72,26 @@ class BorrowedDatabase(Database):
     def transaction(self, **_: Any) -> Iterator[Connection]:
         """Without the engine's time-outs and planner settings, which would last until the test's transaction ends."""
         with self.engine.begin() as connection:
-            yield connection
+            if self.is_sqlite:
+                yield connection
+            else:  # the test may have chosen a role or a search path of its own
+                with scope.within(connection, (vars(self).get("home") or scope.Home(self.schema)).for_callers):
+                    yield connection
 
     unhurried = transaction
 
-    def name_connections(self, engine: Engine) -> None:
-        """There is only the test's."""
+    def adopt(self, engine: Engine) -> None:
+        """There is only the test's connection."""
+
+    def hold(self, engine: Engine) -> HeldConnection:
+        if self.is_sqlite:
+            return super().hold(engine)
+        from celerybus.store.held_borrowed import HeldInTest
+
+        return HeldInTest(engine, self)
+
+    def takes_writes(self, server_life: str | None = None) -> bool:
+        return True
 
     def stand_in(self, engine: Engine) -> dict[str, Any]:
         twin = self._lender.engine(is_async=engine.dialect.is_async)

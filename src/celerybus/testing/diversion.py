@@ -76,6 +76,9 @@ class Diversion:
 
 
 class TestCallers(Callers):
+    takes_shortcuts = False
+    has_one_route = True
+
     def __init__(self, database: TestDatabase, diversion: Diversion) -> None:
         super().__init__(database)
         self._test_database, self._diversion = database, diversion

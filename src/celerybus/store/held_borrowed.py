@@ -1,0 +1,52 @@
+"""For the pytest plugin: a handler's connection that lives inside a test's PostgreSQL transaction."""
+
+from celerybus.store import resets
+from celerybus.store.held import HeldConnection
+from celerybus.store.held_postgres import HeldOnPostgres
+from celerybus.store.scanning import Effects
+from celerybus.store.sql import quoted_text
+
+_SUSPECTS = ("role", "search_path")  # a function may set these without the statement naming them
+
+
+class HeldInTest(HeldOnPostgres):
+    """A reset would also undo what the test has set, so only what the handler changes is put back."""
+
+    def is_alive(self) -> bool:
+        return True
+
+    def start(self) -> None:
+        self._tests_own: dict[str, str] = {}
+        self._encoding = None
+        HeldConnection.start(self)
+
+    def _before(self, effects: Effects) -> None:
+        super()._before(effects)
+        named = [*_SUSPECTS, *(name.lower() for name, _ in effects.settings)]
+        for name in named:
+            if name not in self._tests_own and not self._leave:
+                self._tests_own[name] = self._row(f"SELECT current_setting({quoted_text(name)}, true)")[0] or ""
+
+    def _after(self, effects: Effects) -> None:
+        """No other process is there to end its transaction."""
+
+    def _finish(self, command: str) -> None:
+        if command == "COMMIT":
+            self.send_unsent()
+        self.unsent = []
+        self._on_driver(self.connection.commit if command == "COMMIT" else self.connection.rollback)
+        self._is_open = self._needs_reset = False
+
+    def make_writable(self, end_savepoints: object) -> None:
+        """Here the transaction is a savepoint, whose end also ends its being read-only."""
+        if self._may_be_read_only and self._row("SELECT current_setting('transaction_read_only') = 'on'")[0]:
+            self._has_kept = False
+            self._on_driver(self.connection.commit)
+
+    def _clean(self) -> None:
+        super()._clean()
+        if self._tests_own:
+            self._run(f"SELECT {', '.join(resets.setting(self._tests_own.items(), local=True))}")
+
+    def _restore(self) -> None:
+        """The driver's connection is the test's."""

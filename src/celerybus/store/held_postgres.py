@@ -1,0 +1,249 @@
+"""A handler's connection on PostgreSQL."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from typing import Any
+
+from sqlalchemy import Engine, RootTransaction, exc
+
+from celerybus.errors import BusError
+from celerybus.store import outages, postgres, resets, terminating
+from celerybus.store.database import Database
+from celerybus.store.held import HeldConnection
+from celerybus.store.scanning import Effects
+from celerybus.store.scope import scope_of
+from celerybus.store.sql import quoted_name, quoted_text
+from celerybus.store.statements import own_driver, plainly
+
+_IS_READ_ONLY = "SELECT current_setting('transaction_read_only') = 'on', txid_current_if_assigned() IS NOT NULL"
+
+
+class HeldOnPostgres(HeldConnection):
+    _baseline: resets.Baseline | None = None
+    _leave: str | None = None  # while the bus's settings are in force, the statement that brings the handler's back
+    _is_open = False
+    _needs_reset = False
+    _has_queried = False
+    _is_tagged = False
+    _may_be_read_only = False
+
+    def __init__(self, engine: Engine, database: Database) -> None:
+        self._database = database
+        self._since = time.monotonic()
+        self.unsent: list[str] = []  # they go out with the next statement
+        self._lasting: dict[str, str] = {}  # what the handler has SET for the session, and the values last read
+        super().__init__(engine)
+
+    def is_alive(self) -> bool:
+        return postgres.is_alive(self.connection, self.dialect)
+
+    def start(self) -> None:
+        pooled = self.connection
+        self.backend_pid = getattr(getattr(pooled.driver_connection, "info", None), "backend_pid", None)
+        self._baseline = self._on_driver(resets.baseline_of, pooled)
+        if getattr(pooled.dbapi_connection, "autocommit", False):
+            self.execution_options(isolation_level="READ COMMITTED")
+        super().start()
+        self._encoding = postgres.reported(self.driver, "client_encoding")
+
+    @property
+    def _is_pooled(self) -> bool:
+        return self._baseline is not None and self._baseline.is_pooled
+
+    # Statements
+
+    def _send(self, *statements: str) -> None:
+        if driver := own_driver(self):
+            for statement in statements:
+                driver.queue(statement.encode())
+        else:
+            self.unsent += statements
+
+    def _run(self, *statements: str) -> Any:
+        unsent, self.unsent = self.unsent, []
+        return self._on_driver(plainly, self, [*unsent, *statements])
+
+    def _row(self, query: str) -> Any:
+        self.send_unsent()
+        cursor = self._on_driver(self.connection.cursor)
+        self._on_driver(cursor.execute, query)
+        return cursor.fetchone()
+
+    def send_unsent(self) -> None:
+        if self.unsent:
+            self._run()
+
+    def _begin(self, transaction: RootTransaction) -> None:
+        if not self._is_open:
+            self._is_open = self._needs_reset = True
+            if self._is_pooled and (schema := self.info.get(postgres.DEFAULT_SCHEMA)):
+                self._send(f"SET LOCAL search_path TO {quoted_name(schema)}")
+            if carried := [each for each in self._lasting.items() if each[1]]:
+                self._send(f"SELECT {', '.join(resets.setting(carried, local=False))}")
+            self.send_unsent()
+        super()._begin(transaction)
+
+    def _before(self, effects: Effects) -> None:
+        self._is_open = self._needs_reset = True
+        self._may_be_read_only |= effects.read_only
+        self._is_spoilt |= effects.temporary and self._baseline is not None and self._baseline.has_temporary
+        self._has_queried |= not effects.only_sets
+        if self.spans_commits:
+            self._lasting |= {name.lower(): "" for name, lasts in effects.settings if lasts}
+        self.send_unsent()
+
+    def _after(self, effects: Effects) -> None:
+        """Others know this process's transactions by the connection's name, which a handler may have changed."""
+        if self._has_queried and not self._is_tagged and (tag := postgres.tag_if_renamed(self.driver)):
+            self._run(terminating.tagging(tag))
+            self._is_tagged = not self.in_nested_transaction() and not self._has_kept  # or a rollback may undo it
+
+    # The bus's own
+
+    @contextmanager
+    def as_the_bus(self, *, before_commit: bool = False) -> Iterator[None]:
+        with self._in_turn():
+            if self._leave:
+                yield
+                return
+            self._enter()
+            try:
+                yield
+            except BaseException:
+                if self._leave and not self.invalidated:
+                    with suppress(exc.SQLAlchemyError):  # the transaction has failed, and its rollback does it
+                        self._run(self._leave)
+                raise
+            else:
+                if self._leave:
+                    self._send(self._leave)
+                if not before_commit:
+                    self.send_unsent()
+            finally:
+                self._leave = None
+
+    def _enter(self) -> None:
+        self.require_unlost()
+        if not self.in_transaction():
+            self.begin()
+        self._is_open = self._needs_reset = self._has_queried = True
+        home = self._database.home
+        if not self._is_spoilt:
+            enter, self._leave = home.for_handlers
+            self._send(enter)
+            return
+        encoding = {"client_encoding": quoted_text(self._encoding)} if self._encoding else {}
+        enter, leave = scope_of({"session_authorization": "NULL", **home.handlers_settings, **encoding})
+        self._run(enter)
+        self._leave = leave
+
+    def make_writable(self, end_savepoints: Callable[[], None]) -> None:
+        if self.spans_commits and self._is_pooled:
+            self.remember_settings()
+        by_default = self._baseline is not None and self._baseline.is_read_only
+        by_option = getattr(self.driver, "read_only", None) or getattr(self.driver, "readonly", None)
+        if not (self._may_be_read_only or by_option or by_default):
+            return
+        end_savepoints()
+        is_read_only, has_written = self._row(_IS_READ_ONLY)
+        if not is_read_only or (by_default and not by_option and not self._database.takes_writes()):
+            return
+        if not has_written:
+            self._has_kept = self._is_tagged = False
+            self._run("COMMIT", "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE")
+        elif self._has_kept:  # the end of a savepoint also ends what was chosen after it
+            self._commit_impl()
+        else:
+            raise BusError("The handler wrote, and then made its transaction read-only, so it cannot be marked done.")
+
+    def remember_settings(self) -> None:
+        """What a job has SET must outlive the rollback of a resumed job, and a pooler's change of server."""
+        if self._lasting and self._is_open:
+            names = sorted(self._lasting, key=lambda name: name == "role")
+            values = self._row("SELECT " + ", ".join(f"current_setting({quoted_text(name)}, true)" for name in names))
+            self._lasting = dict(zip(names, values, strict=True))
+
+    def commit_now(self, *last: str) -> None:
+        """From within `as_the_bus`: what is queued, these statements and the COMMIT, in a single round trip."""
+        self._send(*last, *filter(None, [self._leave]))
+        self._leave = None
+        self._has_kept = False
+        self._finish("COMMIT")
+
+    # Ending
+
+    def _end(self, *, commit: bool) -> None:
+        if commit:
+            self.dispatch.commit(self)
+        else:
+            self.dispatch.rollback(self)
+        if self._is_open and not self.invalidated:
+            self._finish("COMMIT" if commit else "ROLLBACK")
+        self._is_open = False
+
+    def _finish(self, command: str) -> None:
+        """Behind a pooler, only what goes in the same round trip is sure to reach the same server."""
+        if command == "ROLLBACK":
+            self.unsent = []
+            if driver := own_driver(self):
+                driver.drop_queued()
+        is_last = self._is_over or (command == "COMMIT" and not self.spans_commits)
+        reset = self._reset() if is_last or self._is_pooled else ()
+        if self.dialect.driver == "psycopg2":  # it goes on believing in a transaction until it has ended one itself
+            self._run(command, *reset, "BEGIN")
+            self._on_driver(self.connection.commit)
+        else:
+            self._run(command, *reset)
+        self._is_open = self._has_queried = self._is_tagged = False
+        self._needs_reset = not reset
+
+    def _reset(self) -> tuple[str, ...]:
+        if self._baseline is None:
+            return ()
+        return (
+            (*self._baseline.reset, *resets.THOROUGH) if self._is_spoilt and self._is_pooled else self._baseline.reset
+        )
+
+    def _clean(self) -> None:
+        if self._is_open or self._needs_reset:
+            self._finish("ROLLBACK")
+
+    def _restore(self) -> None:
+        super()._restore()
+        postgres.note_use(self.connection)
+
+    # Trouble
+
+    def _explain(self, error: BaseException) -> None:
+        """When the server hangs up, psycopg2 leaves its reason out of the error."""
+        is_psycopg2s = self.dialect.driver == "psycopg2" and isinstance(error, self.dialect.loaded_dbapi.Error)
+        if is_psycopg2s and self.driver and self.driver.closed and (whole := self.driver.info.error_message):
+            error.args = (whole,)
+
+    def _note(self, error: Exception) -> None:
+        code = outages.sqlstate(error)
+        if self.invalidated and not self.lost:
+            self.trouble, self.lost = error, outages.brief(error)
+        elif self.lost == outages.brief(error) or (not self.lost and code in (outages.READ_ONLY, outages.DISK_FULL)):
+            self.trouble = error
+
+    def was_outage(self) -> bool:
+        if self.trouble is None or outages.is_handlers_own(self.trouble):
+            return False
+        if self._was_cut or outages.sqlstate(self.trouble) == outages.DISK_FULL:
+            return True
+        life = self._baseline.server_life if self._baseline else None
+        if self._database.was_unreachable(self._since) or not self._database.takes_writes(life):
+            self._is_spoilt = True  # it may lead to a server that has been demoted
+            return True
+        return False
+
+    def cancel_statement(self) -> None:
+        with suppress(Exception):
+            self.driver.cancel()
+
+    def cut(self) -> None:
+        if not self.closed:
+            self._was_cut = True
+            postgres.cut(self.driver)

@@ -1,0 +1,106 @@
+"""A handler's connection on SQLite."""
+
+import sqlite3
+import time
+from collections.abc import Callable
+from contextlib import AbstractContextManager, suppress
+from typing import Any
+
+from sqlalchemy import Engine, RootTransaction
+
+from celerybus.store import outages, sqlite
+from celerybus.store.database import Database
+from celerybus.store.held import HeldConnection
+from celerybus.store.scanning import Effects
+
+_PATIENT = "celerybus_patient"
+_WAIT_FOR_LOCK = f"PRAGMA busy_timeout = {sqlite.LOCK_WAIT * 1000:.0f}"
+_LONGEST_CUT = 1.0
+_OF_THE_DISK = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PROTOCOL)
+
+
+class HeldOnSqlite(HeldConnection):
+    _has_written = False
+
+    def __init__(self, engine: Engine, database: Database) -> None:
+        self._database = database
+        super().__init__(engine)
+
+    def start(self) -> None:
+        if _PATIENT not in self.connection.info:  # an application's own engine would wait only 5 s for the lock
+            self._run(_WAIT_FOR_LOCK)
+            self.info[_PATIENT] = True
+        super().start()
+
+    def _has_begun(self) -> bool:
+        return not self.invalidated and sqlite.in_transaction(self)
+
+    def _begin(self, transaction: RootTransaction) -> None:
+        """An application's "begin" listener would start SQLite's transaction too early."""
+
+    def _before(self, effects: Effects) -> None:
+        """Reads see the latest commit and hold no lock; the first write of any kind waits for the lock."""
+        if effects.writes and not self._has_begun():
+            self._run("BEGIN IMMEDIATE")
+            self._has_written = True
+
+    def _run(self, *statements: str) -> None:
+        for statement in statements:
+            self._on_driver(self.connection.cursor().execute, statement)
+
+    def _end(self, *, commit: bool) -> None:
+        self._has_written = False
+        super()._end(commit=commit)
+
+    def _clean(self) -> None:
+        if self._has_begun():  # its COMMIT failed
+            self._end(commit=False)
+
+    def as_the_bus(self, *, before_commit: bool = False) -> AbstractContextManager[object]:
+        if self._is_spoilt:
+            self._run(_WAIT_FOR_LOCK)
+        return super().as_the_bus()
+
+    def make_writable(self, end_savepoints: Callable[[], None]) -> None:
+        if self._is_spoilt:
+            self._run("PRAGMA query_only = OFF")
+
+    def _note(self, error: Exception) -> None:
+        # A stale snapshot comes of the handler's own unfinished read.
+        if outages.is_outage(error) and getattr(error, "sqlite_errorname", "") != "SQLITE_BUSY_SNAPSHOT":
+            self.trouble = error
+        # After some errors SQLite rolls back the whole transaction, savepoints and all.
+        if self._has_written and not self._has_begun() and (self._has_kept or self.trouble is error):
+            self.lost = self.lost or outages.brief(error)
+
+    def was_outage(self) -> bool:
+        """A handler may have waited for a lock that its own second connection held, or changed a PRAGMA."""
+        code = outages.sqlite_code(self.trouble)
+        if self._was_cut:
+            return True
+        if code in _OF_THE_DISK:
+            return not (self._is_spoilt and code == sqlite3.SQLITE_FULL)
+        if self._has_begun() or (self._is_spoilt and code != sqlite3.SQLITE_BUSY):
+            return False
+        return not self._database.takes_writes()
+
+    @property
+    def _sqlite(self) -> Any:
+        return getattr(self.driver, "_conn", self.driver)  # aiosqlite's own methods need the event loop
+
+    def cancel_statement(self) -> None:
+        with suppress(Exception):
+            self._sqlite.interrupt()
+
+    def cut(self) -> None:
+        if self.closed:
+            return
+        self.lost = self.lost or "the worker gave up on it"  # no further statement starts
+        self.trouble, self._was_cut, self._is_spoilt = ConnectionError(self.lost), True, True
+        deadline = time.monotonic() + _LONGEST_CUT
+        while self._is_executing and time.monotonic() < deadline:
+            self.cancel_statement()
+            time.sleep(0.01)
+        if not self._is_executing:  # SQLite would make this thread wait for the statement
+            with suppress(Exception):
+                self._sqlite.rollback()
