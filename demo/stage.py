@@ -55,7 +55,7 @@ def set_stage() -> Iterator[Stage]:
             SEARCH_URL=search.url,
             PAYMENTS_URL=payments.url,
             NO_PROXY=LOOPBACK,
-            PYTHONPATH=str(ROOT),
+            PYTHONPATH=os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])),
             TMPDIR=folder,
         )
         yield Stage(folder, mail, erp, search)

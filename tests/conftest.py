@@ -9,7 +9,7 @@ from hypothesis import settings
 from redis import Redis as Client
 
 from harness import MissingProgram, Postgres, Redis
-from tests.support.site import Site
+from tests.support.site import ROOT, Site
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
@@ -32,6 +32,14 @@ def server(kind, *args, **options):
 def _no_real_services(monkeypatch):
     for name in ("CELERY_BROKER_URL", "CELERY_RESULT_BACKEND", "DATABASE_URL"):
         monkeypatch.delenv(name, raising=False)
+
+
+@pytest.fixture(params=["fork", "spawn"])
+def start_method(request, monkeypatch):
+    """The test runs twice: with its workers' pools forked, as on Linux, and spawned, as on macOS."""
+    if request.param == "spawn":
+        monkeypatch.setenv("PYTHONPATH", str(ROOT / "tests/support/like_a_mac"), prepend=os.pathsep)
+    return request.param
 
 
 @pytest.fixture(scope="session")

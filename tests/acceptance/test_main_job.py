@@ -69,7 +69,7 @@ def shop(bus):
         return {"rows": sum(len(page) for page in ctx.pages(select(effects), size=2))}
 
 
-def test_orders_go_through_subscribers_sends_and_workflows_and_a_job_ticks(site):
+def test_orders_go_through_subscribers_sends_and_workflows_and_a_job_ticks(site, start_method):
     bus = site.deploy(shop)
     with site.session() as session, session.begin():
         bus.emit_many([OrderPlaced(id="paid"), OrderPlaced(id="unpaid")], session=session)

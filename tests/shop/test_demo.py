@@ -1,5 +1,6 @@
 """`python -m demo`, from start to end and cut short."""
 
+import os
 import signal
 import sys
 from pathlib import Path
@@ -16,10 +17,11 @@ ROOT = Path(__file__).parents[2]
 def play(tmp_path):
     """Starts the demo in an empty folder. Afterwards nothing of it may be left, on disk or running."""
     real_database = f"sqlite:///{tmp_path}/not-for-the-demo.db"
-    env = {"PYTHONPATH": str(ROOT), "TMPDIR": str(tmp_path), "DATABASE_URL": real_database}
+    env = {"TMPDIR": str(tmp_path), "DATABASE_URL": real_database}
     started = []
 
     def start(*arguments):
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
         started.append(Process([sys.executable, *(arguments or ("-m", "demo"))], tmp_path, env).start())
         return started[-1]
 
@@ -31,7 +33,7 @@ def play(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
-def test_the_demo_shows_all_that_it_claims(play):
+def test_the_demo_shows_all_that_it_claims(play, start_method):
     demo = play()
 
     assert demo.wait(170) == 0, demo.log

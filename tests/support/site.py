@@ -47,7 +47,7 @@ class Site:
             "BUS_SCENARIO": f"{self._scenario.__module__}:{self._scenario.__name__}",
             "BUS_CONF": json.dumps(self.conf),
             "BUS_FOLDER": str(self.folder),
-            "PYTHONPATH": os.pathsep.join([str(ROOT), str(ROOT / "src")]),
+            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "src"), os.environ.get("PYTHONPATH")])),
             "CELERY_BROKER_URL": None,
         }
 
