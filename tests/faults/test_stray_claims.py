@@ -1,6 +1,7 @@
 """Claims that nobody is working on are freed, as after a restore from a backup."""
 
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from sqlalchemy import delete, select, text
@@ -13,6 +14,7 @@ from celerybus.store.tables import Kind
 from celerybus.store.wake_ups import Lane
 from tests.faults.workload import assert_effects, claimed, emit_numbers, steady, worked
 from tests.operations.stand_ins import fan
+from tests.workflows.inline import inline  # noqa: F401
 
 WAITING_FOR_A_LOCK = text("SELECT 1 FROM pg_locks WHERE locktype = 'advisory' AND NOT granted")
 
@@ -96,3 +98,41 @@ def test_discarding_the_next_in_line_as_the_first_ends_does_not_strand_its_key(p
         keys.unblock(worker, held.handler_id, {"a"})
     discarding.join()
     assert [(each.subject, each.state) for each in site.deliveries()] == [(3, "ready")]
+
+
+def test_a_line_whose_first_delivery_left_without_unblocking_it_goes_on(site):
+    bus = site.deploy(keyed)
+    bus.emit_many([("work", {"id": key}) for key in "aaabb"])
+    fan(bus)
+    claim(bus, token=7)
+    with site.engine.begin() as connection:
+        connection.execute(delete(tables.deliveries).where(tables.deliveries.c.subject == 1))
+
+    Rescuer(bus.runtime, Presence(bus.runtime.database, this_process("worker"))).unblock_stranded()
+
+    states = {each.subject: each.state for each in site.deliveries()}
+    assert states == {2: "ready", 3: "blocked", 4: "ready", 5: "blocked"}
+
+
+@pytest.mark.parametrize("site", ["production"], indirect=True)
+def test_a_handler_at_repeatable_read_unblocks_what_was_parked_after_its_snapshot(inline):  # noqa: F811
+    bus, ran = inline.bus, []
+
+    def park_another():
+        bus.emit("work", {"id": "a"})
+        fan(bus)
+        assert claim(bus, token=7)[1] == []
+
+    @bus.subscriber("work", key="id")
+    def keyed(event, ctx):
+        ctx.session.execute(text("SET TRANSACTION ISOLATION LEVEL REPEATABLE READ"))
+        ctx.session.execute(text("SELECT 1"))
+        ran.append(event.id)
+        if len(ran) == 1:
+            with ThreadPoolExecutor() as elsewhere:
+                elsewhere.submit(park_another).result()
+
+    inline.deploy()
+    bus.emit("work", {"id": "a"})
+    inline.drain()
+    assert inline.site.outcomes() == ["done", "done"]

@@ -138,5 +138,5 @@ def test_good_events_never_fail_with_the_bad_ones_of_their_batch(embedded, bad, 
     provider = Provider(bus, bad, error, max_retries=0)
     with TestBus(bus) as testbus:
         bus.emit_many([("product", {"n": n}) for n in range(100)])
-        testbus.drain(raising=False)
+        testbus.drain(raise_errors=False)
     assert sorted(provider.indexed) == sorted(set(range(100)) - bad)

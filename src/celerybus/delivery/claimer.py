@@ -12,7 +12,7 @@ from celerybus.delivery import troubles
 from celerybus.delivery.handler import Handler
 from celerybus.delivery.slice import Slice
 from celerybus.delivery.splitting import Search
-from celerybus.store import claims, deliveries, fan_out, limits, loading, locks, settling, wake_ups
+from celerybus.store import claims, deliveries, fan_out, keys, limits, loading, locks, settling, wake_ups
 from celerybus.store.bookmarks import Bookmark
 from celerybus.store.crashes import SUSPECT
 from celerybus.store.wake_ups import Lane, WakeUp
@@ -41,6 +41,7 @@ class Claimer:
         self._batch_size = handler.flow.batch_size or 0
         self.seconds_each: float | None = None
         self.search = Search()
+        self.freed_keys: list[str] = []  # by handlers' own transactions, which may have missed the next in line
         self._fits = _ANY_NUMBER  # about how many of the latest payloads one claim may hold
 
     def resize_batches(self, to: int | None) -> None:
@@ -73,6 +74,8 @@ class Claimer:
             with executor.database.transaction() as connection:
                 if handler.flow.exclusive:  # before the wake-up's row, which is the order of those who add work
                     locks.lock(connection, handler.id)
+                freed, self.freed_keys = self.freed_keys, []
+                keys.unblock(connection, handler.id, freed)
                 if answering:
                     wake_ups.answer(connection, answering)
                 found = self._claim(connection, made, size, woken=answering is not None)

@@ -10,7 +10,7 @@ from celerybus.delivery.reporting import Reporter
 from celerybus.delivery.routine import Routine, log, pause_after_scan
 from celerybus.delivery.shared_memory import SharedMemory
 from celerybus.delivery.supervisor import is_gone, is_working
-from celerybus.store import crashes, processes, terminating
+from celerybus.store import crashes, keys, locks, processes, terminating
 from celerybus.store.crashes import Crash, LastActivity
 from celerybus.store.processes import LEASE
 
@@ -38,6 +38,7 @@ class Rescuer:
             self._orphans_due = 0.0
         elif (began := time.monotonic()) >= self._orphans_due:
             self.rescue_orphans()
+            self.unblock_stranded()
             self._orphans_due = time.monotonic() + pause_after_scan(began)
         return _RESCUE_PERIOD
 
@@ -71,6 +72,14 @@ class Rescuer:
             holders = processes.unknown_holders(connection)
         for process_id in holders:
             self._rescue(process_id)
+
+    def unblock_stranded(self) -> None:
+        with self._database.transaction(writes=False) as connection:
+            stranded = keys.stranded(connection)
+        for handler_id, lines in stranded.items():
+            with self._database.transaction() as connection:
+                locks.lock(connection, handler_id)
+                keys.unblock(connection, handler_id, lines)
 
     def _rescue(self, process_id: int, last: LastActivity | None = None) -> None:
         with self._database.transaction(writes=False) as connection:

@@ -21,7 +21,7 @@ from celerybus.delivery.isolation import clean_context
 from celerybus.outcomes import Outcome, Skip
 from celerybus.priorities import LEVELS
 from celerybus.raised import is_a
-from celerybus.store import limits, settling, terminating, wake_ups
+from celerybus.store import keys, limits, locks, settling, terminating, wake_ups
 from celerybus.store.wake_ups import Lane
 
 if TYPE_CHECKING:
@@ -252,10 +252,17 @@ class Slice:
             accounted = len(ended) + len(returned)
             unrecorded = [attempt for attempt in ended if not attempt.recorded]
             lanes = [self.lane] if self.wakes_the_rest and self.has_more else []
-            if unrecorded or returned or lanes:
+            freed = (
+                [each.key for each in ended if each.recorded and each.key is not None]
+                if self.handler.flow.keyed
+                else []
+            )
+            if not (unrecorded or returned or lanes):
+                self.executor.claimer(self.handler).freed_keys += freed  # a claim follows, and takes them along
+            else:
                 whole_claim = none_under_way and accounted == self.unaccounted
                 settled, woken = self.executor.persistently(
-                    lambda on: (self._store(on, unrecorded, returned, whole_claim), wake_ups.reserve(on, lanes))
+                    lambda on: (self._store(on, unrecorded, returned, freed, whole_claim), wake_ups.reserve(on, lanes))
                 )
                 self.executor.waker.publish(woken)
                 if len(settled) < len(unrecorded):
@@ -266,11 +273,14 @@ class Slice:
             self.executor.reporter.ended(self.handler, ended)
 
     def _store(
-        self, connection: Connection, ended: list[Attempt], returned: list[Attempt], whole_claim: bool
+        self, connection: Connection, ended: list[Attempt], returned: list[Attempt], freed: list[str], whole_claim: bool
     ) -> set[int]:
         for attempt in ended:
             if attempt.dead_backend is not None:  # the server may not know yet, and still hold its locks
                 terminating.end_transactions(connection, self.executor.process.id, attempt.dead_backend)
+        if freed:
+            locks.lock(connection, self.handler.id, shared=True)
+            keys.unblock(connection, self.handler.id, freed)
         if returned:
             settling.give_back(connection, self.held, {each.subject: each.key for each in returned})
             if self.takes_a_place and not whole_claim:  # the last has gone, and another still runs

@@ -4,14 +4,16 @@ A claim takes ready rows as usual, then parks those that are not first in line. 
 once, so neither many keys nor one long line makes claims scan. A failed delivery gives up its place.
 
 Claims hold the handler's lock exclusively and everything that unblocks holds it shared, so no row is parked
-behind one that is just finishing.
+behind one that is just finishing. A handler at REPEATABLE READ cannot see what was parked after its snapshot, so its
+key is unblocked once more after its commit, and a worker looks now and then for lines that a crash left stranded.
 """
 
+from collections import defaultdict
 from collections.abc import Collection
 from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import ColumnElement, Connection, Integer, and_, bindparam, literal_column, select, update
+from sqlalchemy import ColumnElement, Connection, Integer, and_, bindparam, func, literal_column, select, update
 
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import constant, one_of
@@ -87,6 +89,23 @@ def park_out_of_turn(connection: Connection, handler_id: int, token: int) -> set
         if ahead is not None and ahead > priority:  # what holds up urgent work is urgent
             _HURRY.send(connection, handler=handler_id, line=key, before=subject, to=priority)
     return parked
+
+
+_LINE = (d.handler_id + literal_column("0"), d.key)
+_ALL_BLOCKED = (
+    select(*_LINE)
+    .where(d.key.is_not(None), d.state != constant(State.FAILED))
+    .group_by(*_LINE)
+    .having(func.max(d.state) == constant(State.BLOCKED))  # it is the first of the states in the alphabet
+)
+
+
+def stranded(connection: Connection) -> dict[int, list[str]]:
+    """For each handler, the keys that have blocked deliveries and no others. This reads every delivery with a key."""
+    lines = defaultdict(list)
+    for handler_id, key in connection.execute(_ALL_BLOCKED):
+        lines[handler_id].append(key)
+    return lines
 
 
 def unblock(connection: Connection, handler_id: int, keys: Collection[str]) -> None:

@@ -63,7 +63,7 @@ def prepare_spawning(app: Any, parent: Parent, modules: list[str]) -> None:
         "parent": [*parent[:-1], parent.memory.layout],
     }
     os.environ[_VARIABLE] = json.dumps(given)
-    app.conf.include = (*app.conf.include, "celerybus.delivery.celery.spawned")
+    app.conf.include = ("celerybus.delivery.celery.spawned", *app.conf.include)
 
 
 def import_application() -> Parent:
