@@ -124,7 +124,7 @@ def test_what_a_release_left_is_finished_once_and_its_keys_hold(site, released_s
     bus.emit("product.changed", {"id": "a", "n": 2})  # takes the place of the one that the release debounced
     site.wait_until(lambda: site.outcomes("refresh").count("skipped") == 3)
     assert len(command.json("runs --status held")) == 2
-    command(f"cancel {after['ids'][-1]}")
+    command(f"cancel {after['ids'][-1]} --yes")
     command("retry --all --yes")
     command("resume ledger")
     let_a_day_pass(site)
