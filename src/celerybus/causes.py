@@ -17,6 +17,8 @@ MAX_CIRCLING = 10_000
 # An event that comes round this slowly is a schedule, such as a daily reminder, and starts a new chain.
 UNHURRIED_DELAY = 60.0
 
+_ANCESTRY = "celerybus-ancestry"
+
 
 class EventLoopError(BusError, PermanentError):
     pass
@@ -30,13 +32,39 @@ class Cause:
     lineage: str = ""
     chain: list[list[str]] = field(default_factory=list)  # [name, id] of each event so far, oldest first
     trace: dict[str, str] = field(default_factory=dict)  # W3C trace context
+    ancestry: list[str] = field(default_factory=list)  # the ordinal lineage of each event and run so far
 
     def dump(self) -> str:
-        return json.dumps([self.id, self.correlation_id, self.lineage, self.chain, self.trace])
+        # The first release reads exactly five items, and passes over what it does not know in the last.
+        headers = {**self.trace, _ANCESTRY: " ".join(self.ancestry)} if self.ancestry else self.trace
+        return json.dumps([self.id, self.correlation_id, self.lineage, self.chain, headers])
 
     @classmethod
     def load(cls, text: str | None) -> Self:
-        return cls(*json.loads(text)) if text else cls()
+        if not text:
+            return cls()
+        cause_id, correlation_id, lineage, chain, headers = json.loads(text)
+        return cls(cause_id, correlation_id, lineage, chain, headers, headers.pop(_ANCESTRY, "").split())
+
+    @property
+    def ordinal_lineage(self) -> str:
+        """Goes by each event's name and turn, not its payload, so it holds though a replay's payloads are others."""
+        return self.ancestry[-1] if self.ancestry else self.lineage
+
+    @property
+    def stamp(self) -> str:
+        """The time in the id that began it all, for ids that are to be the same in a replay."""
+        return (self.ancestry[0] if self.ancestry else self.lineage)[-29:-16]
+
+    @property
+    def forebears(self) -> set[str]:
+        """The ids and lineages of the events whose replay would lead here again."""
+        named = {self.id, self.correlation_id, *(event_id for _, event_id in self.chain)}
+        return {each for each in (*named, *self.ancestry) if each}
+
+    def ancestry_of(self, descendant: str) -> list[str]:
+        first, *later = self.ancestry or [self.lineage]
+        return [first, *later[-MAX_CHAIN:], descendant]  # delayed events can go on for ever
 
     def through(self, name: str, event_id: str, correlation_id: str) -> Self:
         """The cause of whatever a subscriber of this event does."""

@@ -1,17 +1,17 @@
 """Events as handlers see them, and the catalog of those that an application declares."""
 
-from collections import deque
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, is_dataclass
-from dataclasses import fields as dataclass_fields
+from dataclasses import dataclass
 from datetime import datetime
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, NamedTuple, TypeVar, cast
 
 from pydantic import BaseModel, ValidationError
 
 from celerybus import payloads
 from celerybus.errors import BusError, explain
 from celerybus.names import checked_name
+from celerybus.payloads.trip import as_fields, require_intact
+from celerybus.payloads.unset import mark_unset, unset_in
 from celerybus.priorities import Priority, checked_priority
 
 Data_co = TypeVar("Data_co", covariant=True)
@@ -31,6 +31,14 @@ class Event(Generic[Data_co]):
     causation_id: str | None  # the id of the event or tick whose handler emitted it
 
 
+class Packed(NamedTuple):
+    name: str
+    priority: int  # as declared
+    fields: Mapping[Any, Any]
+    text: str
+    unset: str | None = None
+
+
 @dataclass(frozen=True, slots=True)
 class Declaration:
     name: str
@@ -45,33 +53,30 @@ class Declaration:
             )
         except Exception as error:
             raise self._invalid(error) from None
+        mark_unset(model, unset)
         return model
 
-    def write(self, event: Any) -> tuple[Mapping[Any, Any], str]:
-        """The fields and the stored text. Refuses now what a handler could not read, or would read as another."""
+    def write(self, event: BaseModel) -> Packed:
+        """Refuses now what a handler could not read, or would read as another."""
         fields = _fields(event, self.name)
         text = payloads.encode(fields)
         arrived = self.read(payloads.decode(text))
-        sent = event.__dict__
-        if sent == fields == arrived.__dict__:
-            return fields, text
-        if (path := _change(event, arrived)) is not None:
-            raise BusError(
-                f"The payload of {self.name!r} would not arrive as it was sent: {'.'.join(path) or 'it'} changes "
-                "when it is stored and read back. Look for an excluded field, a value that is not of the field's "
-                "own type, a serializer that loses something, or a validator that changes its own result."
-            )
-        if _count_secrets(event) > text.count('{"$secret":'):
-            raise BusError(f"A serializer of {self.name!r} would store a secret unmarked. Give it when_used='json'.")
-        return fields, text
+        is_flat = event.__dict__ == fields == arrived.__dict__
+        if not is_flat:
+            require_intact(event, arrived, text, f"The payload of {self.name!r}")
+        unset = None if is_flat and event.model_fields_set >= fields.keys() else unset_in(event)
+        return Packed(self.name, self.priority, fields, text, unset)
 
     def validate(self, given: object) -> BaseModel:
+        unset = None
         if isinstance(given, BaseModel) and type(given) is not self.model:
-            given = _fields(given, self.name)
+            given, unset = _fields(given, self.name), unset_in(given)
         try:
-            return self.model.model_validate(given, by_name=True)
+            model = self.model.model_validate(given, by_name=True)
         except Exception as error:
             raise self._invalid(error) from None
+        mark_unset(model, unset)
+        return model
 
     def _invalid(self, error: Exception) -> BusError:
         why = explain(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
@@ -105,8 +110,8 @@ class Catalog:
                 f"{model.__name__} is not a declared event. Decorate it with @bus.event('noun.verb')."
             ) from None
 
-    def pack(self, event: object, data: object) -> tuple[str, int, Mapping[Any, Any], str]:
-        """The name, declared priority, fields and stored text of what was passed to `emit`."""
+    def pack(self, event: object, data: object) -> Packed:
+        """What was passed to `emit`, as it is stored."""
         declaration = self._by_model.get(type(event))
         if declaration is not None:
             if data is not None:
@@ -119,11 +124,16 @@ class Catalog:
             name = checked_name(event, "event")
             data = {} if data is None else data
             if (declaration := self.by_name.get(name)) is None:
-                fields = data if type(data) is dict else _fields(data, name)
-                return name, _DEFAULT_PRIORITY, fields, payloads.encode(fields, exact=fields is data)
+                return _undeclared(name, data)
             event = declaration.validate(data)
-        fields, text = declaration.write(event)
-        return declaration.name, declaration.priority, fields, text
+        return declaration.write(cast(BaseModel, event))
+
+
+def _undeclared(name: str, data: object) -> Packed:
+    fields = data if type(data) is dict else _fields(data, name)
+    if fields is data:
+        return Packed(name, _DEFAULT_PRIORITY, fields, payloads.encode(fields, exact=True))
+    return Packed(name, _DEFAULT_PRIORITY, fields, as_fields(data, f"The payload of {name!r}"), unset_in(data))
 
 
 def _fields(data: object, name: str) -> Mapping[Any, Any]:
@@ -135,34 +145,3 @@ def _fields(data: object, name: str) -> Mapping[Any, Any]:
     if type(data) is not dict and not isinstance(data, Mapping):
         raise BusError(f"The payload of {name!r} must have named fields, and not be a {type(data).__name__}.")
     return data
-
-
-def _parts(value: Any) -> Mapping[Any, Any] | None:
-    if isinstance(value, BaseModel):
-        return {name: vars(value).get(name) for name in type(value).model_fields} | (value.model_extra or {})
-    if is_dataclass(value) and not isinstance(value, type):
-        return {field.name: getattr(value, field.name) for field in dataclass_fields(value)}
-    if isinstance(value, list | tuple | deque):
-        return dict(enumerate(value))
-    return value if isinstance(value, Mapping) else None
-
-
-def _change(sent: Any, arrived: Any) -> list[str] | None:
-    """The path to the first difference. Unlike `==`, this passes over private attributes and takes NaN for NaN."""
-    ours, theirs = _parts(sent), _parts(arrived)
-    if ours is None or theirs is None:
-        alike = type(sent) is type(arrived) and payloads.encode(sent) == payloads.encode(arrived)
-        return None if alike or sent == arrived else []
-    is_record = isinstance(sent, BaseModel) or is_dataclass(sent)
-    if ours.keys() != theirs.keys() or (is_record and type(sent) is not type(arrived)):
-        return []
-    for name, part in ours.items():
-        if (path := _change(part, theirs[name])) is not None:
-            return [str(name), *path]
-    return None
-
-
-def _count_secrets(value: object) -> int:
-    if isinstance(value, payloads.SECRETS):
-        return 1
-    return sum(map(_count_secrets, (_parts(value) or {}).values()))

@@ -103,12 +103,13 @@ def assert_all_was_done_once(site, *, also=()):
     assert site.deliveries() == []
 
 
-def test_what_a_release_left_is_finished_once_and_its_keys_hold(site, released_source):
+@pytest.mark.parametrize("next_shop", [shop.next_shop, shop.wider_shop], ids=["same models", "a field more"])
+def test_what_a_release_left_is_finished_once_and_its_keys_hold(site, released_source, next_shop):
     site.deploy(shop.shop, migrate=False)
     leave_one_of_everything(site, Release(site, released_source))
 
     site.open("upgraded")
-    bus = site.deploy(shop.next_shop, migrate=False)
+    bus = site.deploy(next_shop, migrate=False)
     command = CommandLine(bus)
     command("migrate")
     site.worker()
@@ -143,7 +144,7 @@ def test_what_a_release_left_is_finished_once_and_its_keys_hold(site, released_s
     assert len(command.json("deliveries -s count --state done --all")) == 201
     assert len(command.json("events order.placed --id 1")) == 1
     command("replay count --missed --yes")
-    for subscriber in ("receive", "confirm", "thank"):
+    for subscriber in ("receive", "confirm", "thank", "collect"):
         command(f"replay {subscriber} --yes")
     site.settle()
     assert_all_was_done_once(site, also=ORDERS)

@@ -5,16 +5,22 @@ from sqlalchemy import select
 
 from celerybus.delivery.attempt import ClaimLost
 from celerybus.delivery.executor import Executor
-from celerybus.operations import Operations, Selection
-from celerybus.store import deliveries, fan_out, tables
+from celerybus.operations import Operations, Replay, Selection
+from celerybus.store import deliveries, fan_out, pruning, tables
 from celerybus.store.bookmarks import START
 from celerybus.store.sql import clock
 from celerybus.store.wake_ups import WakeUp
+from tests.support.scenario import write
 
 
 def crash():
     """Ends the attempt as a kill does: nothing more is committed, and no failure is recorded."""
     raise ClaimLost
+
+
+def record(ctx, what):
+    """A step that leaves an effect."""
+    write(ctx, what)
 
 
 class Inline:
@@ -31,6 +37,24 @@ class Inline:
         if any(not handler.id for handler in self.bus.runtime.handlers):
             self.bus.migrate()
         self._executor = self._executor or Executor(self.bus.runtime).start()
+
+    def redeploy(self):
+        """Put a bus with no handlers in this one's place, as the next release of the application."""
+        if self._executor:
+            self._executor.stop()
+        self.bus.runtime.close()
+        self.__init__(self.site)
+        return self.bus
+
+    def replay(self, subscriber, *event_ids):
+        self.deploy()
+        assert self.operations.replay(Replay(subscriber=subscriber, ids=event_ids))
+        self.drain()
+
+    def prune(self):
+        """As if the retention period had passed for all that there is."""
+        clock.offset += 100
+        list(pruning.prune(self.bus.runtime.database, 1))
 
     def drain(self, *, waiting=True):
         """Run until nothing is left or, without `waiting`, until nothing is due."""

@@ -12,11 +12,7 @@ from sqlalchemy.ext.asyncio import AsyncSession
 from celerybus import BusError
 from celerybus.store import pruning, tables
 from celerybus.store.sql import clock
-from tests.support.scenario import write
-
-
-def record(ctx, what):
-    write(ctx, what)
+from tests.workflows.inline import record
 
 
 def declare(inline, **options):

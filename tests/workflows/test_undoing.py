@@ -90,7 +90,7 @@ def test_a_compensation_that_fails_for_good_is_retried_by_a_person_and_no_forwar
 
     run_id = inline.bus.start(flow, 1)
     inline.drain()
-    assert (inline.run(run_id).status, inline.run(run_id).error) == ("failed", "OSError: down")
+    assert (inline.run(run_id).status, inline.run(run_id).error) == ("failed", "undoing do failed: OSError: down")
     assert [status for _, status in inline.steps(run_id)] == ["done", "done", "compensated", "failed"]
     assert inline.bus.start(flow, 1) == run_id
 

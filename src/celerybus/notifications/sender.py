@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from celerybus.causes import Cause
 from celerybus.context import Context
 from celerybus.delivery.attempt import Attempt
 from celerybus.delivery.handler import Handler, check_signature
@@ -31,6 +32,10 @@ class Sender(Handler):
 
     def identify(self, work: Any) -> dict[str, str | None]:
         return {"event_id": work.causation_id, "notification_id": work.id}
+
+    def cause_of(self, work: Any) -> Cause:
+        """What the channel does for one notification is no repeat of what it did for another."""
+        return replace(Cause.load(work.cause), lineage=work.id, ancestry=[])
 
     def stored_texts(self, work: Any) -> Iterator[str]:
         yield work.sealed or ""

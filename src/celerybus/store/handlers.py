@@ -3,21 +3,15 @@
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
-from sqlalchemy import Connection, delete, exists, insert, select, tuple_, update
+from sqlalchemy import Connection, delete, exists, select, tuple_, update
 
-from celerybus.store import locks, schema
+from celerybus.store import locks, merging, naming, schema
+from celerybus.store.naming import Named
 from celerybus.store.sql import among, now, upsert
 from celerybus.store.tables import (
-    SUBJECTS,
     Kind,
-    attempts,
-    deliveries,
     handlers,
-    names,
-    packs,
-    places,
     subscriptions,
-    wake_ups,
 )
 
 # How long a live subscriber's dropped pattern still collects events, for a deploy that is rolled back.
@@ -41,39 +35,24 @@ class Description:
 def record(connection: Connection, descriptions: Sequence[Description]) -> list[int]:
     """Upgrade the tables and record these handlers, under a lock. Returns their ids."""
     schema.upgrade(connection)
-    return [_record(connection, description) for description in descriptions]
+    ids: dict[tuple[Kind, str], int] = {}
+    for kind in Kind:
+        together = [Named(each.name, each.aliases) for each in descriptions if each.kind is kind]
+        owners = naming.owners(connection, kind, together)
+        for given in together:
+            # The oldest keeps its id, so that the keys given to providers stay the same.
+            handler_id, *others = sorted(owners[given.name]) or [
+                naming.find_or_add(connection, kind, given.name, together)
+            ]
+            for other in others:
+                merging.merge(connection, kind, other, into=handler_id)
+            ids[kind, given.name] = handler_id
+        for given in together:
+            naming.write(connection, kind, ids[kind, given.name], given)
+    return [_describe(connection, ids[each.kind, each.name], each) for each in descriptions]
 
 
-def find(connection: Connection, kind: Kind, name: str) -> int | None:
-    query = select(names.c.handler_id).where(names.c.kind == kind, names.c.name == name)
-    found: int | None = connection.scalar(query)
-    return found
-
-
-def find_or_add(connection: Connection, kind: Kind, name: str, aliases: Sequence[str] = ()) -> int:
-    for candidate in (name, *aliases):
-        if (found := find(connection, kind, candidate)) is not None:
-            return found
-    added: int = connection.execute(insert(handlers).values(kind=kind, name=name).returning(handlers.c.id)).scalar_one()
-    naming = upsert(connection, names).values(kind=kind, name=name, handler_id=added).on_conflict_do_nothing()
-    if connection.scalar(naming.returning(names.c.handler_id)) is None:
-        connection.execute(delete(handlers).where(handlers.c.id == added))  # another process was quicker
-        return find_or_add(connection, kind, name)
-    return added
-
-
-def _record(connection: Connection, given: Description) -> int:
-    # The oldest name keeps its id, so that the keys given to providers stay the same.
-    known = connection.scalars(
-        select(names.c.handler_id).where(names.c.kind == given.kind, names.c.name.in_([given.name, *given.aliases]))
-    ).all()
-    handler_id: int = min(known) if known else find_or_add(connection, given.kind, given.name)
-    for other in set(known) - {handler_id}:
-        _merge(connection, given.kind, other, into=handler_id)
-    for name in (given.name, *given.aliases):
-        naming = upsert(connection, names).values(kind=given.kind, name=name, handler_id=handler_id)
-        connection.execute(naming.on_conflict_do_nothing())
-
+def _describe(connection: Connection, handler_id: int, given: Description) -> int:
     this = handlers.c.id == handler_id
     connection.execute(
         update(handlers).where(this, handlers.c.timetable != (given.timetable or "")).values(last_tick=None)
@@ -101,25 +80,6 @@ def _record(connection: Connection, given: Description) -> int:
             .on_conflict_do_update(index_elements=["handler_id", "pattern"], set_=current)
         )
     return handler_id
-
-
-def _merge(connection: Connection, kind: Kind, former: int, *, into: int) -> None:
-    """For an alias that was added after both names had been in use."""
-    locks.lock(connection, former)
-    twin = deliveries.alias()
-    doubled = exists().where(twin.c.handler_id == into, twin.c.subject == deliveries.c.subject)
-    connection.execute(delete(deliveries).where(deliveries.c.handler_id == former, doubled))
-    connection.execute(
-        update(deliveries)
-        .where(deliveries.c.handler_id == former)
-        .values(handler_id=into, claim=None, process_id=None, counted=None)
-    )
-    for table in (names, attempts, packs, SUBJECTS[kind]):
-        if "handler_id" in table.c:
-            connection.execute(update(table).where(table.c.handler_id == former).values(handler_id=into))
-    for table in (subscriptions, places, wake_ups):
-        connection.execute(delete(table).where(table.c.handler_id == former))
-    connection.execute(delete(handlers).where(handlers.c.id == former))
 
 
 def confirm(connection: Connection, live: Mapping[int, Collection[str]]) -> bool:

@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Float, Row, bindparam, select, update
+from sqlalchemy import Connection, Float, Row, bindparam, select, true, union_all, update
 
 from celerybus.store import deliveries
-from celerybus.store.sql import among, now
+from celerybus.store.sql import among, now, one_of
 from celerybus.store.statements import Statement, upserting
 from celerybus.store.tables import notifications
 from celerybus.store.wake_ups import Lane
@@ -26,10 +26,14 @@ class NewNotification(NamedTuple):
     resource_id: str | None
     data: str
     sealed: str | None
-    replay_key: str | None
-    once_key: str | None
     once_per: float | None
     expires_in: float | None
+
+
+class Keys(NamedTuple):
+    replay_key: str | None
+    ordinal_key: str | None
+    once_key: str | None
 
 
 _INSERT = upserting(
@@ -44,18 +48,29 @@ _INSERT = upserting(
         .on_conflict_do_nothing()
         .returning(n.seq)
     ),
-    NewNotification._fields,
+    (*NewNotification._fields, *Keys._fields),
 )
 _END_WINDOW = Statement(
     update(notifications).where(n.once_key == bindparam("key"), n.once_until <= now()).values(once_key=None)
 )
+HOLDS_ONCE = n.once_key.is_not(None) & (n.once_until.is_(None) | (n.once_until > now()))
+_HOLDER = union_all(
+    *(
+        select(n.seq).where(n.handler_id == bindparam("handler"), one_of(n[name], f"{name}s"), holds)
+        for name, holds in zip(Keys._fields, (true(), true(), HOLDS_ONCE), strict=True)
+    )
+)
 
 
-def insert(connection: Connection, new: NewNotification) -> Lane | None:
-    """Returns the lane to wake, or None if a unique key says that it is a repeat."""
-    if new.once_key is not None:
-        _END_WINDOW.send(connection, key=new.once_key)
-    seq = _INSERT.scalar(connection, **new._asdict())
+def insert(connection: Connection, new: NewNotification, keys: Keys, earlier: Sequence[Keys] = ()) -> Lane | None:
+    """Returns the lane to wake, or None if it is a repeat. `earlier` are its keys under former names."""
+    if any(map(any, earlier)):
+        lists = {f"{name}s": [key for each in earlier if (key := getattr(each, name))] for name in Keys._fields}
+        if connection.scalar(_HOLDER, {"handler": new.handler_id, **lists}):
+            return None
+    if keys.once_key is not None:
+        _END_WINDOW.send(connection, key=keys.once_key)
+    seq = _INSERT.scalar(connection, **new._asdict(), **keys._asdict())
     return None if seq is None else deliveries.add(connection, new.handler_id, seq, new.priority)
 
 

@@ -35,6 +35,8 @@ class NewRun(NamedTuple):
     cause: str
     causation_id: str | None
     arguments: str
+    unset: str | None
+    defaults: str
     key: str | None
     once: bool
 
@@ -57,6 +59,8 @@ def insert(connection: Connection, new: NewRun) -> tuple[str, Lane | None]:
             return new.id, deliveries.add(connection, new.handler_id, seq, new.priority)
         if holder := connection.scalar(_HOLDER, {"handler": new.handler_id, "wanted": new.key}):
             return holder, None
+        if connection.scalar(select(r.id).where(r.id == new.id)):  # a replay gives the same id
+            return new.id, None
 
 
 class StoredStep(NamedTuple):
@@ -65,6 +69,8 @@ class StoredStep(NamedTuple):
     status: str
     result: str | None = None  # of a failed step: its traceback
     ago: float = 0.0  # negative while a sleep lasts
+    unset: str | None = None
+    identities: str | None = None
 
 
 class StoredRun(NamedTuple):
@@ -74,13 +80,17 @@ class StoredRun(NamedTuple):
     causation_id: str | None
     arguments: str | None
     undo_reason: str | None
+    unset: str | None
+    defaults: str | None
     steps: dict[int, StoredStep]  # by position
 
 
-_LOAD = select(r.seq, r.id, r.cause, r.causation_id, r.arguments, r.undo_reason).where(among(r.seq, "seqs"))
-_STEPS = select(s.run_seq, s.position, s.name, s.fingerprint, s.status, s.result, seconds_since(s.at)).where(
-    among(s.run_seq, "seqs")
+_LOAD = select(r.seq, r.id, r.cause, r.causation_id, r.arguments, r.undo_reason, r.unset, r.defaults).where(
+    among(r.seq, "seqs")
 )
+_STEPS = select(
+    s.run_seq, s.position, s.name, s.fingerprint, s.status, s.result, seconds_since(s.at), s.unset, s.identities
+).where(among(s.run_seq, "seqs"))
 
 
 def load(connection: Connection, seqs: list[int]) -> list[StoredRun]:
@@ -94,15 +104,15 @@ _SAVE_STEP = upserting(
     steps,
     lambda insert: insert.values(at=now(bindparam("delay", type_=Float))).on_conflict_do_update(
         index_elements=["run_seq", "position"],
-        set_={name: insert.excluded[name] for name in ("status", "result", "at")},
+        set_={name: insert.excluded[name] for name in ("status", "result", "unset", "at")},
     ),
     ("run_seq", "position", *StoredStep._fields),
 )
 
 
 def save_step(connection: Connection, seq: int, position: int, step: StoredStep) -> None:
-    name, fingerprint, status, result, ago = step
-    values = {"name": name, "fingerprint": fingerprint, "status": status, "result": result, "delay": -ago}
+    values = step._asdict()
+    values["delay"] = -values.pop("ago")
     _SAVE_STEP.send(connection, run_seq=seq, position=position, **values)
 
 

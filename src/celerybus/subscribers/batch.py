@@ -1,17 +1,20 @@
 """A subscriber that takes many events in one call and one transaction."""
 
+from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property
-from typing import Any
+from typing import Any, TypeVar
+
+from sqlalchemy import Connection
 
 from celerybus import payloads
 from celerybus.context import Context
 from celerybus.delivery.attempt import Attempt
 from celerybus.durations import seconds
 from celerybus.errors import BusError
-from celerybus.events import Catalog
-from celerybus.names import digest, references_in
+from celerybus.events import Catalog, Event
+from celerybus.names import digest, key_from, references_in
 from celerybus.options import count
 from celerybus.outcomes import Skip
 from celerybus.store.handlers import Description
@@ -19,6 +22,8 @@ from celerybus.subscribers.options import Wanted
 from celerybus.subscribers.subscriber import Subscriber
 from celerybus.writes.base import Origin
 from celerybus.writes.notices import NotifyOptions
+
+T = TypeVar("T")
 
 MAX_SIZE = 10_000
 
@@ -60,27 +65,60 @@ class BatchContext(Context):
     def _batch(self) -> list[Attempt]:
         return self._attempt.batch or [self._attempt]
 
-    @cached_property
-    def _origin(self) -> Origin:
-        """The event with the longest chain stands for the batch, so that the loop guard holds."""
-        origin = self._origin_from(max(self._batch, key=lambda each: len(each.work.cause or "")))
-        return replace(origin, place=(*origin.place, self.idempotency_key))
+    def for_event(self, event: Event[Any]) -> Context:
+        """A ctx whose emits, notifications and starts are filed under this event, and not repeated by its replay."""
+        origin = self._origins.get(event.id) if isinstance(event, Event) else None
+        if origin is None:
+            raise BusError("for_event takes one of the events of this batch.")
+        return _EventContext(self, event.id, origin)
 
     @cached_property
-    def _origins_by_reference(self) -> dict[str, Origin]:
-        return {
-            reference: self._origin_from(each)
-            for each in self._batch
-            for reference in references_in(payloads.decode(each.work.payload))
-        }
+    def _origins(self) -> dict[str, Origin]:
+        return {each.work.id: self._origin_from(each) for each in self._batch}
+
+    @cached_property
+    def _origin(self) -> Origin:
+        """Of what names no event. It carries the longest chain of the batch, so that the loop guard holds."""
+        members = defaultdict(list)
+        for each in self._batch:
+            for reference in references_in(payloads.decode(each.work.payload)):
+                members[reference].append(self._origins[each.work.id])
+        chain = max((origin.cause.chain for origin in self._origins.values()), key=len)
+        # Stored keys were made with this one's lineage.
+        keyed = self._origins[max(self._batch, key=lambda each: len(each.work.cause or "")).work.id]
+        cause = replace(keyed.cause, id=None, correlation_id=None, chain=chain)
+        return Origin(cause, keyed.priority, (*keyed.place, self.idempotency_key), dict(members))
 
     def _origin_of_notice(self, options: NotifyOptions) -> Origin:
         """A replay is batched differently, so only a single event, or a key, can make a notification unique."""
-        if origin := self._origins_by_reference.get(str(options.get("resource_id"))):
-            return origin
+        resource_id = options.get("resource_id")
+        match self._origin.members.get(key_from(resource_id), []):
+            case [only]:
+                return only
+            case [*_, last]:  # it is filed under none of them, but a replay must still find its key
+                return replace(last, cause=replace(last.cause, id=None, correlation_id=None))
         if options.get("once") or options.get("once_per") or options.get("idempotency_key"):
             return self._origin
         raise BusError(
-            "In a batch, notify needs a resource_id that is an id in one of the events, "
-            "or else once=, once_per= or idempotency_key=."
+            "In a batch, use ctx.for_event(event).notify(...), or give notify a resource_id that is an id in one "
+            "of the events, or else once=, once_per= or idempotency_key=."
         )
+
+
+class _EventContext(Context):
+    """Shares the batch's transaction, and ends with it."""
+
+    def __init__(self, batch: BatchContext, event_id: str, origin: Origin) -> None:
+        super().__init__(batch._attempt)
+        self._of, self._event_id, self._known_origin = batch, event_id, origin
+
+    @property
+    def idempotency_key(self) -> str:
+        """The same for this event, however it is batched."""
+        return f"{self._event_id}-{self._attempt.slice.handler.id}"
+
+    def _open(self) -> Attempt:
+        return self._of._open()
+
+    async def _in_turn(self, work: Callable[[Connection], T]) -> T:
+        return await self._of._in_turn(work)

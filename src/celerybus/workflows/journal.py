@@ -1,7 +1,7 @@
 """A run's recorded steps: matches each call of the workflow's function with its record, and writes new records."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from sqlalchemy import Connection
@@ -11,7 +11,11 @@ from celerybus.delivery.reporting import log
 from celerybus.names import digest
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus, StoredRun, StoredStep
+from celerybus.workflows.fingerprints import Arguments
 from celerybus.workflows.signals import MustUndo, NeedsAFix
+from celerybus.workflows.typed import Stored
+
+_NO_ARGUMENTS = Arguments()
 
 
 class Entry(NamedTuple):
@@ -24,8 +28,9 @@ class Entry(NamedTuple):
     def is_finished(self) -> bool:
         return self.record.status in (StepStatus.DONE, StepStatus.COMPENSATED)
 
-    def having(self, status: StepStatus, result: str | None = None, *, ago: float = 0.0) -> "Entry":
-        return self._replace(record=self.record._replace(status=status, result=result, ago=ago))
+    def having(self, status: StepStatus, result: Stored | str | None = None, *, ago: float = 0.0) -> "Entry":
+        text, unset = result if isinstance(result, Stored) else (result, self.record.unset)
+        return self._replace(record=self.record._replace(status=status, result=text, unset=unset, ago=ago))
 
 
 class Journal:
@@ -38,19 +43,28 @@ class Journal:
         self._position = 0
         self._calls: Counter[str] = Counter()
 
-    def next(self, name: str, arguments: str = "", source: str = "", *, any_source: bool = False) -> Entry:
+    def next(
+        self,
+        name: str,
+        arguments: Arguments = _NO_ARGUMENTS,
+        sources: Sequence[str] = ("",),
+        *,
+        any_source: bool = False,
+    ) -> Entry:
         self._position += 1
         self._calls[name] += 1
         position = self._position
-        record = self.run.steps.get(position, StoredStep(name, f"{arguments}:{source}", ""))
+        record = self.run.steps.get(position) or StoredStep(
+            name, f"{arguments.exact}:{sources[0]}", "", identities=" ".join(arguments.identities)
+        )
         had_arguments, _, had_source = record.fingerprint.partition(":")
         if record.name != name:
             raise self.changed(f"step {position} was {record.name}, and is now {name}")
-        if had_arguments != arguments:
+        if not arguments.match(had_arguments, record.identities):
             raise self.changed(
                 f"step {position}, {name}, now has other arguments (make times and random values in a step)"
             )
-        if had_source != source and not any_source:
+        if had_source not in sources and not any_source:
             raise self.changed(f"step {position} is now another {name} (if it has only moved, pass name={name!r})")
         entry = Entry(position, digest(name, self._calls[name])[:16], record)
         if not entry.is_finished:

@@ -1,81 +1,82 @@
 """Gives a stored argument or result back the type that its annotation names."""
 
-from collections.abc import Callable, Iterable, Iterator
-from dataclasses import fields, is_dataclass
+from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import lru_cache, partial
 from inspect import isroutine, unwrap
 from types import SimpleNamespace
-from typing import Any, get_type_hints
+from typing import Any, NamedTuple, get_type_hints
 
-from pydantic import BaseModel, PydanticUserError, TypeAdapter, ValidationError
+from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
 from celerybus import payloads
 from celerybus.errors import BusError, explain
+from celerybus.payloads.parts import is_record
+from celerybus.payloads.trip import Change, changes, require_intact
+from celerybus.payloads.unset import mark_unset, unset_in
+from celerybus.workflows.sets import with_sorted_sets
 
 RETURN = "return"
 
+_TELL_APART = "It needs an annotation that tells them apart, such as a Literal field in each member of a union."
 
-def restore(function: Callable[..., Any], name: str, stored: Any) -> Any:
+
+class Stored(NamedTuple):
+    text: str
+    unset: str | None
+
+
+def restore(function: Callable[..., Any], name: str, decoded: Any, unset: str | None = None) -> Any:
     """`name` is a parameter's, or RETURN."""
+    value = _validated(function, name, decoded)
+    mark_unset(value, unset)
+    return with_sorted_sets(value)
+
+
+def round_trip(function: Callable[..., Any], name: str, value: object) -> tuple[Stored, Any]:
+    """What to store, and the value as a resumed run will see it, which is how every run must see it."""
+    what = _what(function, name)
+    text = payloads.encode(value, what)
+    arrived = _validated(function, name, payloads.decode(text))
+    if _adapter(_annotated(function), name) is None:
+        require_intact(value, arrived, text, what, excused=_is_plain_container, cure="It needs an annotation.")
+        return Stored(text, None), with_sorted_sets(arrived)
+
+    require_intact(value, arrived, text, what, excused=_is_conversion, cure=_TELL_APART)
+    mark_unset(arrived, unset_in(value))
+    if any(not change.is_equal for change in changes(value, arrived)):
+        # What the annotation made of it is stored, or each resume would run its validators and factories anew.
+        value, text = arrived, payloads.encode(arrived, what)
+        require_intact(value, _validated(function, name, payloads.decode(text)), text, what, cure=_TELL_APART)
+    return Stored(text, unset_in(arrived)), with_sorted_sets(arrived)
+
+
+def _validated(function: Callable[..., Any], name: str, decoded: Any) -> Any:
     adapter = _adapter(_annotated(function), name)
     if adapter is None:
-        return stored
+        return decoded
     try:
-        return adapter.validate_python(stored, strict=False, by_alias=False, by_name=True)
-    except ValidationError as error:
-        raise BusError(f"{_what(function, name)} does not fit its annotation: {explain(error)}.") from None
+        value = adapter.validate_python(decoded, strict=False, by_alias=False, by_name=True)
+        return list(value) if isinstance(value, Iterator) else value  # pydantic reads an Iterable lazily, and once
+    except Exception as error:
+        why = explain(error) if isinstance(error, ValidationError) else f"{type(error).__name__}: {error}"
+        raise BusError(f"{_what(function, name)} does not fit its annotation: {why}.") from None
 
 
-def round_trip(function: Callable[..., Any], name: str, value: object) -> tuple[str, Any]:
-    """The stored text, and the value as a resumed run will see it, which is how every run must see it."""
-    text = payloads.encode(value, _what(function, name))
-    restored = restore(function, name, payloads.decode(text))
-    is_annotated = _adapter(_annotated(function), name) is not None
-    for before, after in _side_by_side(value, restored):
-        if _has_lost_its_type(before, after, is_annotated):
-            cure = (
-                "an annotation that tells them apart, such as a Literal field in each member of a union"
-                if is_annotated
-                else "an annotation"
-            )
-            raise BusError(
-                f"{_what(function, name)} would come back as another type, {type(after).__name__} "
-                f"in place of {type(before).__name__}. It needs {cure}."
-            )
-    return text, restored
+def _is_plain_container(change: Change) -> bool:
+    return change.is_equal and isinstance(change.sent, dict | list | set | frozenset)
 
 
-def _has_lost_its_type(before: object, after: object, is_annotated: bool) -> bool:
-    if type(before) is type(after) or (_is_record(before) and isinstance(after, type(before))):
+def _is_conversion(change: Change) -> bool:
+    """An annotation may turn text into a UUID or a dict into a model, but not one model into another."""
+    sent, arrived = change.sent, change.arrived
+    if change.is_equal:
+        return True
+    if change.in_record or is_record(sent) or isinstance(sent, Enum):
         return False
-    if is_annotated:  # it may turn text into a UUID or a dict into a model, but not one model into another
-        return _is_record(before) or (isinstance(before, Enum) and (isinstance(after, Enum) or before != after))
-    return not isinstance(before, dict | list)
-
-
-def _is_record(value: object) -> bool:
-    return isinstance(value, BaseModel) or is_dataclass(value)
-
-
-def _side_by_side(before: object, after: object) -> Iterator[tuple[object, object]]:
-    yield before, after
-    if isinstance(before, dict | set | frozenset) and isinstance(after, dict | set | frozenset):
-        yield from zip({*before} - {*after}, {*after} - {*before}, strict=False)
-    if isinstance(before, dict) and isinstance(after, dict):
-        pairs: Iterable[tuple[object, object]] = ((item, after[key]) for key, item in before.items() if key in after)
-    else:
-        pairs = zip(_parts(before), _parts(after), strict=False)
-    for pair in pairs:
-        yield from _side_by_side(*pair)
-
-
-def _parts(value: Any) -> Iterable[object]:
-    if isinstance(value, BaseModel):
-        return [getattr(value, name, None) for name in type(value).model_fields]
-    if is_dataclass(value):
-        return [getattr(value, field.name) for field in fields(value)]
-    return value if isinstance(value, list | tuple) else ()
+    if isinstance(sent, dict | list) and type(sent) is type(arrived):
+        return len(arrived) > len(sent)
+    return bool(arrived != payloads.decode(payloads.encode(sent)))  # else it is merely what storing left of it
 
 
 def _what(function: Callable[..., Any], name: str) -> str:

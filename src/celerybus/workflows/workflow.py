@@ -2,8 +2,10 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from datetime import date
 from enum import Enum
+from functools import cached_property
 from typing import Any
 
 from sqlalchemy import Connection
@@ -11,14 +13,17 @@ from sqlalchemy import Connection
 from celerybus import payloads
 from celerybus.delivery.attempt import Attempt
 from celerybus.errors import BusError, did_you_mean
-from celerybus.names import checked_key, digest
+from celerybus.names import checked_key
 from celerybus.options import Common, LimitedOptions, flag
 from celerybus.outcomes import PermanentError
+from celerybus.payloads.unset import mark_unset, unset_in
 from celerybus.store import runs
+from celerybus.store.runs import StoredRun
 from celerybus.store.tables import Kind
 from celerybus.workflows import typed
 from celerybus.workflows.execution import Execution
 from celerybus.workflows.run import Run
+from celerybus.writes.calls import Call
 from celerybus.writes.starts import Startable
 
 
@@ -39,35 +44,49 @@ class Workflow(Startable):
         if not parameters:
             raise BusError(f"The {self} must take the run as its first parameter.")
         self._signature = inspect.Signature(parameters[1:])
+        self._defaults = {parameter.name: parameter.default for parameter in parameters[1:]}
         self._key: str | None = options.get("key")
         self.once = flag(options.get("once", False), "once")
         if self._key is not None and self._key not in self._signature.parameters:
             hint = did_you_mean(str(self._key), self._signature.parameters)
             raise BusError(f"The {self} has key={self._key!r}, but no such parameter.{hint}")
 
-    def pack(self, args: Sequence[object], named: Mapping[str, object]) -> tuple[str, str | None]:
+    def pack(self, args: Sequence[object], named: Mapping[str, object]) -> Call:
         try:
             bound = self._signature.bind(*args, **named)
         except TypeError as error:
             raise BusError(f"Cannot start the {self}: {error}.") from None
-        for name, value in bound.arguments.items():
-            bound.arguments[name] = self._each(name, value, lambda *given: typed.round_trip(*given)[1])
-        arguments = payloads.encode(bound.arguments, f"The arguments of the {self}")
-        return arguments, self._key_of(bound)
+        given = {
+            name: self._each(name, value, lambda *each: typed.round_trip(*each)[1])
+            for name, value in bound.arguments.items()
+        }
+        defaults = {name: value for name, value in self._storable_defaults.items() if name not in given}
+        what = f"The arguments of the {self}"
+        return Call(
+            given,
+            self._defaults,
+            self._key_of(given),
+            payloads.encode(given, what),
+            payloads.encode(defaults, what),
+            unset_in(given | defaults),
+        )
 
-    def _key_of(self, bound: inspect.BoundArguments) -> str | None:
-        if self._key is not None:
-            bound.apply_defaults()
-            value = bound.arguments[self._key]
-            value = value.value if isinstance(value, Enum) else value
-            return checked_key(str(value) if type(value) is date else value, f"The key {self._key!r} of the {self}")
-        if not self.once:
+    @cached_property
+    def _storable_defaults(self) -> dict[str, Any]:
+        """A run keeps the defaults that it was started with, whatever a deploy makes of them."""
+        found = {}
+        for name, default in self._defaults.items():
+            if default is not inspect.Parameter.empty:
+                with suppress(BusError):
+                    found[name] = None if default is None else typed.round_trip(self.function, name, default)[1]
+        return found
+
+    def _key_of(self, given: Mapping[str, Any]) -> str | None:
+        if self._key is None:
             return None
-        # A default is the same argument whether it is spelt out or not.
-        parameters = self._signature.parameters
-        given = {name: value for name, value in bound.arguments.items() if value != parameters[name].default}
-        plain = payloads.decode(payloads.encode(given))  # models become dicts, which can be sorted
-        return digest(payloads.encode(_sorted(plain)))
+        value = given.get(self._key, self._defaults[self._key])
+        value = value.value if isinstance(value, Enum) else value
+        return checked_key(str(value) if type(value) is date else value, f"The key {self._key!r} of the {self}")
 
     def _each(self, name: str, value: Any, convert: Callable[[Any, str, Any], Any]) -> Any:
         """The annotation of `*args` or `**kwargs` is for each of their values."""
@@ -78,17 +97,25 @@ class Workflow(Startable):
                 return {key: convert(self.function, name, item) for key, item in value.items()}
         return convert(self.function, name, value)
 
-    def _unpack(self, stored: str) -> inspect.BoundArguments:
+    def _unpack(self, stored: StoredRun) -> inspect.BoundArguments:
         bound = self._signature.bind_partial()
         try:
-            for name, value in payloads.decode(stored).items():
+            for name, value in payloads.decode(stored.arguments or "{}").items():
                 if name not in self._signature.parameters:
                     raise TypeError(f"it has no parameter {name!r}")
                 bound.arguments[name] = self._each(name, value, typed.restore)
+            for name, value in payloads.decode(stored.defaults or "{}").items():
+                if name in self._defaults and not self._is_still_default(name, value):
+                    bound.arguments[name] = None if value is None else typed.restore(self.function, name, value)
+            mark_unset(bound.arguments, stored.unset)
             bound.apply_defaults()
             return self._signature.bind(*bound.args, **bound.kwargs)
         except (TypeError, BusError) as error:
             raise PermanentError(f"The {self} has changed under this unfinished run: {error}") from None
+
+    def _is_still_default(self, name: str, stored: object) -> bool:
+        defaults = self._storable_defaults
+        return name in defaults and payloads.encode(defaults[name]) == payloads.encode(stored)
 
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
         return runs.load(connection, subjects)
@@ -98,16 +125,10 @@ class Workflow(Startable):
 
     def stored_texts(self, work: Any) -> Iterator[str]:
         yield work.arguments or ""
+        yield work.defaults or ""
         yield from (step.result for step in work.steps.values() if step.result)
 
     def run(self, attempt: Attempt) -> None:
-        bound = self._unpack(attempt.work.arguments)
+        bound = self._unpack(attempt.work)
         execution = Execution(attempt)
         execution.run(lambda: self.function(Run(execution), *bound.args, **bound.kwargs))
-
-
-def _sorted(value: object) -> object:
-    """Equal dicts give equal text, in whatever order they were built."""
-    if isinstance(value, dict):
-        return {key: _sorted(value[key]) for key in sorted(value, key=repr)}
-    return type(value)(map(_sorted, value)) if isinstance(value, list | tuple) else value

@@ -15,13 +15,13 @@ from celerybus.delivery.waker import NEW_EVENTS
 from celerybus.durations import Duration, seconds
 from celerybus.errors import BusError
 from celerybus.events import Catalog
-from celerybus.names import Key, checked_key, new_id, references_in
+from celerybus.names import Key, checked_key, digest, new_id, references_in
 from celerybus.options import refuse_unknown
 from celerybus.priorities import checked_priority, level_of
 from celerybus.store import events
 from celerybus.store.events import NewEvent
 from celerybus.store.wake_ups import Lane
-from celerybus.writes.base import Origin
+from celerybus.writes.base import Origin, lineage_of
 
 T = TypeVar("T")
 
@@ -73,7 +73,7 @@ class Emits:
 
         self.new: list[NewEvent] = []
         for event, data in given:
-            name, declared, fields, payload = catalog.pack(event, data)
+            name, declared, fields, payload, unset = catalog.pack(event, data)
             self.new.append(
                 NewEvent(
                     new_id("evt"),
@@ -86,6 +86,7 @@ class Emits:
                     metadata,
                     key,
                     correlation_id,
+                    unset=unset,
                 )
             )
         if self.new and tracing.is_on():
@@ -126,13 +127,19 @@ class Emits:
 
 
 def _caused(event: NewEvent, origin: Origin) -> NewEvent:
-    cause = origin.handed_on(event.name, event.payload, new_id=event.id)
+    content, keyed_by = digest(event.name, event.payload), origin.keyed_by(event.references)
+    lineage = lineage_of(origin.cause.lineage, origin.place, content, origin.ordinal(content, event.id))
+    turn = keyed_by.ordinal(event.name, event.id)
+    cause = origin.handed_on(
+        lineage, digest(keyed_by.cause.ordinal_lineage, keyed_by.place, event.name, turn), keyed_by
+    )
     if (event.delay or 0) >= UNHURRIED_DELAY:
         cause = replace(cause, chain=[])
     return event._replace(
         correlation_id=event.correlation_id or cause.correlation_id,
         causation_id=cause.id,
         cause=cause.dump(),
+        lineage=cause.ordinal_lineage or None,
         circling_from=cause.circling_from(event.name),
     )
 

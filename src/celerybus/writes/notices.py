@@ -3,23 +3,26 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import product
 from typing import Any, Required, TypedDict
 
 from pydantic import BaseModel
 from sqlalchemy import Connection
 
 from celerybus import payloads, tracing
+from celerybus.causes import Cause
 from celerybus.delivery.handler import Registry
 from celerybus.durations import Duration, seconds
 from celerybus.errors import BusError, did_you_mean
 from celerybus.names import Key, checked_key, checked_name, digest, new_id
 from celerybus.notification import STATUSES, Attachment, Notification
 from celerybus.options import count, flag, refuse_unknown
+from celerybus.payloads.trip import as_fields
 from celerybus.priorities import checked_priority
-from celerybus.store import handlers, notifications
+from celerybus.store import first_release, handlers, naming, notifications
 from celerybus.store.tables import Kind
 from celerybus.store.wake_ups import Lane
-from celerybus.writes.base import Origin
+from celerybus.writes.base import Origin, id_of
 
 MAX_ATTACHED_BYTES = 40 * 1024 * 1024  # as stored: a third more than the files
 
@@ -75,11 +78,11 @@ class Notice:
             raise BusError("Give either once=True or once_per=, not both.")
         if once and resource_id is None:
             raise BusError("once=True needs a resource_id, or the recipient could never get this template again.")
-        replay_key: str | None
-        if "idempotency_key" in given:
-            replay_key = digest(what, checked_key(given["idempotency_key"], "idempotency_key"))
-        else:
-            replay_key = origin.replay_key(what, digest(sealed or data)) if origin.place else None
+        self._origin, self._about, self._is_once = origin, what[1:], bool(once or once_per)
+        self._given_key = (
+            checked_key(given["idempotency_key"], "idempotency_key") if "idempotency_key" in given else None
+        )
+        self._ordinal = origin.ordinal(what, digest(sealed or data)) if origin.place and not self._given_key else None
 
         self._channel = registry.get(Kind.CHANNEL, channel)
         inherited = (self._channel and self._channel.options.priority) or origin.priority
@@ -95,8 +98,6 @@ class Notice:
             resource_id=resource_id,
             data=data,
             sealed=sealed,
-            replay_key=replay_key,
-            once_key=digest(what) if once or once_per else None,
             once_per=once_per,
             expires_in=seconds(given["expires_in"], "expires_in", positive=True) if "expires_in" in given else None,
         )
@@ -105,16 +106,32 @@ class Notice:
         return None
 
     def to(self, connection: Connection) -> tuple[None, Lane | None]:
-        self._new = self._new._replace(handler_id=self._channel_id(connection))
-        return None, notifications.insert(connection, self._new)
+        handler_id = self._channel_id(connection)
+        names, places = self._origin.names_and_places(connection, handler_id)
+        new, cause = self._new._replace(handler_id=handler_id), self._origin.cause
+        makings = list(product(names, places))
+        keys, *earlier = (self._keys(cause, *each) for each in makings)
+        if self._ordinal is not None:
+            for lineage, key in first_release.replayed_notifications(connection, cause, new.template, new.resource_id):
+                if any(self._keys(Cause(lineage=lineage), *each).replay_key == key for each in makings):
+                    return None, None
+        return None, notifications.insert(connection, new, keys, earlier)
+
+    def _keys(self, cause: Cause, channel: str, place: tuple[object, ...]) -> notifications.Keys:
+        what = (channel, *self._about)
+        replay_key = ordinal_key = None
+        if self._given_key:
+            replay_key = ordinal_key = digest(what, self._given_key)
+        elif self._ordinal is not None:
+            replay_key = digest(cause.lineage, place, what, self._ordinal)
+            ordinal_key = digest(cause.ordinal_lineage, place, what, self._ordinal)
+        return notifications.Keys(replay_key, ordinal_key, digest(what) if self._is_once else None)
 
     def _channel_id(self, connection: Connection) -> int:
         name = self._new.channel
         if self._channel is not None:
-            return self._channel.id or handlers.find_or_add(
-                connection, Kind.CHANNEL, name, self._channel.options.aliases
-            )
-        if (recorded := handlers.find(connection, Kind.CHANNEL, name)) is not None:
+            return id_of(connection, self._registry, self._channel)
+        if (recorded := naming.find(connection, Kind.CHANNEL, name)) is not None:
             return recorded
         known = [known for kind, known in handlers.kinds_and_names(connection).values() if kind == Kind.CHANNEL]
         raise BusError(
@@ -143,7 +160,7 @@ def _contents(data: object, attachments: Any) -> tuple[str, str | None]:
         isinstance(each, Attachment) and isinstance(each.content, bytes) for each in attachments
     ):
         raise BusError("attachments must be a list of Attachment(filename, content), with bytes for content.")
-    whole = payloads.encode(data, "The notification's data")
+    whole = as_fields(data, "The notification's data", with_computed=True)
     masked = payloads.masked(whole)
     if masked == whole and not attachments:
         return whole, None

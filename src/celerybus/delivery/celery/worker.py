@@ -26,6 +26,7 @@ from celerybus.delivery.runtime import Runtime
 from celerybus.delivery.supervisor import Supervisor
 from celerybus.delivery.upkeep import Pruner, Subscriptions
 from celerybus.errors import BusError
+from celerybus.store import expiry
 
 _TIME_TO_SPAWN = 60.0  # such a process imports the whole application before it reports
 
@@ -123,6 +124,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             dispatcher.routine,
             Subscriptions(runtime, self._publish_ids).routine,
             Pruner(runtime).routine,
+            Routine("expiry", lambda: 0.1 if expiry.expire(runtime.database) else expiry.PERIOD),
             Routine("listener", Listener(runtime.app, fanner.announce).listen),
         )
         if self._ticks:

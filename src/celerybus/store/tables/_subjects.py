@@ -18,6 +18,9 @@ UNPRUNED_NOTIFICATION = "cause IS NOT NULL OR once_key IS NULL"
 UNPRUNED_RUN = "cause IS NOT NULL OR NOT once"
 
 LINEAGE_OF_RUN = construct("LineageOfRun", Text(), "json_extract(cause, '$[2]')", "(CAST(cause AS json) ->> 2)")()
+FIRST_EVENT = construct(
+    "FirstEvent", Text(), "json_extract(cause, '$[3][0][1]')", "(CAST(cause AS json) #>> '{{3,0,1}}')"
+)()
 
 notifications = subject_table(
     "notification_log",
@@ -37,6 +40,9 @@ notifications = subject_table(
     Column("once_until", Moment),  # null: for ever
     Column("ordinal_key", Word),  # like the replay key, but the same even if the events on its way had other payloads
     partial_index("notification_log_ordinal_key", "ordinal_key", where="ordinal_key IS NOT NULL", unique=True),
+    partial_index(
+        "notification_log_of_first_release", FIRST_EVENT, "id", where="ordinal_key IS NULL AND replay_key IS NOT NULL"
+    ),
     partial_index("notification_log_unpruned", "seq", where=UNPRUNED_NOTIFICATION),
     partial_index("notification_log_windows", "once_until", where="cause IS NULL AND once_until IS NOT NULL"),
     partial_index("notification_log_expiring", "expires_at", where="expires_at IS NOT NULL AND finished_at IS NULL"),
@@ -69,6 +75,7 @@ runs = subject_table(
     # first release, which has no rows in `bus_run_keys`.
     Column("defaults", Text),
     partial_index("bus_runs_without_keys", "handler_id", LINEAGE_OF_RUN, where="defaults IS NULL"),
+    partial_index("bus_runs_of_first_release", FIRST_EVENT, "id", where="defaults IS NULL"),
     partial_index("bus_runs_unpruned", "seq", where=UNPRUNED_RUN),
     partial_index(
         "bus_runs_unique",

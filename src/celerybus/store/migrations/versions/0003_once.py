@@ -1,5 +1,7 @@
 """Values arrive with what was set in them, and keys hold through replays, deploys and renames."""
 
+from typing import Any
+
 import sqlalchemy as sa
 from alembic import op
 
@@ -11,7 +13,7 @@ _MOMENT = sa.DateTime(timezone=True).with_variant(sa.Float(), "sqlite")
 
 
 def upgrade() -> None:
-    added = {
+    added: dict[str, dict[str, Any]] = {
         "bus_events": {"unset": sa.Text(), "lineage": _WORD},
         "bus_runs": {"unset": sa.Text(), "defaults": sa.Text()},
         "bus_steps": {"unset": sa.Text(), "identities": sa.Text()},
@@ -39,6 +41,9 @@ def upgrade() -> None:
 
     on_sqlite = op.get_context().dialect.name == "sqlite"
     lineage = sa.text("json_extract(cause, '$[2]')" if on_sqlite else "(CAST(cause AS json) ->> 2)")
+    first = sa.text("json_extract(cause, '$[3][0][1]')" if on_sqlite else "(CAST(cause AS json) #>> '{3,0,1}')")
+    _index("bus_runs", "of_first_release", [first, "id"], "defaults IS NULL")
+    _index("notification_log", "of_first_release", [first, "id"], "ordinal_key IS NULL AND replay_key IS NOT NULL")
     _index("bus_events", "lineage", ["lineage"], "lineage IS NOT NULL")
     _index("bus_run_keys", "of_replays", ["created_at", "key"], "cause IS NOT NULL")
     _index("bus_runs", "without_keys", ["handler_id", lineage], "defaults IS NULL")

@@ -1,0 +1,61 @@
+"""Makes one handler of two, for an alias that was added after both names had been in use."""
+
+from sqlalchemy import Connection, delete, exists, select, update
+
+from celerybus.outcomes import Outcome
+from celerybus.store import keys, locks, naming, packs, settling, tables
+from celerybus.store.deliveries import d
+from celerybus.store.tables import SUBJECTS, Kind, attempts, deliveries, handlers, names, run_keys, runs
+
+_BATCH = 1000
+
+
+def merge(connection: Connection, kind: Kind, former: int, *, into: int) -> None:
+    for handler_id in sorted((former, into)):
+        locks.lock(connection, handler_id)
+    naming.remember(connection, into, merging=former)
+    if kind is Kind.SUBSCRIBER:
+        _skip_handled(connection, into, by=former)
+        _skip_handled(connection, former, by=into)
+    if kind is Kind.WORKFLOW:
+        _merge_keys(connection, former, into)
+
+    twin = deliveries.alias()
+    doubled = exists().where(twin.c.handler_id == into, twin.c.subject == d.subject)
+    connection.execute(delete(deliveries).where(d.handler_id == former, doubled))
+    connection.execute(
+        update(deliveries)
+        .where(d.handler_id == former)
+        .values(handler_id=into, claim=None, process_id=None, counted=None)
+    )
+    waiting = select(d.key).where(d.handler_id == into, d.state == tables.State.BLOCKED).distinct()
+    keys.unblock(connection, into, set(connection.scalars(waiting)))
+    for table in (names, attempts, tables.packs, run_keys, SUBJECTS[kind]):
+        if "handler_id" in table.c:
+            connection.execute(update(table).where(table.c.handler_id == former).values(handler_id=into))
+    for table in (tables.subscriptions, tables.places, tables.wake_ups):
+        connection.execute(delete(table).where(table.c.handler_id == former))
+    connection.execute(delete(handlers).where(handlers.c.id == former))
+
+
+def _skip_handled(connection: Connection, handler_id: int, *, by: int) -> None:
+    """Each name was given every event, also while only the other had a worker."""
+    ended = attempts.c.outcome.in_([Outcome.DONE, Outcome.SKIPPED])
+    attempted = exists().where(attempts.c.handler_id == by, attempts.c.subject == d.subject, ended)
+    handled = select(d.subject).where(d.handler_id == handler_id, attempted | ~packs.lack(by, d.subject))
+    subjects = connection.scalars(handled).all()
+    for at in range(0, len(subjects), _BATCH):
+        why = "it was handled under the subscriber's other name"
+        settling.end_waiting(connection, Kind.SUBSCRIBER, handler_id, subjects[at : at + _BATCH], Outcome.SKIPPED, why)
+
+
+def _merge_keys(connection: Connection, former: int, into: int) -> None:
+    """Where a run under each name holds the same key, only one can go on holding it: one that is `once`, if any."""
+    r, twin = runs.c, runs.alias().c
+    holds, twin_holds = r.once | r.finished_at.is_(None), twin.once | twin.finished_at.is_(None)
+    for loser, winner, wins in ((into, former, twin.once & ~r.once), (former, into, twin_holds)):
+        rival = exists().where(twin.handler_id == winner, twin.key == r.key, wins)
+        connection.execute(update(runs).where(r.handler_id == loser, holds, rival).values(key=None))
+    other = run_keys.alias().c
+    doubled = exists().where(other.handler_id == into, other.key == run_keys.c.key)
+    connection.execute(delete(run_keys).where(run_keys.c.handler_id == former, doubled))

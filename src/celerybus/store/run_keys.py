@@ -1,0 +1,42 @@
+"""The keys that stop a start from being repeated, besides the one in the run's own row."""
+
+from collections.abc import Collection, Mapping
+
+from sqlalchemy import Connection, bindparam, delete, select, update
+
+from celerybus.store.sql import now, one_of
+from celerybus.store.statements import upserting
+from celerybus.store.tables import run_keys
+
+k = run_keys.c
+
+_CLAIM = upserting(
+    run_keys,
+    lambda insert: insert.values(created_at=now()).on_conflict_do_nothing().returning(k.key),
+    ("handler_id", "key", "run_id", "cause"),
+)
+_THESE = (k.handler_id == bindparam("handler")) & one_of(k.key, "keys")
+
+
+def claim(connection: Connection, handler_id: int, run_id: str, causes: Mapping[str, str | None]) -> list[str]:
+    """Each key with the cause that keeps it, or None for ever. Returns those that were free."""
+    return [
+        key
+        for key in sorted(causes)  # two transactions must not wait for each other
+        if _CLAIM.scalar(connection, handler_id=handler_id, key=key, run_id=run_id, cause=causes[key])
+    ]
+
+
+def holder(connection: Connection, handler_id: int, keys: Collection[str]) -> str | None:
+    if not keys:
+        return None
+    found: str | None = connection.scalar(select(k.run_id).where(_THESE), {"handler": handler_id, "keys": list(keys)})
+    return found
+
+
+def hand_over(connection: Connection, handler_id: int, keys: Collection[str], run_id: str) -> None:
+    """For a start that turned out to be a repeat: a replay of it is one too, even once that run has ended."""
+    if keys:
+        these = {"handler": handler_id, "keys": list(keys)}
+        connection.execute(delete(run_keys).where(_THESE, k.cause.is_(None)), these)
+        connection.execute(update(run_keys).where(_THESE).values(run_id=run_id), these)

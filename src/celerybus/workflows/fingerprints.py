@@ -1,0 +1,100 @@
+"""Tells whether a call of a step is the one that was recorded, perhaps by another process or an earlier deploy."""
+
+import inspect
+import sys
+from collections.abc import Callable, Iterator
+from functools import cached_property, partial
+from pathlib import Path
+from typing import Any
+
+from celerybus import payloads
+from celerybus.errors import BusError
+from celerybus.names import digest
+from celerybus.payloads import identity
+from celerybus.workflows.typed import name_of
+
+_SCRIPT = ("__main__", "__mp_main__")  # a script's name in its own process, and in one that it has spawned
+
+
+class Arguments:
+    """Those that cannot be stored count by their type, and secrets not at all."""
+
+    def __init__(self, function: Callable[..., Any] | None = None, args: tuple[Any, ...] = ()) -> None:
+        self._function, self._args = function, args
+        self._bound = (*function.args, *function.keywords.values()) if isinstance(function, partial) else ()
+        self.exact = self._digest(args, _as_it_is) if function else ""
+
+    @cached_property
+    def identities(self) -> list[str]:
+        """Digests that outlast changes to the arguments' models."""
+        return self._identities(self._args) if self._function else []
+
+    def match(self, exact: str, identities: str | None) -> bool:
+        if exact == self.exact:
+            return True
+        recorded = set((identities or "").split())
+        return any(
+            not recorded.isdisjoint(self._identities(args)) or exact in self._earlier_digests(args)
+            for args in self._without_added_parameters()
+        )
+
+    def _digest(self, args: tuple[Any, ...], form: Callable[[Any], object]) -> str:
+        return digest(*(_text(argument, form) for argument in (*self._bound, *args)))
+
+    def _identities(self, args: tuple[Any, ...]) -> list[str]:
+        forms = (partial(identity.as_given, keep_made=False), identity.without_defaults, identity.in_full)
+        return sorted({self._digest(args, form)[:16] for form in forms})
+
+    def _earlier_digests(self, args: tuple[Any, ...]) -> Iterator[str]:
+        """For a step that was recorded without identities, or whose model has been renamed as well."""
+        texts = [_text(argument, _as_it_is) for argument in (*self._bound, *args)]
+        storable = {
+            position: argument
+            for position, argument in enumerate((*self._bound, *args))
+            if texts[position] != type(argument).__name__
+        }
+        for form in identity.earlier_forms(storable):
+            yield digest(*(_text(form[at], _as_it_is) if at in form else text for at, text in enumerate(texts)))
+
+    def _without_added_parameters(self) -> Iterator[tuple[Any, ...]]:
+        """To pass a new parameter its default is to make the same call as before."""
+        args = self._args
+        yield args
+        parameters = list(inspect.signature(self._function).parameters.values())[1:] if self._function else []
+        while 0 < len(args) <= len(parameters):
+            default = parameters[len(args) - 1].default
+            if default is inspect.Parameter.empty or _text(args[-1], _as_it_is) != _text(default, _as_it_is):
+                return
+            args = args[:-1]
+            yield args
+
+
+def _as_it_is(value: object) -> object:
+    return value
+
+
+def _text(argument: object, form: Callable[[Any], object]) -> str:
+    if isinstance(argument, Iterator):  # reading it would leave nothing for the step
+        return type(argument).__name__
+    try:
+        return payloads.masked(payloads.encode(form(argument)))
+    except BusError:
+        return type(argument).__name__
+
+
+def sources(function: Callable[..., Any]) -> list[str]:
+    """Tells two functions of one name apart: by their module, and lambdas by what they call.
+
+    The first is the one to record. The others are the same module's when it is run as a script, or imported.
+    """
+    function = function.func if isinstance(function, partial) else function
+    calls = function.__code__.co_names if name_of(function) == "<lambda>" else ()
+    module = getattr(function, "__module__", None)
+    modules = [*_SCRIPT, _imported_as(module)] if module in _SCRIPT else [module, *_SCRIPT]
+    return [digest(each, calls)[:8] for each in modules]
+
+
+def _imported_as(script: str) -> str:
+    module = sys.modules.get(script)
+    spec = getattr(module, "__spec__", None)
+    return spec.name if spec else Path(getattr(module, "__file__", script)).stem
