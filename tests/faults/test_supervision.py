@@ -20,6 +20,7 @@ def keep_the_gil(seconds):
 
 
 def stubborn(bus):
+    left_behind = []
     bus.subscriber("ping", name="ping")(lambda event, ctx: write(ctx, "ping"))
 
     @bus.subscriber("crunch")
@@ -63,6 +64,15 @@ def stubborn(bus):
     async def blocks(event, ctx):
         time.sleep(6)
         note("blocked")
+
+    @bus.subscriber("leave.behind", time_limit=1)
+    async def leaves_a_task_behind(event, ctx):
+        async def spin():
+            await pass_gate("spin")
+            note("spinning")
+            time.sleep(3600)
+
+        left_behind.append(asyncio.create_task(spin()))
 
     @bus.subscriber("die")
     def dies(event, ctx):
@@ -191,6 +201,21 @@ def test_an_async_call_is_not_timed_out_for_time_that_another_took_from_it(produ
     bus.emit(hog, {})
     site.wait_until(lambda: site.attempts(over))
     site.open("go")
+    site.settle()
+    assert site.outcomes() == ["done", "done"]
+
+
+@pytest.mark.slow
+def test_a_task_that_outlives_its_handler_cannot_block_the_event_loop_for_ever(production):
+    site = production
+    bus = site.deploy(stubborn)
+    site.worker(concurrency=1)
+    bus.emit("leave.behind", {})
+    site.settle()
+    site.open("spin")
+    site.wait_for_notes("spinning")
+    site.open("go")
+    bus.emit("wait", {})
     site.settle()
     assert site.outcomes() == ["done", "done"]
 

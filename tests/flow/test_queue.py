@@ -1,12 +1,14 @@
 """What a claim takes: in the order in which it fell due, and no more bytes than a process can hold."""
 
 import asyncio
+import threading
 from collections import Counter
 
 import pytest
 from sqlalchemy import text
 
 from celerybus import PermanentError
+from celerybus.delivery import reporting
 from celerybus.store import loading
 from celerybus.store.sql import clock
 from celerybus.store.tables import Kind
@@ -140,3 +142,18 @@ def test_good_events_never_fail_with_the_bad_ones_of_their_batch(embedded, bad, 
         bus.emit_many([("product", {"n": n}) for n in range(100)])
         testbus.drain(raise_errors=False)
     assert sorted(provider.indexed) == sorted(set(range(100)) - bad)
+
+
+def test_a_failure_hook_that_hangs_holds_no_work_up(inline, monkeypatch):
+    bus, release, called = inline.bus, threading.Event(), []
+    monkeypatch.setattr(reporting, "HOOK_PATIENCE", 0.01)
+    bus.on_failure(lambda failure: (called.append(failure), release.wait()))
+    bus.subscriber("work", name="fails", max_retries=0)(lambda event, ctx: 1 / 0)
+    inline.deploy()
+    bus.emit_many([("work", {})] * 20)
+    try:
+        inline.drain()
+        assert inline.site.outcomes() == ["failed"] * 20
+        inline.site.wait_until(lambda: len(called) == 8)
+    finally:
+        release.set()

@@ -4,7 +4,6 @@ import math
 import os
 import struct
 import time
-from collections.abc import Iterator
 from typing import NamedTuple
 
 from celerybus.options import Retry
@@ -129,17 +128,19 @@ class Activity:
         """Its pid may soon be another's."""
         self._cells[_PID] = 0
 
-    def _executing(self) -> Iterator[Timed]:
-        return filter(None, (slot.read() for slot in (self.event_loop, *self._slots[_SYNC:])))
+    def _executing(self) -> list[Timed]:
+        """An async step is in two slots: its workflow's, and the event loop's."""
+        found = filter(None, (slot.read() for slot in (self.event_loop, *self._slots[_SYNC:])))
+        return list({each.call: each for each in found}.values())
 
     @property
     def is_busy(self) -> bool:
         """Whether it is in code of the application's, which may keep its heartbeat from running."""
-        return bool(self._cells[_ASYNC_CALLS] or self._cells[_OTHER_TASKS] or any(self._executing()))
+        return bool(self._cells[_ASYNC_CALLS] or self._cells[_OTHER_TASKS] or self._executing())
 
     def overdue(self, at: float) -> Timed | None:
         """A call that only waits is late through no fault of its own while other code keeps the GIL."""
-        calls = list(self._executing())
+        calls = self._executing()
         is_held_up = (calls or self._cells[_OTHER_TASKS]) and at - self._cells[_LOOKED_AT] > GRACE / 2
         if self._cells[_ASYNC_CALLS] and not is_held_up:
             calls += filter(None, [self.first_due.read()])
@@ -155,7 +156,7 @@ class Activity:
             overdue = self.overdue(killed_at)
             is_clear = sum(each.deadline < killed_at for each in self._executing()) <= 1
             return LastActivity(overdue.call, timed_out=True) if overdue and is_clear else LastActivity()
-        executing = list(self._executing())
+        executing = self._executing()
         waiting = 0 if self.event_loop.read() else self._cells[_ASYNC_CALLS]
         if len(executing) + waiting + self._cells[_OTHER_TASKS] != 1:
             return LastActivity()

@@ -40,6 +40,7 @@ class Attempt:
     started = 0.0
     deadline = math.inf
     part: str | None = None  # the step that an error is in
+    is_in_announced_step = False  # so if it never returns, that step's outcome is unknown
     timed_out = False
     outage = False
     dead_backend: int | None = None
@@ -91,11 +92,11 @@ class Attempt:
             return value
 
         self.is_async = self._borrows_loop = self.unit is None
-        return self.slice.executor.loop.run(wait)
+        return self.slice.executor.loop.run(wait, self)
 
     def _with_unit(self, work: Callable[[], T]) -> T:
         on_loop = self._borrows_loop and not self.slice.executor.loop.is_current
-        return self.slice.executor.loop.run(work) if on_loop else work()
+        return self.slice.executor.loop.run(work, self) if on_loop else work()
 
     def open_unit(self) -> Unit:
         if self.unit is None:
@@ -143,12 +144,12 @@ class Attempt:
     def set_deadline(self, deadline: float) -> None:
         self.deadline = deadline
         if (slot := self.slice.slot) is not None:
-            self.show_in(slot)
+            self.show_in(slot, deadline)
 
-    def show_in(self, slot: CallSlot) -> None:
+    def show_in(self, slot: CallSlot, deadline: float) -> None:
         """For the process's supervisor."""
         subject = 0 if self.batch and len(self.batch) > 1 else self.subject
-        slot.hold(self.deadline, subject, self.slice.held, self.retry)
+        slot.hold(deadline, subject, self.slice.held, self.retry)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -200,7 +201,7 @@ class Attempt:
                 self.is_async = self._borrows_loop = False
 
         self.close_unit()
-        return self.slice.executor.loop.run(run) if is_async else clean_context().run(run)
+        return self.slice.executor.loop.run(run, self) if is_async else clean_context().run(run)
 
     def give_way(self, *, to_urgent_work: bool) -> None:
         """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""

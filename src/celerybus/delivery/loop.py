@@ -42,7 +42,8 @@ class _WatchedLoop(asyncio.SelectorEventLoop):
     def _step(self, attempt: Attempt, callback: Callable[..., object], args: tuple[object, ...]) -> None:
         began = time.perf_counter()
         self.inside = attempt, began
-        attempt.show_in(self._slot)
+        # A task may outlive the call that started it, and must not block the loop for ever either.
+        attempt.show_in(self._slot, min(attempt.deadline, began + attempt.retry.time_limit))
         try:
             callback(*args)
         finally:
@@ -124,7 +125,7 @@ class Loop:
 
     def show_first_due(self) -> None:
         if first := min(self._calls.copy(), key=lambda attempt: attempt.deadline, default=None):
-            first.show_in(self._activity.first_due)
+            first.show_in(self._activity.first_due, first.deadline)
         else:
             self._activity.first_due.clear()
 
@@ -140,7 +141,7 @@ class Loop:
         inside = self._loop.inside
         return self._thread.ident if inside and inside[0] is attempt else None
 
-    def run(self, body: Callable[[], T]) -> T:
+    def run(self, body: Callable[[], T], attempt: Attempt) -> T:
         """From another thread: run `body` in a greenlet on the loop. An interrupt here cancels it there."""
         outcome: Future[tuple[Any, BaseException | None]] = Future()
         tasks: list[asyncio.Task[None]] = []
@@ -159,7 +160,9 @@ class Loop:
             tasks.append(asyncio.create_task(greenlet_spawn(capture)))
             tasks[0].add_done_callback(if_never_begun)
 
-        self._loop.call_soon_threadsafe(begin, context=clean_context())
+        context = clean_context()
+        context.run(_attempt.set, attempt)
+        self._loop.call_soon_threadsafe(begin, context=context)
         try:
             while not wait([outcome], timeout=0.2).done:  # in short waits, which an interrupt can get between
                 pass

@@ -5,6 +5,7 @@ import threading
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
+from contextvars import copy_context
 from dataclasses import dataclass
 from itertools import groupby, pairwise
 from operator import attrgetter
@@ -19,6 +20,9 @@ from celerybus.store.database import Database
 from celerybus.store.statistics import DURATION_BOUNDS, Series
 
 log = logging.getLogger("celerybus.attempts")
+
+HOOK_PATIENCE = 5.0
+_MOST_STUCK_HOOKS = 8
 
 _SEVERITY = {
     Outcome.INTERRUPTED: logging.WARNING,
@@ -51,6 +55,7 @@ class Reporter:
         self._database, self._hooks = database, hooks
         self._sums: defaultdict[Series, list[float]] = defaultdict(lambda: [0, 0.0, 0.0])
         self._summing = threading.Lock()
+        self._stuck: list[threading.Thread] = []
 
     def ended(self, handler: Handler, attempts: Sequence[Attempt]) -> None:
         self.count(handler.id, attempts)
@@ -84,11 +89,18 @@ class Reporter:
             self._call_hooks(Failure(kind, name, ids.get("event_id"), ending.number, error, will_retry))
 
     def _call_hooks(self, failure: Failure) -> None:
+        """Each on a thread of its own, since one that hangs must not stop the thread that records and rescues."""
         for hook in self._hooks:
-            try:
-                hook(failure)
-            except BaseException as error:
-                log.error("The failure hook %r raised %s.", hook, type(error).__name__)
+            self._stuck = [thread for thread in self._stuck if thread.is_alive()]
+            if len(self._stuck) >= _MOST_STUCK_HOOKS:
+                log.error("The failure hook %r is not called, because %d calls hang.", hook, len(self._stuck))
+                continue
+            thread = threading.Thread(target=copy_context().run, args=(_call_hook, hook, failure), daemon=True)
+            thread.start()
+            thread.join(HOOK_PATIENCE)
+            if thread.is_alive():
+                log.error("The failure hook %r has not returned after %g s.", hook, HOOK_PATIENCE)
+                self._stuck.append(thread)
 
     def count(self, handler_id: int, endings: Sequence[Any]) -> None:
         for (priority, outcome), alike in groupby(endings, attrgetter("priority", "outcome")):
@@ -118,6 +130,13 @@ class Reporter:
                 self._add(series, more)
             raise
         return 2.0
+
+
+def _call_hook(hook: Callable[[Failure], object], failure: Failure) -> None:
+    try:
+        hook(failure)
+    except BaseException as error:
+        log.error("The failure hook %r raised %s.", hook, type(error).__name__)
 
 
 def _ids(handler: Handler, attempt: Attempt) -> Mapping[str, str | None]:

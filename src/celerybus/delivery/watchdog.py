@@ -143,7 +143,7 @@ class Watchdog:
             unit.connection.cut()
         for each in hung.batch or [hung]:
             ending = each.again()
-            ending.timed_out, ending.retry = True, hung.retry
+            ending.timed_out, ending.retry, ending.doubtful = True, hung.retry, hung.is_in_announced_step
             ending.duration = time.perf_counter() - hung.started
             verdicts.judge(ending, TimeLimitExceeded())
             hung.slice.ended.append(ending)

@@ -6,7 +6,7 @@ from typing import NamedTuple, Protocol
 from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, insert, select, update
 
 from celerybus.outcomes import FINAL, Outcome
-from celerybus.store import keys, locks, progress, successes, tuning
+from celerybus.store import keys, locks, progress, successes
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import among, now
 from celerybus.store.statements import Statement
@@ -89,7 +89,6 @@ def settle_in_handler(
     alone = len(endings) == 1 and first.key is None and _plain(held, endings)
     if may_commit and alone and connection.dialect.driver.startswith("psycopg"):
         return successes.mark_and_commit(connection, held.handler_id, held.token, first)
-    tuning.forbid_scans(connection)
     return len(settle(connection, held, endings, whole_claim=whole_claim)) == len(endings)
 
 
@@ -134,7 +133,6 @@ _STILL_HELD = Statement(select(d.subject, d.key).where(_FENCE))
 def fence(connection: Connection, held: Held, subject: int, *, progressed: bool) -> bool:
     """Whether the claim still holds, and will until this transaction ends. Progress renews the retries."""
     this = {"handler": held.handler_id, "token": held.token, "this": subject}
-    tuning.forbid_scans(connection)
     return bool((_START_AFRESH if progressed else _TOUCH).count(connection, **this))
 
 

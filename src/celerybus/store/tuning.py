@@ -39,10 +39,6 @@ UNHURRIED = (
 _COMMIT_LAZILY = Statement(text(_set_local(synchronous_commit="off")))
 
 
-def forbid_scans(connection: Connection) -> None:
-    """Does nothing: the bus's statements on a handler's connection all run with `IN_HANDLER`."""
-
-
 def commit_lazily(connection: Connection) -> None:
     """Do not wait for the disk. Any later commit that does makes this one last too."""
     if not is_sqlite(connection):

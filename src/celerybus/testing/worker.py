@@ -65,7 +65,7 @@ class Loop:
     def share_for(self, attempt: Attempt) -> None:
         """One call runs at a time, so none waits for a connection."""
 
-    def run(self, body: Callable[[], T]) -> T:
+    def run(self, body: Callable[[], T], attempt: Attempt | None = None) -> T:
         if self.awaiting is not None:
             return asyncio.run_coroutine_threadsafe(greenlet_spawn(body), self.awaiting).result()
         return _off_any_loop(lambda: self._own.run(greenlet_spawn(body), context=clean_context()))

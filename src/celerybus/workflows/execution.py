@@ -76,7 +76,9 @@ class Execution:
                 self._attempt.give_way(to_urgent_work=True)
             if step.minds_doubt:
                 self._announce(entry)
+            self._attempt.is_in_announced_step = step.minds_doubt
             entry, result = self._take(step, entry)
+            self._attempt.is_in_announced_step = False
         self._finished.append((step, entry))
         return result
 

@@ -19,6 +19,7 @@ SKIPPED = "skipped: "  # begins the reason of a run that is undone without havin
 
 def undo(attempt: Attempt, journal: Journal, finished: Sequence[tuple[Step, Entry]]) -> None:
     attempt.close_unit()
+    attempt.is_in_announced_step = False
     attempt.retry = attempt.slice.handler.retry
     reason = journal.undo_reason or ""
     if any(record.status == StepStatus.SLEEPING for record in journal.run.steps.values()):

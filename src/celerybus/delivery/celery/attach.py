@@ -1,6 +1,5 @@
 """Attaches a bus to a Celery app, leaving the application's tasks, queues, routes and schedule as they are."""
 
-import sys
 from collections.abc import Callable
 from multiprocessing.util import Finalize
 from typing import TYPE_CHECKING, Any
@@ -50,8 +49,6 @@ class Attachment:
 
         if self._tasks is not None:
             return
-        if sys.platform == "win32":
-            raise SystemExit("celerybus: workers need Linux or macOS, as Celery's do. On Windows, use WSL.")
         try:
             for name in self._app.loader.default_modules:  # `imports` may hold handlers too
                 self._app.loader.import_task_module(name)
