@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import select
 
-from celerybus.outcomes import FINAL, Outcome
+from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import packs, tables
 from chaos import books
 from chaos.stage import Stage

@@ -12,7 +12,7 @@ def break_fence() -> None:
 
 
 def _settle_unfenced(
-    connection: Connection, held: settling.Held, endings: Sequence[settling.Ending], **_: bool
+    connection: Connection, held: settling.Claim, endings: Sequence[settling.Ending], **_: bool
 ) -> bool:
     """A process that has lost its claim is told that it still holds it, and so commits."""
     settling.settle(connection, held, endings)

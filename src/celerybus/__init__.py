@@ -1,7 +1,11 @@
 """Durable events, subscribers, workflows and cron jobs for Python applications, on Celery."""
 
+import sys
 from importlib import import_module
 from typing import TYPE_CHECKING
+
+if sys.platform == "win32":
+    raise ImportError("celerybus runs on Linux and macOS, as Celery's workers do. On Windows, use WSL or a container.")
 
 __all__ = [
     "Attachment",
@@ -27,34 +31,34 @@ __all__ = [
 if TYPE_CHECKING:
     from celerybus.bus import Bus
     from celerybus.context import Context
-    from celerybus.delivery.reporting import Failure
-    from celerybus.errors import BusError
-    from celerybus.events import Event
-    from celerybus.notification import Attachment, Notification
-    from celerybus.outcomes import OutcomeUnknown, PermanentError, RetryLater, Skip, TimeLimitExceeded
-    from celerybus.priorities import Priority
+    from celerybus.engine.reporting import Failure
+    from celerybus.events.batch import BatchContext
+    from celerybus.model.errors import BusError
+    from celerybus.model.events import Event
+    from celerybus.model.outcomes import OutcomeUnknown, PermanentError, RetryLater, Skip, TimeLimitExceeded
+    from celerybus.model.priorities import Priority
+    from celerybus.notifications.notification import Attachment, Notification
     from celerybus.schedules.context import JobContext
     from celerybus.store.schema import include_object
     from celerybus.store.urls import database_url
-    from celerybus.subscribers.batch import BatchContext
     from celerybus.workflows.run import Run
 else:
     # Every pytest run and every `celery` command imports this package for its plug-ins, and must not pay for the rest.
     _HOMES = {
-        "BatchContext": "subscribers.batch",
+        "BatchContext": "events.batch",
         "Bus": "bus",
         "Context": "context",
-        "Failure": "delivery.reporting",
-        "BusError": "errors",
-        "Event": "events",
-        "Attachment": "notification",
-        "Notification": "notification",
-        "OutcomeUnknown": "outcomes",
-        "PermanentError": "outcomes",
-        "RetryLater": "outcomes",
-        "Skip": "outcomes",
-        "TimeLimitExceeded": "outcomes",
-        "Priority": "priorities",
+        "Failure": "engine.reporting",
+        "BusError": "model.errors",
+        "Event": "model.events",
+        "Attachment": "notifications.notification",
+        "Notification": "notifications.notification",
+        "OutcomeUnknown": "model.outcomes",
+        "PermanentError": "model.outcomes",
+        "RetryLater": "model.outcomes",
+        "Skip": "model.outcomes",
+        "TimeLimitExceeded": "model.outcomes",
+        "Priority": "model.priorities",
         "JobContext": "schedules.context",
         "database_url": "store.urls",
         "include_object": "store.schema",

@@ -7,32 +7,31 @@ from typing import Any, Concatenate, Protocol, TypeVar, TypeVarTuple, Unpack, ov
 from pydantic import BaseModel
 from sqlalchemy import Connection
 
+from celerybus.celery.attach import Attachment
 from celerybus.context import Context
-from celerybus.delivery.celery.attach import Attachment
-from celerybus.delivery.handler import Handler, checked_hook
-from celerybus.delivery.reporting import Failure
-from celerybus.delivery.runtime import Runtime
-from celerybus.durations import Duration
-from celerybus.errors import BusError
-from celerybus.events import Event
-from celerybus.names import checked_name
-from celerybus.notification import Notification
-from celerybus.notifications.sender import Sender
-from celerybus.options import LimitedOptions
-from celerybus.outbox import AnyAsyncSession, Outbox, SyncSession
-from celerybus.priorities import Priority
+from celerybus.engine.handler import Handler, checked_hook
+from celerybus.engine.reporting import Failure
+from celerybus.events.batch import BatchContext, BatchSubscriber
+from celerybus.events.emit import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
+from celerybus.events.options import SubscriberOptions, Wanted
+from celerybus.events.subscriber import Subscriber
+from celerybus.model.durations import Duration
+from celerybus.model.errors import BusError
+from celerybus.model.events import Event
+from celerybus.model.names import checked_name
+from celerybus.model.options import LimitedOptions
+from celerybus.model.priorities import Priority
+from celerybus.notifications import notify as notices
+from celerybus.notifications.notification import Notification
+from celerybus.notifications.notify import Notice, NotificationFilters, NotifyOptions
+from celerybus.notifications.send import Sender
+from celerybus.runtime import Runtime
 from celerybus.schedules.context import JobContext
 from celerybus.schedules.job import Job, JobOptions
-from celerybus.schedules.ticker import start_ticking
-from celerybus.subscribers.batch import BatchContext, BatchSubscriber
-from celerybus.subscribers.options import SubscriberOptions, Wanted
-from celerybus.subscribers.subscriber import Subscriber
 from celerybus.workflows.run import Run
+from celerybus.workflows.start import Start
 from celerybus.workflows.workflow import Workflow, WorkflowOptions
-from celerybus.writes import notices
-from celerybus.writes.emits import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
-from celerybus.writes.notices import Notice, NotificationFilters, NotifyOptions
-from celerybus.writes.starts import Start
+from celerybus.writer import AnyAsyncSession, SyncSession, Writer
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -63,8 +62,8 @@ class Bus:
         """Does no I/O. `session_factory` is the application's own sessionmaker, for `ctx.session`."""
         self.app = app
         self.runtime = runtime = Runtime(app, session_factory)
-        self._outbox = Outbox(runtime)
-        self._attachment = Attachment(runtime, lambda: start_ticking(runtime))
+        self._outbox = Writer(runtime)
+        self._attachment = Attachment(runtime)
         app.celerybus = self
 
     # Declaring

@@ -10,23 +10,23 @@ from pydantic import BaseModel
 from sqlalchemy import Connection
 from sqlalchemy.util import greenlet_spawn
 
-from celerybus import tracing
-from celerybus.causes import Cause
-from celerybus.errors import BusError
-from celerybus.notification import Notification
-from celerybus.writes import notices
-from celerybus.writes.base import Origin, Write
-from celerybus.writes.emits import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
-from celerybus.writes.notices import Notice, NotificationFilters, NotifyOptions
-from celerybus.writes.starts import Start
+from celerybus.events.emit import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
+from celerybus.model import tracing
+from celerybus.model.causes import Cause
+from celerybus.model.errors import BusError
+from celerybus.notifications import notify as notices
+from celerybus.notifications.notification import Notification
+from celerybus.notifications.notify import Notice, NotificationFilters, NotifyOptions
+from celerybus.origins import Origin, Write
+from celerybus.workflows.start import Start
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
     from sqlalchemy.orm import Session
 
-    from celerybus.delivery.attempt import Attempt
-    from celerybus.delivery.runtime import Runtime
-    from celerybus.delivery.unit import Unit
+    from celerybus.engine.attempt import Attempt
+    from celerybus.runtime import Runtime
+    from celerybus.transactions.handler import Unit
 
 T = TypeVar("T")
 Ts = TypeVarTuple("Ts")
@@ -181,7 +181,7 @@ class Context:
         return self._attempt
 
     def _unit(self) -> "Unit":
-        unit = self._open().open_unit()
+        unit = self._open().open_transaction()
         unit.spans_commits = self._attempt.slice.handler.kind == "job"
         return unit
 

@@ -1,7 +1,7 @@
 from dataclasses import replace
 from datetime import UTC, datetime
 
-from celerybus.notification import Notification
+from celerybus.notifications.notification import Notification
 
 SECRET = "whsec_YSBrZXkgZm9yIHRlc3RzIG9ubHksIDMyIGJ5dGVzLiE="
 HELLO = Notification(

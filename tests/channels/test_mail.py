@@ -10,9 +10,9 @@ from hypothesis import strategies as st
 
 from celerybus.channels.mail import Mailbox, compose
 from celerybus.channels.templates import Rendered
-from celerybus.errors import BusError
-from celerybus.notification import Attachment
-from celerybus.outcomes import PermanentError
+from celerybus.model.errors import BusError
+from celerybus.model.outcomes import PermanentError
+from celerybus.notifications.notification import Attachment
 from tests.channels.samples import notification
 
 SMUGGLED = "=?utf-8?q?a=0D=0ABcc:_eve?="

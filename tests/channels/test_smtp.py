@@ -6,7 +6,7 @@ from pydantic import SecretStr
 
 from celerybus.channels import SendError, SmtpChannel
 from celerybus.channels.smtp_replies import is_final
-from celerybus.outcomes import OutcomeUnknown, PermanentError, leaves_doubt
+from celerybus.model.outcomes import OutcomeUnknown, PermanentError, leaves_doubt
 from tests.channels.samples import notification
 from tests.channels.servers import DROP, HANG, dead_server
 

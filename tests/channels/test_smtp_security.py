@@ -5,7 +5,7 @@ from aiosmtpd.smtp import AuthResult
 from pydantic import SecretStr
 
 from celerybus.channels import SendError, SmtpChannel
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from tests.channels.samples import notification
 
 REST = {"sender": "shop@example.com", "templates": "unused"}

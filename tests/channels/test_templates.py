@@ -7,7 +7,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 
 from celerybus.channels import ConsoleChannel, Templates
-from celerybus.outcomes import PermanentError
+from celerybus.model.outcomes import PermanentError
 from tests.channels.samples import notification
 
 

@@ -11,9 +11,9 @@ from pydantic import SecretStr
 from standardwebhooks import Webhook
 
 from celerybus.channels import SendError, WebhookChannel
-from celerybus.errors import BusError
-from celerybus.notification import Attachment
-from celerybus.outcomes import OutcomeUnknown, PermanentError, leaves_doubt
+from celerybus.model.errors import BusError
+from celerybus.model.outcomes import OutcomeUnknown, PermanentError, leaves_doubt
+from celerybus.notifications.notification import Attachment
 from tests.channels.samples import SECRET, notification
 from tests.channels.servers import DRIP, DROP, FLOOD, HANG, dead_server
 

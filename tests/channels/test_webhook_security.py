@@ -2,8 +2,8 @@ import pytest
 
 from celerybus.channels import SendError, WebhookChannel
 from celerybus.channels.webhook_http import is_public
-from celerybus.errors import BusError
-from celerybus.outcomes import PermanentError
+from celerybus.model.errors import BusError
+from celerybus.model.outcomes import PermanentError
 from tests.channels.samples import SECRET, notification
 
 

@@ -9,8 +9,8 @@ from kombu.exceptions import ChannelError
 from kombu.transport import pyamqp
 
 from celerybus import Priority
-from celerybus.delivery.celery.publisher import Call
-from celerybus.delivery.celery.queues import NEW_EVENTS_QUEUE
+from celerybus.celery.publisher import Call
+from celerybus.celery.queues import NEW_EVENTS_QUEUE
 from harness import RabbitMQ
 from tests.conftest import server
 from tests.support.scenario import note, wait_at
@@ -150,7 +150,7 @@ def test_a_worker_that_takes_no_more_work_does_again_after_a_restart_of_the_serv
 def test_an_emitter_that_is_up_first_leaves_the_queues_arguments_to_the_workers(site, arguments, known_to_emitter):
     bus = site.deploy(handlers, **(arguments if known_to_emitter else {}))
     bus.emit("order.placed")
-    publisher = bus.runtime.waker.publisher
+    publisher = bus.runtime.wake_up_sender.publisher
     publisher.announce_events(Priority.DEFAULT)
     publisher.send([Call("celerybus.subscriber.confirm", Priority.DEFAULT, 0)])
     assert publisher.waiting_at(Priority.DEFAULT) == 0

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import httpx
 import pytest
 
-from celerybus.delivery.celery.queues import NEW_EVENTS_QUEUE
+from celerybus.celery.queues import NEW_EVENTS_QUEUE
 from harness import Process, free_port
 from harness.waiting import LOOPBACK, is_listening
 from tests.faults.workload import assert_effects, steady, worked

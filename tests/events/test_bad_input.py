@@ -9,8 +9,9 @@ from hypothesis import HealthCheck, given, settings
 from pydantic import BaseModel
 from sqlalchemy import inspect, select
 
-from celerybus import BusError, payloads
-from celerybus.names import MAX_KEY, MAX_NAME
+from celerybus import BusError
+from celerybus.model import payloads
+from celerybus.model.names import MAX_KEY, MAX_NAME
 from celerybus.store import tables
 from tests.values.strategies import Order, dicts, orders
 

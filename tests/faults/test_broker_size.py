@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from celerybus.delivery.celery.publisher import MOST_ANNOUNCEMENTS
+from celerybus.celery.publisher import MOST_ANNOUNCEMENTS
 from celerybus.store import tables
 from harness import Process
 from tests.faults.workload import assert_effects, emit_numbers, outlast, steady, stream, worked
@@ -18,7 +18,7 @@ bus.emit("work", {"n": 0})
 for n in range(1, 40):
     if os.fork() == 0:
         bus.emit("work", {"n": n})
-        bus.runtime.waker.flush()
+        bus.runtime.wake_up_sender.flush()
         os._exit(0)
     assert os.wait()[1] == 0
 """
@@ -33,7 +33,7 @@ def test_with_workers_down_redis_stays_small_however_many_events_and_emitters_co
     site, bus = redis_site, redis_site.deploy(steady)
     for start in range(40, 2040, 20):
         emit_numbers(bus, "work", range(start, start + 20))
-        bus.runtime.waker.flush()
+        bus.runtime.wake_up_sender.flush()
     emitters = site.keep(Process([sys.executable, "-c", SHORT_LIVED_EMITTERS], site.folder, site.env).start())
     assert emitters.wait(120) == 0
 

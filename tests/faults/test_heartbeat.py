@@ -4,7 +4,7 @@ import threading
 
 from sqlalchemy import text
 
-from celerybus.delivery.presence import Presence, this_process
+from celerybus.engine.heartbeat import Heartbeat, this_process
 from celerybus.store import sqlite, tables
 from tests.faults.workload import steady
 
@@ -15,7 +15,7 @@ def test_a_heartbeat_waits_out_a_writer_and_leaves_its_connection_as_patient_as_
     writer.exec_driver_sql("BEGIN IMMEDIATE")
     threading.Timer(0.3, writer.close).start()
 
-    Presence(database, this_process("worker")).require_fresh()
+    Heartbeat(database, this_process("worker")).require_fresh()
 
     assert embedded.count(tables.processes) == 1
     with database.transaction() as connection:

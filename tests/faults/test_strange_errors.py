@@ -13,7 +13,7 @@ import httpx
 import pytest
 
 from celerybus import PermanentError, RetryLater, Skip
-from celerybus.outcomes import leaves_doubt
+from celerybus.model.outcomes import leaves_doubt
 from tests.support.scenario import first_time, note, write
 
 tenant = ContextVar("tenant", default=None)

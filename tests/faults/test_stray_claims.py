@@ -6,9 +6,9 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from sqlalchemy import delete, select, text
 
-from celerybus.delivery.presence import Presence, this_process
-from celerybus.delivery.rescuer import Rescuer
-from celerybus.outcomes import Outcome
+from celerybus.engine.coordinator.rescuer import Rescuer
+from celerybus.engine.heartbeat import Heartbeat, this_process
+from celerybus.model.outcomes import Outcome
 from celerybus.store import claims, keys, locks, settling, tables
 from celerybus.store.tables import Kind
 from celerybus.store.wake_ups import Lane
@@ -27,7 +27,7 @@ def claim(bus, token, process_id=1):
     handler = bus.runtime.handlers.get(Kind.SUBSCRIBER, "keyed")
     with bus.runtime.database.transaction() as connection:
         request = claims.Request(Lane(handler.id, 100), token, process_id, 10, handler.flow)
-        return settling.Held(Kind.SUBSCRIBER, handler.id, token), claims.claim(connection, request).rows
+        return settling.Claim(Kind.SUBSCRIBER, handler.id, token), claims.claim(connection, request).rows
 
 
 def test_a_claim_in_the_name_of_a_live_process_that_knows_nothing_of_it(site):
@@ -54,7 +54,7 @@ def test_the_claims_of_a_process_that_has_no_row_are_freed_and_unblock_their_key
     fan(bus)
     assert len(claim(bus, token=7, process_id=404)[1]) == claimed(site) == 2
 
-    Rescuer(bus.runtime, Presence(bus.runtime.database, this_process("worker"))).rescue_orphans()
+    Rescuer(bus.runtime, Heartbeat(bus.runtime.database, this_process("worker"))).rescue_orphans()
 
     assert claimed(site) == 0
     assert [(row.subject, row.strikes) for row in claim(bus, token=8)[1]] == [(1, 1), (3, 1)]
@@ -108,7 +108,7 @@ def test_a_line_whose_first_delivery_left_without_unblocking_it_goes_on(site):
     with site.engine.begin() as connection:
         connection.execute(delete(tables.deliveries).where(tables.deliveries.c.subject == 1))
 
-    Rescuer(bus.runtime, Presence(bus.runtime.database, this_process("worker"))).unblock_stranded()
+    Rescuer(bus.runtime, Heartbeat(bus.runtime.database, this_process("worker"))).unblock_stranded()
 
     states = {each.subject: each.state for each in site.deliveries()}
     assert states == {2: "ready", 3: "blocked", 4: "ready", 5: "blocked"}

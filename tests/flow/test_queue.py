@@ -8,7 +8,7 @@ import pytest
 from sqlalchemy import text
 
 from celerybus import PermanentError
-from celerybus.delivery import reporting
+from celerybus.engine import reporting
 from celerybus.store import loading
 from celerybus.store.sql import clock
 from celerybus.store.tables import Kind

@@ -10,7 +10,7 @@ from pydantic import SecretStr
 from sqlalchemy.ext.asyncio import AsyncSession
 
 from celerybus import BusError, PermanentError
-from celerybus.notification import Attachment
+from celerybus.notifications.notification import Attachment
 from celerybus.store import tables
 from celerybus.store.sql import clock
 from tests.workflows.inline import crash

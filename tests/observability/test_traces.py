@@ -88,7 +88,7 @@ def test_only_failures_are_errors_and_they_export_a_type_but_no_secret(spans):
     errors = [(s["name"], s["attributes"].get("error.type")) for s in spans if s["status"]["status_code"] == "ERROR"]
     assert errors == [
         ("process reset.asked", "ValueError"),
-        ("process reset.asked", "celerybus.outcomes.PermanentError"),
+        ("process reset.asked", "celerybus.model.outcomes.PermanentError"),
     ]
     assert len(spans.named("process reset.asked")) == 3
     assert SECRET not in json.dumps(spans)

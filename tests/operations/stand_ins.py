@@ -2,7 +2,7 @@
 
 from sqlalchemy import update
 
-from celerybus.priorities import LEVELS
+from celerybus.model.priorities import LEVELS
 from celerybus.store import fan_out, processes, tables
 from celerybus.store.sql import now
 

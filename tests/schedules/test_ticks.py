@@ -24,7 +24,7 @@ def move_to(moment):
 def beat_from(inline, moment):
     inline.deploy()
     move_to(moment)
-    ticker = Ticker(inline.bus.runtime)
+    ticker = Ticker(inline.bus.runtime.database, inline.bus.runtime.handlers, inline.bus.runtime.wake_up_sender)
     ticker.tick()
     return ticker
 

@@ -3,7 +3,7 @@ from zoneinfo import ZoneInfo
 
 import pytest
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.schedules.timetable import parse, timetable
 
 NEW_YORK = ZoneInfo("America/New_York")

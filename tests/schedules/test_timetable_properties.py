@@ -5,7 +5,7 @@ from zoneinfo import ZoneInfo
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.schedules.timetable import EPOCH, parse, timetable
 
 seeded = settings(derandomize=True, database=None, deadline=None, max_examples=150)

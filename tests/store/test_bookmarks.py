@@ -4,8 +4,8 @@ from types import SimpleNamespace
 
 import pytest
 
-from celerybus.store import bookmarks
-from celerybus.store.bookmarks import START, Bookmark
+from celerybus.store import cursors as bookmarks
+from celerybus.store.cursors import START, ScanCursor
 
 FAR = (100, 1_000_000)
 
@@ -13,7 +13,7 @@ FAR = (100, 1_000_000)
 @pytest.fixture
 def scan(monkeypatch):
     """Scans, and returns where it began and whether another scan is wanted."""
-    clock, bookmark = SimpleNamespace(now=1.0), Bookmark()
+    clock, bookmark = SimpleNamespace(now=1.0), ScanCursor()
     monkeypatch.setattr(bookmarks, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def run(last, *, full=False, expected=False, takes=0.001, after=0.0):

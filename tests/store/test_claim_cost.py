@@ -33,7 +33,7 @@ def cost_of_a_claim(bus, expecting):
     request = claims.Request(Lane(handler.id, 100), 7, 1, 100, handler.flow, handler.patterns)
     with bus.runtime.database.transaction() as connection, counting(connection, spent):
         rows = claims.claim(connection, request).rows
-        settling.give_back(connection, settling.Held(Kind.SUBSCRIBER, handler.id, 7), {r.subject: r.key for r in rows})
+        settling.give_back(connection, settling.Claim(Kind.SUBSCRIBER, handler.id, 7), {r.subject: r.key for r in rows})
     assert expecting in (None, [row.key for row in rows])
     return sum(spent)
 

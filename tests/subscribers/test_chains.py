@@ -6,9 +6,9 @@ import pytest
 from pydantic import BaseModel
 
 from celerybus import Priority
-from celerybus.causes import MAX_CHAIN
+from celerybus.events import emit as emits
+from celerybus.model.causes import MAX_CHAIN
 from celerybus.store import tables
-from celerybus.writes import emits
 from tests.support.scenario import note, wait_at, write
 
 

@@ -19,9 +19,10 @@ from pydantic import (
 )
 from typing_extensions import TypedDict
 
-from celerybus import BusError, payloads
-from celerybus.events import Catalog
-from celerybus.payloads.parts import within
+from celerybus import BusError
+from celerybus.model import payloads
+from celerybus.model.events import Catalog
+from celerybus.model.payloads.parts import within
 from celerybus.store import tables
 from celerybus.workflows import typed
 from tests.workflows.inline import inline

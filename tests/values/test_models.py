@@ -15,8 +15,9 @@ import pytest
 from hypothesis import given
 from pydantic import AfterValidator, AliasPath, BaseModel, Field, PlainSerializer, RootModel, SecretStr, create_model
 
-from celerybus import BusError, payloads
-from celerybus.events import Catalog
+from celerybus import BusError
+from celerybus.model import payloads
+from celerybus.model.events import Catalog
 from tests.values.strategies import Status, orders
 
 

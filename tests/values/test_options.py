@@ -10,11 +10,11 @@ from hypothesis import strategies as st
 
 from celerybus import BusError, Priority, RetryLater
 from celerybus.cli import parameters
-from celerybus.durations import seconds
-from celerybus.names import checked_key, checked_name, checked_pattern, matches, references_in
+from celerybus.model.durations import seconds
+from celerybus.model.names import checked_key, checked_name, checked_pattern, matches, references_in
+from celerybus.model.options import Rate, Retry, count, flag
+from celerybus.model.priorities import checked_priority, level_of
 from celerybus.operations.words import span
-from celerybus.options import Rate, Retry, count, flag
-from celerybus.priorities import checked_priority, level_of
 
 
 def test_values_are_taken_as_an_environment_variable_gives_them():

@@ -14,8 +14,9 @@ import pytest
 from hypothesis import given
 from pydantic import BaseModel, SecretBytes, SecretStr
 
-from celerybus import BusError, payloads
-from celerybus.events import Catalog
+from celerybus import BusError
+from celerybus.model import payloads
+from celerybus.model.events import Catalog
 from tests.values.strategies import dicts
 
 

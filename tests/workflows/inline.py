@@ -3,11 +3,11 @@
 import pytest
 from sqlalchemy import select
 
-from celerybus.delivery.attempt import ClaimLost
-from celerybus.delivery.executor import Executor
+from celerybus.engine.attempt import ClaimLost
+from celerybus.engine.executor.executor import Executor
 from celerybus.operations import Operations, Replay, Selection
 from celerybus.store import deliveries, fan_out, pruning, tables
-from celerybus.store.bookmarks import START
+from celerybus.store.cursors import START
 from celerybus.store.sql import clock
 from celerybus.store.wake_ups import WakeUp
 from tests.support.scenario import write

@@ -5,7 +5,7 @@ from os import PathLike
 from typing import TYPE_CHECKING, TextIO
 
 from celerybus.channels.secrets import masked, printable
-from celerybus.notification import Notification
+from celerybus.notifications.notification import Notification
 
 if TYPE_CHECKING:
     from celerybus.channels.templates import Templates

@@ -18,8 +18,8 @@ from urllib.parse import quote
 import idna
 
 from celerybus.channels.templates import Rendered
-from celerybus.errors import BusError
-from celerybus.notification import Attachment, Notification
+from celerybus.model.errors import BusError
+from celerybus.notifications.notification import Attachment, Notification
 
 POLICY = policy.SMTPUTF8.clone(cte_type="7bit", refold_source="none")
 CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")

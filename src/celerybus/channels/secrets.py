@@ -10,7 +10,7 @@ from urllib.parse import quote
 
 from pydantic import BaseModel
 
-from celerybus.payloads import MASK, SECRETS
+from celerybus.model.payloads import MASK, SECRETS
 
 LONGEST_QUOTE = 300
 

@@ -17,10 +17,10 @@ from celerybus.channels.secrets import quotable, revealed
 from celerybus.channels.smtp_pool import IdleConnections, hang_up
 from celerybus.channels.smtp_server import Security, SmtpServer, locate, options_in
 from celerybus.channels.templates import Templates
-from celerybus.durations import Duration, seconds
-from celerybus.errors import BusError
-from celerybus.notification import Notification
-from celerybus.outcomes import OutcomeUnknown, PermanentError
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.errors import BusError
+from celerybus.model.outcomes import OutcomeUnknown, PermanentError
+from celerybus.notifications.notification import Notification
 
 _RECIPIENT = "the recipient"
 

@@ -12,7 +12,7 @@ from urllib.parse import parse_qsl, unquote, urlsplit
 
 from pydantic import SecretStr
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 
 Security = Literal["starttls", "tls", "plain"]
 

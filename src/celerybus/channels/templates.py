@@ -11,8 +11,8 @@ from jinja2 import nodes
 from jinja2.meta import find_referenced_templates
 
 from celerybus.channels.secrets import quotable, revealed
-from celerybus.errors import BusError, did_you_mean
-from celerybus.outcomes import PermanentError
+from celerybus.model.errors import BusError, did_you_mean
+from celerybus.model.outcomes import PermanentError
 
 SUBJECT, TEXT, HTML = ENDINGS = (".subject.txt", ".txt", ".html")
 IMPORTS = (nodes.Extends, nodes.Include, nodes.Import, nodes.FromImport)

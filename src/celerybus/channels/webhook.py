@@ -17,11 +17,11 @@ from standardwebhooks import Webhook
 from celerybus.channels.errors import SendError
 from celerybus.channels.secrets import printable, quotable, revealed
 from celerybus.channels.webhook_http import Answer, post
-from celerybus.durations import Duration, seconds
-from celerybus.errors import BusError
-from celerybus.notification import Notification
-from celerybus.options import flag
-from celerybus.outcomes import OutcomeUnknown, PermanentError
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.errors import BusError
+from celerybus.model.options import flag
+from celerybus.model.outcomes import OutcomeUnknown, PermanentError
+from celerybus.notifications.notification import Notification
 
 Secrets = str | SecretStr | Sequence[str | SecretStr]
 

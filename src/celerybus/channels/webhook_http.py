@@ -15,7 +15,7 @@ from typing import Any
 import httpx
 
 from celerybus.channels.errors import SendError
-from celerybus.outcomes import OutcomeUnknown, PermanentError
+from celerybus.model.outcomes import OutcomeUnknown, PermanentError
 
 LONGEST_ANSWER = 64 * 1024
 NAT64 = IPv6Network("64:ff9b::/96")

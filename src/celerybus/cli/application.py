@@ -12,7 +12,7 @@ import click
 from celery.app.utils import find_app
 
 from celerybus.bus import Bus
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.operations import Operations
 
 P = ParamSpec("P")

@@ -18,7 +18,7 @@ from celerybus.cli.parameters import (
     time,
     together,
 )
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.operations import Operations, Replay, Selection
 from celerybus.operations.failures import handler_of_group
 from celerybus.operations.mending import DISCARDABLE, RETRIABLE

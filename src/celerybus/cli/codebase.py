@@ -9,7 +9,7 @@ from celerybus.cli import output
 from celerybus.cli.application import pass_operations, quiet_imports
 from celerybus.cli.exits import Exit
 from celerybus.cli.parameters import json_option
-from celerybus.names import checked_pattern, matches
+from celerybus.model.names import checked_pattern, matches
 from celerybus.operations import Kind, Operations, asyncapi, checks
 from celerybus.operations.catalog import entries
 from celerybus.operations.status import level_name

@@ -10,8 +10,8 @@ from celerybus.cli.application import command_line, pass_operations, quiet_impor
 from celerybus.cli.confirming import confirm
 from celerybus.cli.event_data import payload_of
 from celerybus.cli.parameters import length, priority_option
-from celerybus.errors import did_you_mean
-from celerybus.names import matches
+from celerybus.model.errors import did_you_mean
+from celerybus.model.names import matches
 from celerybus.operations import Kind, Operations
 from celerybus.operations.values import HandlerStatus
 from celerybus.operations.words import several

@@ -14,7 +14,7 @@ from pathlib import Path
 
 import click
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 
 _PATIENCE = 10.0  # for running handlers; after that their deliveries run again
 _LOOK_EVERY_MS = 250

@@ -8,7 +8,7 @@ from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 
 _FIELD = re.compile(r"(?P<name>[\w$@][\w$@.-]*)(?P<sign>:?=)(?P<value>.*)", re.DOTALL)
 _CURLY_QUOTES = "\u2018\u2019\u201a\u201c\u201d\u201e"

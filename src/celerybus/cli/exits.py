@@ -7,7 +7,7 @@ from enum import IntEnum
 import click
 
 from celerybus.cli.text import printable
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 
 
 class Exit(IntEnum):

@@ -10,7 +10,7 @@ from string import Template
 
 import click
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 
 _TEMPLATE = Path(__file__).with_name("project")
 _OPTIONAL = {Path(".gitignore")}  # a new repository often has its own

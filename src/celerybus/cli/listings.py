@@ -10,7 +10,7 @@ from celerybus.cli.application import command_line, pass_operations, quiet_impor
 from celerybus.cli.exits import Exit
 from celerybus.cli.paging import listing_options, show_listing
 from celerybus.cli.parameters import handler_option, json_option
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.operations import Operations, values
 
 

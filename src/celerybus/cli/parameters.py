@@ -8,8 +8,8 @@ from typing import Any, TypeVar
 
 import click
 
-from celerybus import durations
-from celerybus.priorities import Priority
+from celerybus.model import durations
+from celerybus.model.priorities import Priority
 
 Command = TypeVar("Command", bound=Callable[..., Any])
 

@@ -6,7 +6,7 @@ from contextlib import contextmanager, suppress
 import click
 
 from celerybus.cli.application import pass_operations
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.operations import Operations
 
 _PORT = click.IntRange(0, 65535)

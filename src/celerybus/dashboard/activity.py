@@ -7,9 +7,9 @@ from datetime import UTC, datetime
 from typing import NamedTuple
 
 from celerybus.dashboard import charts, wording
+from celerybus.model.priorities import LEVELS
 from celerybus.operations import Views
 from celerybus.operations.values import FINISHED_STATES, Sum
-from celerybus.priorities import LEVELS
 
 _RETRIED = ("retrying", "crashed")
 _FAILURES = (*_RETRIED, "failed")

@@ -17,8 +17,8 @@ from celerybus.dashboard.actions import ACTIONS, act
 from celerybus.dashboard.guard import HEADERS, LOOPBACK, Authorize, Guard
 from celerybus.dashboard.pages import PAGES, Page
 from celerybus.dashboard.rendering import STATIC, Screen
-from celerybus.errors import BusError
 from celerybus.metrics.collector import registry_of
+from celerybus.model.errors import BusError
 from celerybus.operations import NotFound, Operations, Unavailable
 
 Endpoint = Callable[[Request, Screen], Awaitable[Response]]

@@ -12,7 +12,7 @@ from starlette.exceptions import HTTPException
 from starlette.requests import Request
 from starlette.responses import Response
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 
 Authorize = Callable[[Request], object | Awaitable[object]]
 

@@ -15,8 +15,8 @@ from starlette.routing import Mount, Route
 from celerybus.bus import Bus
 from celerybus.dashboard.app import dashboard
 from celerybus.dashboard.guard import HEADERS, LOOPBACK, same_secret
-from celerybus.errors import BusError
 from celerybus.metrics.listening import address_of, is_loopback, listen
+from celerybus.model.errors import BusError
 
 TOKEN_VARIABLE = "CELERYBUS_DASHBOARD_TOKEN"
 _SHORTEST_TOKEN = 16

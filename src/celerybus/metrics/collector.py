@@ -16,10 +16,10 @@ from prometheus_client.core import (
 from prometheus_client.registry import Collector
 
 from celerybus.bus import Bus
+from celerybus.model.outcomes import Outcome
 from celerybus.operations import DURATION_BOUNDS, Unavailable, Views
 from celerybus.operations.problems import CODES
 from celerybus.operations.values import UNFINISHED_STATES, HandlerStatus, LevelStatus, Status, Sum
-from celerybus.outcomes import Outcome
 
 log = logging.getLogger("celerybus.metrics")
 

@@ -3,7 +3,7 @@
 import socket
 from ipaddress import ip_address
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 
 
 def listen(host: str, port: int) -> socket.socket:

@@ -1,1 +1,1 @@
-"""Sends: a channel's turn at a notification."""
+"""Notifications: logging one, and sending it by its channel."""

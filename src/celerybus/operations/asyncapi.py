@@ -7,7 +7,7 @@ from pydantic.json_schema import JsonSchemaValue, models_json_schema
 from pydantic_core import core_schema
 
 from celerybus.bus import Bus
-from celerybus.names import digest
+from celerybus.model.names import digest
 from celerybus.operations.catalog import LenientSchema, entries
 
 _NOT_IN_A_KEY = re.compile(r"[^A-Za-z0-9._-]")

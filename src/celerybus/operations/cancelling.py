@@ -1,7 +1,7 @@
 """Cancelling a run."""
 
-from celerybus.errors import BusError
-from celerybus.names import checked_key, digest
+from celerybus.model.errors import BusError
+from celerybus.model.names import checked_key, digest
 from celerybus.operations import records, stories
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import UNFINISHED_STATES, Cancellation

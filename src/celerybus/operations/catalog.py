@@ -7,8 +7,8 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaValue
 from pydantic_core import core_schema
 
 from celerybus.bus import Bus
-from celerybus.names import is_wildcard, matches
-from celerybus.priorities import Priority
+from celerybus.model.names import is_wildcard, matches
+from celerybus.model.priorities import Priority
 
 
 @dataclass(frozen=True, slots=True)

@@ -5,8 +5,10 @@ from datetime import timedelta
 from functools import cached_property
 from typing import Any, Unpack
 
-from celerybus.durations import Duration, seconds
-from celerybus.errors import BusError, did_you_mean
+from celerybus.events.emit import EmitOptions
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.errors import BusError, did_you_mean
+from celerybus.model.priorities import Priority
 from celerybus.operations import cancelling, status
 from celerybus.operations.directory import Directory, NotFound
 from celerybus.operations.mending import DISCARDABLE, RETRIABLE, Progress, Selection, apply, count
@@ -14,12 +16,10 @@ from celerybus.operations.replays import Replay, Replaying
 from celerybus.operations.requests import Requests
 from celerybus.operations.values import Cancellation, Count, ReplayCount
 from celerybus.operations.views import Views
-from celerybus.priorities import Priority
 from celerybus.store import pruning, schema, ticks
 from celerybus.store.operating import mending, paging, subjects, survey
 from celerybus.store.operating.access import current_time, explained
 from celerybus.store.tables import SUBJECTS, Kind
-from celerybus.writes.emits import EmitOptions
 
 _NOUNS = {Kind.SUBSCRIBER: "event", Kind.CHANNEL: "notification", Kind.JOB: "tick", Kind.WORKFLOW: "run"}
 

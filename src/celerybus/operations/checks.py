@@ -9,11 +9,11 @@ from typing import Any, Union, get_args, get_origin, get_type_hints
 from pydantic import BaseModel
 
 from celerybus.bus import Bus
-from celerybus.delivery.discovery import import_packages
-from celerybus.delivery.handler import Handler
-from celerybus.errors import BusError, did_you_mean
-from celerybus.events import Catalog, Event
-from celerybus.names import is_wildcard, matches
+from celerybus.engine.discovery import import_packages
+from celerybus.engine.handler import Handler
+from celerybus.model.errors import BusError, did_you_mean
+from celerybus.model.events import Catalog, Event
+from celerybus.model.names import is_wildcard, matches
 from celerybus.operations.values import Problem
 from celerybus.store.tables import Kind
 

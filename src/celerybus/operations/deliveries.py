@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Sequence
 from itertools import islice
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.operations import failures, records
 from celerybus.operations.directory import Directory, delivery_id
 from celerybus.operations.values import FINISHED_STATES, UNFINISHED_STATES, Delivery, Page

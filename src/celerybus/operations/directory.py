@@ -5,7 +5,7 @@ from functools import cached_property
 
 from sqlalchemy import Connection
 
-from celerybus.errors import BusError, did_you_mean
+from celerybus.model.errors import BusError, did_you_mean
 from celerybus.store.operating import survey
 from celerybus.store.operating.paging import AnyRow
 from celerybus.store.tables import Kind

@@ -3,7 +3,7 @@
 import re
 from functools import lru_cache
 
-from celerybus.names import digest
+from celerybus.model.names import digest
 from celerybus.operations.directory import Directory, NotFound, delivery_id
 from celerybus.operations.errors import in_general
 from celerybus.operations.status import COUNT_CAP

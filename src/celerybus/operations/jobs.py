@@ -1,6 +1,6 @@
 """Each job, with its last result and its next tick."""
 
-from celerybus.delivery.handler import Registry
+from celerybus.engine.handler import Registry
 from celerybus.operations import records, status
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import JobStatus

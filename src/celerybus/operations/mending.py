@@ -6,8 +6,8 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection
 
-from celerybus.errors import BusError
-from celerybus.names import checked_key
+from celerybus.model.errors import BusError
+from celerybus.model.names import checked_key
 from celerybus.operations import failures, inputs, records, stories
 from celerybus.operations.directory import Directory, NotFound, parse_delivery_id
 from celerybus.operations.values import Count

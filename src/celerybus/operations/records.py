@@ -7,8 +7,8 @@ from typing import Any
 
 from pydantic_core import from_json, to_json
 
-from celerybus import payloads
-from celerybus.names import references_in
+from celerybus.model import payloads
+from celerybus.model.names import references_in
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import EventRecord, NotificationRecord, RunRecord, Step, Subject, TickRecord
 from celerybus.store.operating import subjects

@@ -3,14 +3,14 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
-from celerybus.delivery.runtime import Runtime
-from celerybus.errors import BusError
-from celerybus.names import Key, checked_key, checked_pattern, key_from, matches
+from celerybus.model.errors import BusError
+from celerybus.model.names import Key, checked_key, checked_pattern, key_from, matches
+from celerybus.model.priorities import checked_priority
 from celerybus.operations import inputs, records, stories
 from celerybus.operations.directory import Directory, NotFound
 from celerybus.operations.mending import EXAMPLES, Progress
 from celerybus.operations.values import ReplayCount
-from celerybus.priorities import checked_priority
+from celerybus.runtime import Runtime
 from celerybus.store import fan_out, handlers
 from celerybus.store.fan_out import Subscription
 from celerybus.store.handlers import Description

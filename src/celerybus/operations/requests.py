@@ -8,8 +8,8 @@ from typing import TypeVar
 
 from pydantic import TypeAdapter
 
-from celerybus.errors import BusError
-from celerybus.names import digest
+from celerybus.model.errors import BusError
+from celerybus.model.names import digest
 from celerybus.operations.directory import NotFound
 from celerybus.store.operating import requests
 from celerybus.store.operating.access import Access, Unavailable

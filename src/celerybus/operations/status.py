@@ -4,7 +4,8 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
 from datetime import datetime
 
-from celerybus.names import matches
+from celerybus.model.names import matches
+from celerybus.model.priorities import LEVELS, level_of
 from celerybus.operations.directory import Directory
 from celerybus.operations.problems import problems_in
 from celerybus.operations.values import (
@@ -16,7 +17,6 @@ from celerybus.operations.values import (
     Status,
     Unwanted,
 )
-from celerybus.priorities import LEVELS, level_of
 from celerybus.store.operating import listing, survey
 from celerybus.store.operating.access import current_time
 from celerybus.store.operating.paging import AnyRow

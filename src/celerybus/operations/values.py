@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
-from celerybus import notification
+from celerybus.notifications import notification
 from celerybus.store.tables import Kind
 
 T_co = TypeVar("T_co", covariant=True)

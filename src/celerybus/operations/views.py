@@ -6,13 +6,13 @@ from datetime import datetime
 from functools import cached_property
 
 from celerybus.bus import Bus
-from celerybus.durations import Duration, seconds
-from celerybus.names import Key, checked_key, checked_pattern, key_from, matches
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.names import Key, checked_key, checked_pattern, key_from, matches
+from celerybus.model.options import count
 from celerybus.operations import deliveries, failures, inputs, jobs, records, status, stories, sums, values
 from celerybus.operations.directory import Directory
 from celerybus.operations.inputs import When
 from celerybus.operations.values import Page
-from celerybus.options import count
 from celerybus.store.operating import subjects
 from celerybus.store.operating.access import Access, current_time
 from celerybus.store.operating.following import Follower

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, TypeVarTupl
 from sqlalchemy import Row, Select
 from sqlalchemy.util import greenlet_spawn
 
-from celerybus import payloads
 from celerybus.context import Context
-from celerybus.options import count
+from celerybus.model import payloads
+from celerybus.model.options import count
 from celerybus.store import ticks
 from celerybus.store.keyset import CannotWalk, Keyset, Position
 
 if TYPE_CHECKING:
-    from celerybus.delivery.attempt import Attempt
+    from celerybus.engine.attempt import Attempt
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -69,7 +69,8 @@ class JobContext(Context):
         if self._walks < self._bookmark.walk:
             if self._walks:
                 raise LoopsChanged
-            self._attempt.close_unit()  # it found nothing left to do; what it did up to there is committed already
+            # It found nothing left to do, and what it did up to there is committed already.
+            self._attempt.close_transaction()
 
 
 class Pages(Generic[T]):
@@ -102,7 +103,7 @@ class Pages(Generic[T]):
         context._walking, number, after = self, context._walks, None
         self._number, bookmark = number, context._bookmark
         if number <= bookmark.walk:
-            self._attempt.open_unit().discard()  # what the job did before this point has been committed before
+            self._attempt.open_transaction().discard()  # what the job did before this point has been committed before
             if number < bookmark.walk:
                 return
             if bookmark.fingerprint != self._fingerprint:
@@ -111,10 +112,10 @@ class Pages(Generic[T]):
         else:
             context._rows.append(0)
             self._commit(number, None)
-        self._keyset.refuse_null_keys(context._open().open_unit().session)
+        self._keyset.refuse_null_keys(context._open().open_transaction().session)
 
         while True:
-            page, last = self._keyset.page(context._open().open_unit().session, after, self._size)
+            page, last = self._keyset.page(context._open().open_transaction().session, after, self._size)
             context._place, context._known_origin = (number, after), None
             if last is None:
                 return

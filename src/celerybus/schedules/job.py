@@ -8,13 +8,13 @@ from typing import Any, Literal, get_args
 from pydantic_core import to_json
 from sqlalchemy import Connection
 
-from celerybus import payloads
-from celerybus.delivery.attempt import Attempt
-from celerybus.delivery.handler import Handler, check_signature
-from celerybus.durations import Duration
-from celerybus.errors import BusError
-from celerybus.options import Common, NamedOptions, Retry, count, flag
-from celerybus.priorities import Priority
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.handler import Handler, check_signature
+from celerybus.model import payloads
+from celerybus.model.durations import Duration
+from celerybus.model.errors import BusError
+from celerybus.model.options import Common, NamedOptions, Retry, count, flag
+from celerybus.model.priorities import Priority
 from celerybus.schedules.context import JobContext
 from celerybus.schedules.timetable import timetable
 from celerybus.store import ticks

@@ -1,15 +1,17 @@
 """In a beat: makes each tick's delivery, once however many beats are up."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from datetime import datetime, timedelta
 
 from sqlalchemy import Connection
 
-from celerybus.delivery.presence import Presence, this_process
-from celerybus.delivery.routine import Routine, log
-from celerybus.delivery.runtime import Runtime
+from celerybus.engine.background import BackgroundLoop, log
+from celerybus.engine.handler import Handler
+from celerybus.engine.heartbeat import Heartbeat, this_process
+from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.schedules.job import Job
 from celerybus.store import ticks, wake_ups
+from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane
 
 _ON_TIME = timedelta(seconds=60)
@@ -17,29 +19,28 @@ _MOST_AT_ONCE = 200
 _LONGEST_SLEEP = 5.0
 
 
-def start_ticking(runtime: Runtime) -> Callable[[], None]:
+def start_ticking(database: Database, handlers: Iterable[Handler], wake_up_sender: WakeUpSender) -> Callable[[], None]:
     """Returns how to stop."""
-    runtime.record_or_explain(waiting=True)
-    presence = Presence(runtime.database, this_process("beat"))
-    presence.routine.start()
-    routine = Routine("ticker", Ticker(runtime).tick).start()
+    heartbeat = Heartbeat(database, this_process("beat"))
+    heartbeat.background.start()
+    background = BackgroundLoop("ticker", Ticker(database, handlers, wake_up_sender).tick).start()
 
     def stop() -> None:
-        routine.stop()
-        presence.leave()
+        background.stop()
+        heartbeat.leave()
 
     return stop
 
 
 class Ticker:
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
-        self._jobs = {handler.id: handler for handler in runtime.handlers if isinstance(handler, Job)}
+    def __init__(self, database: Database, handlers: Iterable[Handler], wake_up_sender: WakeUpSender) -> None:
+        self._database, self._wake_up_sender = database, wake_up_sender
+        self._jobs = {handler.id: handler for handler in handlers if isinstance(handler, Job)}
         self._began: datetime | None = None
 
     def tick(self) -> float:
         """Make whatever is due, and return the seconds until more is."""
-        with self._runtime.database.transaction(writes=False) as connection:
+        with self._database.transaction(writes=False) as connection:
             standings = ticks.standing(connection, self._jobs)
         wait = _LONGEST_SLEEP
         for job_id, last_tick, made, now in standings:
@@ -51,9 +52,9 @@ class Ticker:
                 last_tick = max(last_tick, self._began)  # an earlier tick is for a beat that was up at the time
             due_in = 0.0 if last_tick is None else (job.timetable.after(last_tick) - now).total_seconds()
             if due_in <= 0:
-                with self._runtime.database.transaction() as connection:
+                with self._database.transaction() as connection:
                     reserved = wake_ups.reserve(connection, self._make_due(connection, job))
-                self._runtime.waker.publish(reserved)
+                self._wake_up_sender.publish(reserved)
             wait = min(wait, max(due_in, 0.0))
         return wait
 

@@ -10,8 +10,8 @@ from zoneinfo import ZoneInfo, available_timezones
 
 from cronsim import CronSim, CronSimError
 
-from celerybus.durations import Duration, seconds
-from celerybus.errors import BusError, did_you_mean
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.errors import BusError, did_you_mean
 
 EPOCH = datetime(1970, 1, 1, tzinfo=UTC)
 SECOND = timedelta(seconds=1)

@@ -11,7 +11,7 @@ from sqlalchemy import Connection, Engine, NullPool
 from sqlalchemy.util import await_, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store import sqlite
 from celerybus.store.sql import is_sqlite
 

@@ -7,7 +7,7 @@ from weakref import WeakKeyDictionary
 
 from sqlalchemy import URL, Connection, Engine, exc
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store import schema, scope, sqlite
 from celerybus.store.database import Database
 from celerybus.store.held import HeldConnection

@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Connection, Float, Integer, bindparam, exists, func, select, tuple_, update
 
-from celerybus.options import Flow
+from celerybus.model.options import Flow
 from celerybus.store import fan_out, keys, limits
-from celerybus.store.bookmarks import START, Position
+from celerybus.store.cursors import START, Position
 from celerybus.store.deliveries import QUEUE_ORDER, READY, RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import construct, seconds_since, taken_by
 from celerybus.store.statements import Statement
@@ -29,7 +29,7 @@ class Request:
 
 
 @dataclass(slots=True)
-class Claim:
+class Claimed:
     rows: Sequence[Any] = ()  # in the order to run them
     more: bool = False  # another claim would find work now
     retry_in: float | None = None  # a rate limit or a batch's wait ends then
@@ -72,24 +72,24 @@ _waits = _DUE.with_only_columns(seconds_since(d.due_at).label("waited")).subquer
 _GATHERED = Statement(select(func.count(), func.max(_waits.c.waited)))
 
 
-def claim(connection: Connection, request: Request) -> Claim:
+def claim(connection: Connection, request: Request) -> Claimed:
     """For an exclusive flow, the caller holds the handler's lock."""
     flow, handler_id = request.flow, request.lane.handler_id
     size = request.size
     if flow.concurrency is not None:
         free = flow.concurrency - limits.running(connection, handler_id, one_by_one=request.one_by_one)
         if free <= 0:
-            return Claim()
+            return Claimed()
         size = size if request.one_by_one else min(size, free)
     window = limits.Window(connection, handler_id, flow.rate) if flow.rate else None
     if window:
         if window.room == 0:
-            return Claim(retry_in=window.opens_in)
+            return Claimed(retry_in=window.opens_in)
         size = size if flow.batch_size else min(size, window.room)
     if flow.batch_wait:
         gathered, waited = _GATHERED.rows(connection, **_scan(request, request.after, size))[0]
         if gathered < size and (waited or 0) < flow.batch_wait:
-            return Claim(retry_in=flow.batch_wait - waited if gathered else None)
+            return Claimed(retry_in=flow.batch_wait - waited if gathered else None)
 
     found = _take(connection, request, size)
     if flow.keyed and found.rows:
@@ -116,15 +116,15 @@ def _scan(request: Request, after: Position, size: int) -> dict[str, Any]:
     }
 
 
-def _take(connection: Connection, request: Request, size: int) -> Claim:
+def _take(connection: Connection, request: Request, size: int) -> Claimed:
     counted = request.flow.keyed or (request.flow.concurrency is not None and not request.one_by_one)
     owner = {"token": request.token, "process": request.process_id, "count_it": counted or None}
     rows = sorted(_CLAIM.rows(connection, **_scan(request, request.after, size), **owner))
     more = len(rows) == size and _GATHERED.rows(connection, **_scan(request, position_of(rows[-1]), 1))[0][0] > 0
-    return Claim(rows, more)
+    return Claimed(rows, more)
 
 
-def _keep_in_order(connection: Connection, request: Request, found: Claim) -> None:
+def _keep_in_order(connection: Connection, request: Request, found: Claimed) -> None:
     handler_id = request.lane.handler_id
     subjects = [row.subject for row in found.rows]
     # The outbox is read before the deliveries, so an event that moves from one to the other is not missed.

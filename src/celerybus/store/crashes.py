@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, bindparam, select, update
 
-from celerybus.options import Retry
-from celerybus.outcomes import Outcome, TimeLimitExceeded, past_time_limit
+from celerybus.model.options import Retry
+from celerybus.model.outcomes import Outcome, TimeLimitExceeded, past_time_limit
 from celerybus.store import locks, settling
 from celerybus.store.deliveries import READY, d
 from celerybus.store.processes import leave
@@ -91,9 +91,9 @@ def rescue(connection: Connection, process_id: int, last: LastActivity | None = 
     guilty = seen if len(seen) == 1 else _guilty_by_elimination(held, was_watched=last is not None)
     crash = _charge(connection, guilty[0], last if guilty is seen else None) if guilty else None
 
-    claims: defaultdict[settling.Held, dict[int, str | None]] = defaultdict(dict)
+    claims: defaultdict[settling.Claim, dict[int, str | None]] = defaultdict(dict)
     for row in held:
-        claims[settling.Held(Kind(row.kind), row.handler_id, row.claim)][row.subject] = row.key
+        claims[settling.Claim(Kind(row.kind), row.handler_id, row.claim)][row.subject] = row.key
     for claim, subjects in claims.items():
         settling.give_back(connection, claim, subjects)
     struck: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
@@ -132,7 +132,7 @@ def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Cras
     crash = Crash(kind, row.name, row.handler_id, row.priority, row.subject, row.key, number, outcome, detail)
     crash.delay = delay or 0.0
     crash.doubtful = kind is Kind.CHANNEL or (kind is Kind.WORKFLOW and _has_a_step_in_doubt(connection, row.subject))
-    return crash if settling.settle(connection, settling.Held(kind, row.handler_id, row.claim), [crash]) else None
+    return crash if settling.settle(connection, settling.Claim(kind, row.handler_id, row.claim), [crash]) else None
 
 
 def _has_a_step_in_doubt(connection: Connection, run_seq: int) -> bool:

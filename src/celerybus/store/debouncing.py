@@ -7,8 +7,8 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, select, update
 
-from celerybus.outcomes import Outcome
-from celerybus.priorities import level_of
+from celerybus.model.outcomes import Outcome
+from celerybus.model.priorities import level_of
 from celerybus.store import locks, settling
 from celerybus.store.deliveries import THESE, UNCLAIMED, d
 from celerybus.store.keys import in_line

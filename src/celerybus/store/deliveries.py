@@ -19,7 +19,7 @@ from sqlalchemy import (
     update,
 )
 
-from celerybus.priorities import LEVELS, level_of
+from celerybus.model.priorities import LEVELS, level_of
 from celerybus.store.sql import Numbers, among, constant, construct, now, seconds_since, taken_by
 from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import State, deliveries, handlers, outbox, wake_ups

@@ -4,7 +4,7 @@ from collections import defaultdict
 
 from sqlalchemy import exists, select
 
-from celerybus.outcomes import Outcome
+from celerybus.model.outcomes import Outcome
 from celerybus.store import settling
 from celerybus.store.database import Database
 from celerybus.store.deliveries import UNCLAIMED, d

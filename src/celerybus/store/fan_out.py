@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Connection, Integer, bindparam, delete, or_, select, tuple_
 
-from celerybus import payloads
-from celerybus.names import digest, key_from, matches, specificity
-from celerybus.priorities import Priority, delivery_priority, level_of
+from celerybus.model import payloads
+from celerybus.model.names import digest, key_from, matches, specificity
+from celerybus.model.priorities import Priority, delivery_priority, level_of
 from celerybus.store import debouncing, deliveries, loading
-from celerybus.store.bookmarks import Position
+from celerybus.store.cursors import Position
 from celerybus.store.sql import among, now, one_of, taken_by, upsert
 from celerybus.store.statements import Statement
 from celerybus.store.tables import handlers, outbox, subscriptions, unwanted

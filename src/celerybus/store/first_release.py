@@ -8,7 +8,7 @@ from typing import Any
 
 from sqlalchemy import Connection, bindparam, select
 
-from celerybus.causes import Cause
+from celerybus.model.causes import Cause
 from celerybus.store.sql import one_of
 from celerybus.store.statements import Statement
 from celerybus.store.tables import notifications, runs

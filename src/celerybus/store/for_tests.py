@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, select
 
-from celerybus.priorities import delivery_priority
+from celerybus.model.priorities import delivery_priority
 from celerybus.store import deliveries, fan_out, sql, tables
 
 

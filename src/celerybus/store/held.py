@@ -8,7 +8,7 @@ from typing import Any, NoReturn
 from sqlalchemy import Connection, Engine, RootTransaction, exc
 from sqlalchemy.util import await_
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store.outages import brief
 from celerybus.store.scanning import Effects, effects_of
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import Engine, RootTransaction, exc
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store import outages, postgres, resets, terminating
 from celerybus.store.database import Database
 from celerybus.store.held import HeldConnection

@@ -9,9 +9,9 @@ from sqlalchemy import BindParameter, ColumnClause, Select, literal, or_, select
 from sqlalchemy.sql import visitors
 from sqlalchemy.types import UserDefinedType
 
-from celerybus.errors import BusError
-from celerybus.names import digest
-from celerybus.outcomes import PermanentError
+from celerybus.model.errors import BusError
+from celerybus.model.names import digest
+from celerybus.model.outcomes import PermanentError
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session

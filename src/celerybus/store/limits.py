@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 from sqlalchemy import Connection, bindparam, delete, func, select, update
 
-from celerybus.options import Rate
+from celerybus.model.options import Rate
 from celerybus.store.deliveries import d
 from celerybus.store.sql import now
 from celerybus.store.statements import Statement, upserting

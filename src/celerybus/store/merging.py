@@ -2,7 +2,7 @@
 
 from sqlalchemy import Connection, delete, exists, select, update
 
-from celerybus.outcomes import Outcome
+from celerybus.model.outcomes import Outcome
 from celerybus.store import keys, locks, naming, packs, settling, tables
 from celerybus.store.deliveries import d
 from celerybus.store.tables import SUBJECTS, Kind, attempts, deliveries, handlers, names, run_keys, runs

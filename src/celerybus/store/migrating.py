@@ -10,7 +10,7 @@ from typing import TypeVar
 
 from sqlalchemy import Connection, exc
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store import outages, schema, scope, sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import Database

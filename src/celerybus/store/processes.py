@@ -108,7 +108,7 @@ _CLAIMS = (
 )
 
 
-def claims_of(connection: Connection, process_id: int) -> list[settling.Held]:
+def claims_of(connection: Connection, process_id: int) -> list[settling.Claim]:
     """This too reads every ready delivery."""
     rows = connection.execute(_CLAIMS, {"process": process_id})
-    return [settling.Held(Kind(kind), handler_id, token) for kind, handler_id, token in rows]
+    return [settling.Claim(Kind(kind), handler_id, token) for kind, handler_id, token in rows]

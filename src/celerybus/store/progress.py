@@ -6,7 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Text, bindparam, case, select, update
 
-from celerybus.outcomes import FINAL, Outcome
+from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store.deliveries import SCHEDULED, d
 from celerybus.store.sql import among, now
 from celerybus.store.statements import Statement

@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Table, bindparam, case, delete, func, select, text, tuple_, update
 
-from celerybus import payloads
-from celerybus.causes import Cause
-from celerybus.names import references_in
+from celerybus.model import payloads
+from celerybus.model.causes import Cause
+from celerybus.model.names import references_in
 from celerybus.store import expiry, locks, packs
 from celerybus.store.database import Database
 from celerybus.store.notifications import HOLDS_ONCE

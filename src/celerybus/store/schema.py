@@ -4,7 +4,7 @@ import random
 
 from sqlalchemy import Connection, exc, text
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store import locks, outages, revisions, scope, tables
 from celerybus.store.database import Database
 from celerybus.store.revisions import VERSION_TABLE as VERSION_TABLE

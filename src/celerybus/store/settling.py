@@ -5,7 +5,7 @@ from typing import NamedTuple, Protocol
 
 from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, insert, select, update
 
-from celerybus.outcomes import FINAL, Outcome
+from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import keys, locks, progress, successes
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import among, now
@@ -13,7 +13,7 @@ from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, State, attempts, deliveries
 
 
-class Held(NamedTuple):
+class Claim(NamedTuple):
     """A claim. Its token is made for it alone, unlike an attempt's number, which can come round again."""
 
     kind: Kind
@@ -57,7 +57,7 @@ _DEFER = Statement(
 )
 
 
-def settle(connection: Connection, held: Held, endings: Sequence[Ending], *, whole_claim: bool = False) -> set[int]:
+def settle(connection: Connection, held: Claim, endings: Sequence[Ending], *, whole_claim: bool = False) -> set[int]:
     """Returns the subjects that the claim still held; the other endings change nothing."""
     lines = {ending.key for ending in endings if ending.key is not None}
     if lines:
@@ -74,7 +74,7 @@ def settle(connection: Connection, held: Held, endings: Sequence[Ending], *, who
     return {ending.subject for ending in endings} - lost
 
 
-def _plain(held: Held, endings: Sequence[Ending]) -> list[Ending]:
+def _plain(held: Claim, endings: Sequence[Ending]) -> list[Ending]:
     done = Outcome.DONE
     return (
         [each for each in endings if each.outcome is done and each.number == 1] if held.kind is Kind.SUBSCRIBER else []
@@ -82,7 +82,7 @@ def _plain(held: Held, endings: Sequence[Ending]) -> list[Ending]:
 
 
 def settle_in_handler(
-    connection: Connection, held: Held, endings: Sequence[Ending], *, whole_claim: bool, may_commit: bool
+    connection: Connection, held: Claim, endings: Sequence[Ending], *, whole_claim: bool, may_commit: bool
 ) -> bool:
     """In a handler's own transaction. False if the claim is lost, and the transaction must be rolled back."""
     first = endings[0]
@@ -92,7 +92,7 @@ def settle_in_handler(
     return len(settle(connection, held, endings, whole_claim=whole_claim)) == len(endings)
 
 
-def _settle_one(connection: Connection, held: Held, ending: Ending) -> bool:
+def _settle_one(connection: Connection, held: Claim, ending: Ending) -> bool:
     this = {"handler": held.handler_id, "token": held.token, "this": ending.subject}
     outcome = ending.outcome
     if outcome in FINAL:
@@ -130,13 +130,13 @@ _GIVE_BACK = Statement(update(deliveries).where(_MANY).values(RELEASED))
 _STILL_HELD = Statement(select(d.subject, d.key).where(_FENCE))
 
 
-def fence(connection: Connection, held: Held, subject: int, *, progressed: bool) -> bool:
+def fence(connection: Connection, held: Claim, subject: int, *, progressed: bool) -> bool:
     """Whether the claim still holds, and will until this transaction ends. Progress renews the retries."""
     this = {"handler": held.handler_id, "token": held.token, "this": subject}
     return bool((_START_AFRESH if progressed else _TOUCH).count(connection, **this))
 
 
-def give_back(connection: Connection, held: Held, keys_by_subject: Mapping[int, str | None]) -> None:
+def give_back(connection: Connection, held: Claim, keys_by_subject: Mapping[int, str | None]) -> None:
     """Release deliveries at no cost in attempts."""
     lines = {key for key in keys_by_subject.values() if key is not None}
     if lines:
@@ -145,7 +145,7 @@ def give_back(connection: Connection, held: Held, keys_by_subject: Mapping[int, 
     keys.unblock(connection, held.handler_id, lines)
 
 
-def give_back_all(connection: Connection, held: Held) -> None:
+def give_back_all(connection: Connection, held: Claim) -> None:
     """Whatever a claim may still hold."""
     if rows := _STILL_HELD.rows(connection, handler=held.handler_id, token=held.token):
         give_back(connection, held, dict(rows))

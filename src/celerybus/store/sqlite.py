@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import URL, Connection, Engine, create_engine, event
 from sqlalchemy.dialects.sqlite.base import SQLiteDialect
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store import forks
 from celerybus.store.outages import is_outage as is_outage
 

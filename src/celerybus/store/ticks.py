@@ -6,9 +6,9 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, insert, select, update
 
-from celerybus.causes import Cause
-from celerybus.names import new_id
-from celerybus.outcomes import Outcome
+from celerybus.model.causes import Cause
+from celerybus.model.names import new_id
+from celerybus.model.outcomes import Outcome
 from celerybus.store import deliveries, locks, settling, tables
 from celerybus.store.deliveries import UNCLAIMED, d
 from celerybus.store.sql import among, now

@@ -8,7 +8,7 @@ from pydantic import SecretStr
 from sqlalchemy import URL, make_url
 from sqlalchemy.exc import ArgumentError
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store.sql import quoted_name
 
 # Options that other drivers and ORMs put in a URL, and libpq's names for them.

@@ -7,8 +7,8 @@ from typing import Any
 from sqlalchemy.util import await_
 
 from celerybus.channels.templates import Rendered, Templates
-from celerybus.delivery.handler import is_async
-from celerybus.notification import Notification
+from celerybus.engine.handler import is_async
+from celerybus.notifications.notification import Notification
 
 
 class Recorder:

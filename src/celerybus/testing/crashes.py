@@ -5,11 +5,11 @@ from typing import TypeVar
 
 from sqlalchemy import Connection
 
-from celerybus.delivery.attempt import Attempt, GiveWay
-from celerybus.delivery.unit import Unit
+from celerybus.engine.attempt import Attempt, GiveWay
 from celerybus.store import for_tests
 from celerybus.store.runs import StepStatus
 from celerybus.store.tables import Kind
+from celerybus.transactions.handler import Unit
 
 T = TypeVar("T")
 

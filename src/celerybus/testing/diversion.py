@@ -10,12 +10,12 @@ from sqlalchemy import URL, Connection, Engine, event
 from sqlalchemy.engine.default import DefaultDialect
 from sqlalchemy.orm import scoped_session
 
-from celerybus.delivery.runtime import Runtime
-from celerybus.delivery.sessions import sessionmaker_in
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
+from celerybus.runtime import Runtime
 from celerybus.store.callers import Callers
 from celerybus.store.urls import database_url
 from celerybus.testing.databases import TestDatabase
+from celerybus.transactions.sessions import sessionmaker_in
 
 _EXECUTIONS = ("do_execute", "do_executemany", "do_execute_no_params")
 

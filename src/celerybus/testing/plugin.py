@@ -28,7 +28,7 @@ def _find_bus(name: str) -> "Bus":
     from celery.utils.imports import import_from_cwd
 
     from celerybus.bus import Bus
-    from celerybus.errors import BusError
+    from celerybus.model.errors import BusError
 
     advice = "Name its Celery app in the pytest option celerybus_app, as you would after `celery -A`."
     try:

@@ -9,11 +9,11 @@ from unittest.mock import patch
 from sqlalchemy import URL, Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncConnection, AsyncEngine
 
-from celerybus.delivery.handler import Handler
-from celerybus.delivery.runtime import Runtime
-from celerybus.delivery.services import Services
-from celerybus.errors import BusError, did_you_mean
-from celerybus.notification import Notification
+from celerybus.engine.handler import Handler
+from celerybus.engine.services import Services
+from celerybus.model.errors import BusError, did_you_mean
+from celerybus.notifications.notification import Notification
+from celerybus.runtime import Runtime
 from celerybus.store.borrowed import Lender
 from celerybus.store.database import Database
 from celerybus.store.sql import clock
@@ -21,7 +21,7 @@ from celerybus.store.tables import Kind
 from celerybus.testing.channels import Recorder
 from celerybus.testing.databases import BorrowedDatabase, TemporaryDatabase, TestDatabase
 from celerybus.testing.diversion import Diversion, TestCallers
-from celerybus.testing.worker import SilentWaker, Worker
+from celerybus.testing.worker import SilentSender, Worker
 
 Place = Connection | AsyncConnection | Engine | AsyncEngine | URL | str | None
 
@@ -44,8 +44,8 @@ class Sandbox:
             undo.enter_context(patch.object(clock, "offset", 0.0))
             undo.enter_context(patch.dict(vars(runtime), database=database, callers=callers, services=services))
             vars(runtime).pop("sessions", None)
-            runtime._waker = waker = SilentWaker(runtime)
-            self.worker = Worker(runtime, waker)
+            runtime._wake_up_sender = wake_up_sender = SilentSender(runtime)
+            self.worker = Worker(runtime, wake_up_sender)
             undo.callback(self.worker.test_loop.close)
             self.take_in_handlers()
         except BaseException:

@@ -9,15 +9,15 @@ from typing import Any, Concatenate, ParamSpec, Self, TypeVar, overload
 from pydantic import BaseModel
 from sqlalchemy import Engine, exc
 
-from celerybus import payloads
 from celerybus.bus import Bus
 from celerybus.channels.templates import Rendered
-from celerybus.delivery.reporting import Failure
-from celerybus.durations import Duration, seconds
-from celerybus.errors import BusError
-from celerybus.events import Event
-from celerybus.names import matches
-from celerybus.notification import Notification
+from celerybus.engine.reporting import Failure
+from celerybus.model import payloads
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.errors import BusError
+from celerybus.model.events import Event
+from celerybus.model.names import matches
+from celerybus.notifications.notification import Notification
 from celerybus.store import for_tests, ticks
 from celerybus.store.database import brief
 from celerybus.store.for_tests import RunState

@@ -17,7 +17,7 @@ class Timeline:
         self._worker, self._database = worker, worker.database
         self._last_offset = clock.offset + length
         self._jobs = {job.id: job for job in worker.runtime.handlers if ticking and isinstance(job, Job)}
-        self._ticker = Ticker(worker.runtime)
+        self._ticker = Ticker(worker.runtime.database, worker.runtime.handlers, worker.runtime.wake_up_sender)
         with self._database.transaction() as connection:
             start = for_tests.now(connection)
             for job_id in self._jobs:  # ticks belong to the time that is advanced, not to the time that the test took

@@ -10,32 +10,32 @@ from sqlalchemy import Connection
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.util import greenlet_spawn
 
-from celerybus.delivery.attempt import Attempt
-from celerybus.delivery.executor import Executor
-from celerybus.delivery.handler import Handler
-from celerybus.delivery.isolation import clean_context
-from celerybus.delivery.presence import Presence
-from celerybus.delivery.reporting import Failure, Reporter
-from celerybus.delivery.runtime import Runtime
-from celerybus.delivery.unit import Unit
-from celerybus.delivery.waker import Waker
-from celerybus.errors import BusError
-from celerybus.raised import is_a
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.executor.executor import Executor
+from celerybus.engine.handler import Handler
+from celerybus.engine.heartbeat import Heartbeat
+from celerybus.engine.isolation import clean_context
+from celerybus.engine.reporting import Failure, Reporter
+from celerybus.engine.wake_up_sender import WakeUpSender
+from celerybus.model.errors import BusError
+from celerybus.model.raised import is_a
+from celerybus.runtime import Runtime
 from celerybus.store import crashes, deliveries, fan_out
-from celerybus.store.bookmarks import START
+from celerybus.store.cursors import START
 from celerybus.store.wake_ups import Lane, WakeUp
 from celerybus.testing.crashes import Crashes
+from celerybus.transactions.handler import Unit
 
 T = TypeVar("T")
 
 _MOST_ATTEMPTS = 200  # at one delivery, with no time passing
 
 
-class SilentWaker(Waker):
+class SilentSender(WakeUpSender):
     """Its own publisher. It keeps only how long each lane is held back, by a rate limit or a batch's wait."""
 
     def __init__(self, runtime: Runtime) -> None:
-        super().__init__(runtime.database, self, runtime.bell)
+        super().__init__(runtime.database, self, runtime.preemption)
         self.held_back: dict[Lane, float] = {}
 
     def wake(self, wake_ups: Sequence[tuple[str, str, WakeUp]]) -> None: ...
@@ -81,18 +81,18 @@ def _off_any_loop(work: Callable[[], T]) -> T:
         return thread.submit(work).result()
 
 
-class _NoHeartbeat(Presence):
+class _NoHeartbeat(Heartbeat):
     """No other process is there to take this one for dead."""
 
     def require_fresh(self) -> None: ...
 
 
 class Worker(Executor):
-    def __init__(self, runtime: Runtime, waker: SilentWaker) -> None:
+    def __init__(self, runtime: Runtime, wake_up_sender: SilentSender) -> None:
         super().__init__(runtime)
         self.watchdog.stop()  # a time limit would interrupt a debugger
-        self.presence = _NoHeartbeat(self.database, self.process)
-        self.held_back = waker.held_back
+        self.heartbeat = _NoHeartbeat(self.database, self.process)
+        self.held_back = wake_up_sender.held_back
         self.failures: list[Failure] = []
         self.crashes = Crashes()
         self.test_loop = Loop(runtime.database.async_engine(1))
@@ -105,8 +105,8 @@ class Worker(Executor):
         """Ctrl-C ends the test."""
         return is_a(error, KeyboardInterrupt)
 
-    def new_unit(self, attempt: Attempt) -> Unit:
-        return self.crashes.armed(super().new_unit(attempt), attempt)
+    def new_transaction(self, attempt: Attempt) -> Unit:
+        return self.crashes.armed(super().new_transaction(attempt), attempt)
 
     def persistently(self, work: Callable[[Connection], T]) -> T:
         """A test must fail, not wait for ever."""

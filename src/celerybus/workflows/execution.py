@@ -6,17 +6,17 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from celerybus.delivery.attempt import Attempt
-from celerybus.outcomes import RetryLater
+from celerybus.engine.attempt import Attempt
+from celerybus.events.emit import Emits
+from celerybus.model.outcomes import RetryLater
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
 from celerybus.workflows import typed
-from celerybus.workflows.failures import Setback
+from celerybus.workflows.failures import RunError
 from celerybus.workflows.journal import Entry, Journal
 from celerybus.workflows.signals import NOT_A_FAILURE, MustUndo, for_a_fix
 from celerybus.workflows.step import BodyContext, Step, StepContext
 from celerybus.workflows.undoing import undo
-from celerybus.writes.emits import Emits
 
 _SLEEP = "(sleep)"
 
@@ -52,7 +52,7 @@ class Execution:
             raise
         except BaseException as error:
             if self._left_with is None:
-                Setback(self._attempt, self._journal, error).between_steps()
+                RunError(self._attempt, self._journal, error).between_steps()
         if self._left_with is not None:
             raise self._left_with
 
@@ -102,11 +102,11 @@ class Execution:
             return done, result
 
         try:
-            return step.in_unit(self._attempt, step.function, forward)
+            return step.in_transaction(self._attempt, step.function, forward)
         except NOT_A_FAILURE:
             raise
         except BaseException as error:
-            Setback(self._attempt, self._journal, error).in_step(step, entry, had_returned=had_returned)
+            RunError(self._attempt, self._journal, error).in_step(step, entry, had_returned=had_returned)
 
     def sleep(self, length: float) -> None:
         entry = self._journal.next(_SLEEP)

@@ -4,12 +4,12 @@ from typing import NoReturn
 
 from sqlalchemy import Connection
 
-from celerybus import payloads
-from celerybus.delivery import verdicts
-from celerybus.delivery.attempt import Attempt, GiveWay
-from celerybus.delivery.reporting import log
-from celerybus.outcomes import Outcome, PermanentError, Skip, leaves_doubt
-from celerybus.raised import is_a
+from celerybus.engine import verdicts
+from celerybus.engine.attempt import Attempt, GiveWay
+from celerybus.engine.reporting import log
+from celerybus.model import payloads
+from celerybus.model.outcomes import Outcome, PermanentError, Skip, leaves_doubt
+from celerybus.model.raised import is_a
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
 from celerybus.workflows.journal import Entry, Journal
@@ -20,7 +20,7 @@ from celerybus.workflows.undoing import SKIPPED
 _FOR_GOOD = (Outcome.FAILED, Outcome.SKIPPED)
 
 
-class Setback:
+class RunError:
     def __init__(self, attempt: Attempt, journal: Journal, raised: BaseException) -> None:
         self._attempt, self._journal = attempt, journal
         self._error = verdicts.as_raised(attempt, raised)

@@ -7,10 +7,10 @@ from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
-from celerybus import payloads
-from celerybus.errors import BusError
-from celerybus.names import digest
-from celerybus.payloads import identity
+from celerybus.model import payloads
+from celerybus.model.errors import BusError
+from celerybus.model.names import digest
+from celerybus.model.payloads import identity
 from celerybus.workflows.typed import name_of
 
 _SCRIPT = ("__main__", "__mp_main__")  # a script's name in its own process, and in one that it has spawned

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection
 
-from celerybus.delivery.attempt import Attempt
-from celerybus.delivery.reporting import log
-from celerybus.names import digest
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.reporting import log
+from celerybus.model.names import digest
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus, StoredRun, StoredStep
 from celerybus.workflows.fingerprints import Arguments
@@ -103,7 +103,7 @@ class Journal:
         try:
             self.commit(entry, progressed=progressed)
         finally:
-            self._attempt.close_unit()
+            self._attempt.close_transaction()
 
     def note(self, write: Callable[[Connection], object], *, progressed: bool) -> None:
         """Roll the open unit back, and commit `write`."""

@@ -7,15 +7,15 @@ from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, get_args, overlo
 from pydantic import BaseModel
 
 from celerybus.context import Context
-from celerybus.durations import Duration, seconds
-from celerybus.errors import BusError
-from celerybus.names import storable
-from celerybus.options import RetryOptions, refuse_unknown
+from celerybus.events.emit import Data, EmitOptions
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.errors import BusError
+from celerybus.model.names import storable
+from celerybus.model.options import RetryOptions, refuse_unknown
 from celerybus.workflows.execution import Execution
 from celerybus.workflows.signals import for_a_fix
 from celerybus.workflows.step import Step
 from celerybus.workflows.typed import name_of
-from celerybus.writes.emits import Data, EmitOptions
 
 R = TypeVar("R")
 Ts = TypeVarTuple("Ts")

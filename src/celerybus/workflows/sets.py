@@ -5,8 +5,8 @@ from decimal import Decimal
 from typing import Any
 from uuid import UUID
 
-from celerybus import payloads
-from celerybus.payloads.parts import is_record, parts_of
+from celerybus.model import payloads
+from celerybus.model.payloads.parts import is_record, parts_of
 
 _SAME_HASH_EVERYWHERE = (int, float, bool, Decimal, UUID)
 _OPERATIONS = "__and__ __or__ __sub__ __xor__ __rand__ __ror__ __rsub__ __rxor__"

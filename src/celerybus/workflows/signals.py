@@ -3,9 +3,9 @@
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-from celerybus.delivery.attempt import ClaimLost, GiveWay
-from celerybus.errors import BusError
-from celerybus.outcomes import PermanentError
+from celerybus.engine.attempt import ClaimLost, GiveWay
+from celerybus.model.errors import BusError
+from celerybus.model.outcomes import PermanentError
 
 
 class MustUndo(BaseException):

@@ -4,11 +4,11 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
 
-from celerybus import payloads
 from celerybus.context import Context
-from celerybus.delivery.attempt import Attempt
-from celerybus.delivery.handler import is_async
-from celerybus.options import Retry
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.handler import is_async
+from celerybus.model import payloads
+from celerybus.model.options import Retry
 from celerybus.store.runs import StoredStep
 from celerybus.workflows import typed
 from celerybus.workflows.fingerprints import Arguments, sources
@@ -38,11 +38,11 @@ class Step:
         with for_a_fix():
             return typed.restore(self.function, typed.RETURN, payloads.decode(record.result or "null"), record.unset)
 
-    def in_unit(self, attempt: Attempt, function: object, body: Callable[[], T]) -> T:
+    def in_transaction(self, attempt: Attempt, function: object, body: Callable[[], T]) -> T:
         """After an error the attempt keeps this step's retry options, which decide what comes of it."""
         usual, attempt.retry = attempt.retry, self.retry
         attempt.restart_time_limit()
-        result = attempt.in_own_unit(body, is_async=is_async(function))
+        result = attempt.in_own_transaction(body, is_async=is_async(function))
         attempt.retry = usual
         attempt.restart_time_limit()
         return result

@@ -9,11 +9,11 @@ from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
 
-from celerybus import payloads
-from celerybus.errors import BusError, explain
-from celerybus.payloads.parts import is_record
-from celerybus.payloads.trip import Change, changes, require_intact
-from celerybus.payloads.unset import mark_unset, unset_in
+from celerybus.model import payloads
+from celerybus.model.errors import BusError, explain
+from celerybus.model.payloads.parts import is_record
+from celerybus.model.payloads.trip import Change, changes, require_intact
+from celerybus.model.payloads.unset import mark_unset, unset_in
 from celerybus.workflows.sets import with_sorted_sets
 
 RETURN = "return"

@@ -4,11 +4,11 @@ from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
-from celerybus import payloads
-from celerybus.delivery import verdicts
-from celerybus.delivery.attempt import Attempt
-from celerybus.outcomes import Outcome, Skip
-from celerybus.raised import is_a
+from celerybus.engine import verdicts
+from celerybus.engine.attempt import Attempt
+from celerybus.model import payloads
+from celerybus.model.outcomes import Outcome, Skip
+from celerybus.model.raised import is_a
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
 from celerybus.workflows.journal import Entry, Journal
@@ -18,7 +18,7 @@ SKIPPED = "skipped: "  # begins the reason of a run that is undone without havin
 
 
 def undo(attempt: Attempt, journal: Journal, finished: Sequence[tuple[Step, Entry]]) -> None:
-    attempt.close_unit()
+    attempt.close_transaction()
     attempt.is_in_announced_step = False
     attempt.retry = attempt.slice.handler.retry
     reason = journal.undo_reason or ""
@@ -28,7 +28,7 @@ def undo(attempt: Attempt, journal: Journal, finished: Sequence[tuple[Step, Entr
         if step.compensate is not None and entry.record.status == StepStatus.DONE:
             result = step.result_of(entry.record)  # the workflow may have changed the one that it was given
             attempt.part = f"undoing {step.name}"
-            step.in_unit(
+            step.in_transaction(
                 attempt, step.compensate, partial(_compensate, attempt, journal, step.compensate, entry, result)
             )
 
@@ -50,5 +50,5 @@ def _compensate(attempt: Attempt, journal: Journal, function: Callable[..., Any]
     except BaseException as error:
         if not all(is_a(each, Skip) for each in verdicts.inside(attempt, error)):
             raise
-        attempt.close_unit()  # there is nothing to undo; the earlier steps still are
+        attempt.close_transaction()  # there is nothing to undo; the earlier steps still are
     journal.commit(entry.having(StepStatus.COMPENSATED, entry.record.result))

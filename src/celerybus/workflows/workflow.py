@@ -10,21 +10,21 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from celerybus import payloads
-from celerybus.delivery.attempt import Attempt
-from celerybus.errors import BusError, did_you_mean
-from celerybus.names import checked_key
-from celerybus.options import Common, LimitedOptions, flag
-from celerybus.outcomes import PermanentError
-from celerybus.payloads.unset import mark_unset, unset_in
+from celerybus.engine.attempt import Attempt
+from celerybus.model import payloads
+from celerybus.model.errors import BusError, did_you_mean
+from celerybus.model.names import checked_key
+from celerybus.model.options import Common, LimitedOptions, flag
+from celerybus.model.outcomes import PermanentError
+from celerybus.model.payloads.unset import mark_unset, unset_in
 from celerybus.store import runs
 from celerybus.store.runs import StoredRun
 from celerybus.store.tables import Kind
 from celerybus.workflows import typed
+from celerybus.workflows.calls import Call
 from celerybus.workflows.execution import Execution
 from celerybus.workflows.run import Run
-from celerybus.writes.calls import Call
-from celerybus.writes.starts import Startable
+from celerybus.workflows.start import Startable
 
 
 class WorkflowOptions(LimitedOptions, total=False):

@@ -7,7 +7,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection, exc, select
 
-from celerybus.errors import BusError
+from celerybus.model.errors import BusError
 from celerybus.store import schema
 from celerybus.store.database import Database, brief, is_outage
 from celerybus.store.sql import now

@@ -7,7 +7,7 @@ from typing import Any
 
 from sqlalchemy import BigInteger, Connection, case, literal, select
 
-from celerybus.outcomes import FINAL, Outcome
+from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import packs
 from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
 from celerybus.store.operating.paging import SCAN, AnyRow, Condition

@@ -5,7 +5,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection, case, delete, false, func, or_, select, update
 
-from celerybus.outcomes import Outcome
+from celerybus.model.outcomes import Outcome
 from celerybus.store import keys, locks, progress, settling
 from celerybus.store.deliveries import FAILED, d
 from celerybus.store.operating.listing import STANDING, UNFINISHED

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, func, select
 
-from celerybus.priorities import delivery_priority
+from celerybus.model.priorities import delivery_priority
 from celerybus.store import deliveries, fan_out, locks, packs
 from celerybus.store.deliveries import d
 from celerybus.store.fan_out import Subscription

@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 
 from sqlalchemy import Connection, bindparam, func, select
 
-from celerybus.names import is_wildcard, matches
+from celerybus.model.names import is_wildcard, matches
 from celerybus.store.operating.paging import AnyRow, Condition, Found, Index, Window, lowest_since, newest, walk
 from celerybus.store.sql import among, constant
 from celerybus.store.tables import SUBJECTS, Kind, events, notifications, outbox, references, runs, steps, ticks

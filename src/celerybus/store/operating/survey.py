@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import Connection, Integer, Select, bindparam, case, func, select, union_all
 
-from celerybus.priorities import LEVELS
+from celerybus.model.priorities import LEVELS
 from celerybus.store import keys
 from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
 from celerybus.store.operating.listing import TRIED, UNFINISHED

@@ -1,0 +1,67 @@
+"""Receives wake-ups in a worker's main process, and passes on those that it cannot take."""
+
+import threading
+from collections.abc import Callable
+from typing import Any
+
+from celerybus.celery.prefetch import Answer
+from celerybus.celery.publisher import Call, Publisher
+from celerybus.celery.queues import TASK_PREFIX
+from celerybus.celery.spare_processes import SpareProcesses
+from celerybus.engine.background import BackgroundLoop, log
+
+Strategy = Callable[..., object]
+
+_PASS_ON_AFTER = 0.1
+_MOST_PASSES = 10  # then the sweeper of a worker that has the handler sends a new one
+
+
+class WakeUpForwarder(dict[str, Strategy]):
+    """Stands in for the consumer's table of tasks, where Celery would discard a name that it does not know."""
+
+    def __init__(self, publisher: Publisher, room: SpareProcesses) -> None:
+        super().__init__()
+        self._publisher, self._room = publisher, room
+        self._held: dict[tuple[str, int], Call] = {}
+        self._holding = threading.Lock()
+        self._resting = True
+        self.background = BackgroundLoop("reception", self._step)
+
+    def __missing__(self, task: str) -> Strategy:
+        if not task.startswith(TASK_PREFIX):
+            raise KeyError(task)
+        return lambda message, _body, ack, *_: self._pass_on(task, message, ack)
+
+    def __setitem__(self, task: str, strategy: Strategy) -> None:
+        def receive(message: Any, body: object, ack: Answer, reject: Answer, *rest: object) -> None:
+            if self._room.refuses(task):
+                self._pass_on(task, message, ack)
+                return
+            ack, reject = self._room.prefetch.watch(message, ack, reject)
+
+            def on_finished(*args: object) -> None:
+                ack(*args)
+                if self._held:  # a place has come free
+                    self.background.poke()
+
+            strategy(message, body, on_finished, reject, *rest)
+
+        super().__setitem__(task, receive if task.startswith(TASK_PREFIX) else strategy)
+
+    def _pass_on(self, task: str, message: Any, ack: Answer) -> None:
+        ack(log, ())
+        level, token, passes = message.decode()[0]
+        if passes < _MOST_PASSES:
+            with self._holding:
+                self._held[task, level] = Call(task, level, token, passes + 1)
+                if self._resting:
+                    self.background.poke()
+
+    def _step(self) -> float | None:
+        with self._holding:
+            if self._resting and self._held:
+                self._resting = False
+                return _PASS_ON_AFTER
+            held, self._held, self._resting = self._held, {}, True
+        self._publisher.send(list(held.values()))
+        return None

@@ -1,0 +1,77 @@
+"""What a pool process needs of its worker, whether it was forked or spawned."""
+
+import json
+import os
+import sys
+from importlib import import_module
+from typing import Any, NamedTuple
+
+import billiard
+import click
+from celery.app.utils import find_app
+from celery.concurrency.prefork import TaskPool
+
+from celerybus.engine.shared_memory import Layout, SharedMemory
+from celerybus.store.tables import Kind
+
+_VARIABLE = "CELERYBUS_WORKER"
+_MORE_PROCESSES = 32  # spare ones, and those that `celery control pool_grow` adds
+_MORE_THREADS = 16
+
+
+class Parent(NamedTuple):
+    """The worker's main process."""
+
+    process_id: int
+    pid: int
+    handlers: list[tuple[Kind, str]]  # in the order of their ids in the shared memory
+    memory: SharedMemory
+
+
+def is_prefork(worker: Any) -> bool:
+    return bool(issubclass(worker.pool_cls, TaskPool))
+
+
+def share_memory(worker: Any, handlers: int, *, most: int) -> SharedMemory:
+    """`most` is the pool's largest size."""
+    if not is_prefork(worker):
+        return SharedMemory.create(Layout(1, most + _MORE_THREADS, handlers), inherited=False)
+    # On macOS billiard spawns, whatever Celery's setting says.
+    forks = worker.pool_start_method == "fork" and billiard.get_start_method() == "fork"
+    return SharedMemory.create(Layout(most + _MORE_PROCESSES, 1, handlers), inherited=forks)
+
+
+def modules_being_imported() -> list[str]:
+    """Outermost first. Importing them again leads to this point."""
+    names, frame = [], sys._getframe()
+    while frame.f_back is not None:
+        frame = frame.f_back
+        name = frame.f_globals.get("__name__")
+        if frame.f_code.co_name == "<module>" and name in sys.modules and name not in ("__main__", "__mp_main__"):
+            names.append(name)
+    return names[::-1]
+
+
+def prepare_spawning(app: Any, parent: Parent, modules: list[str]) -> None:
+    """A spawned process gets a bare copy of the app, which imports only what `include` names."""
+    command = click.get_current_context(silent=True)
+    named = command.find_root().params.get("app") if command else None
+    given = {
+        "app": named if isinstance(named, str) else None,
+        "modules": modules,
+        "include": list(app.conf.include),
+        "parent": [*parent[:-1], parent.memory.layout],
+    }
+    os.environ[_VARIABLE] = json.dumps(given)
+    app.conf.include = ("celerybus.celery.spawned", *app.conf.include)
+
+
+def import_application() -> Parent:
+    """In a spawned process: import what the worker did."""
+    given = json.loads(os.environ[_VARIABLE])
+    if given["app"]:
+        find_app(given["app"])
+    for name in (*given["modules"], *given["include"]):
+        import_module(name)
+    process_id, pid, handlers, layout = given["parent"]
+    return Parent(process_id, pid, [(Kind(kind), name) for kind, name in handlers], SharedMemory(Layout(*layout)))

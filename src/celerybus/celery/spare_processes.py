@@ -1,0 +1,104 @@
+"""Keeps room in a worker's pool while slow handlers fill it, since nothing can pre-empt a running one."""
+
+import time
+from typing import Any
+
+from celery.worker import state
+
+from celerybus.celery.prefetch import Prefetch
+from celerybus.celery.queues import TASK_PREFIX
+from celerybus.engine.background import log
+
+LOOK_PERIOD = 0.1
+MOST_SPARE = 8
+
+_STALLED = 0.5  # a turn is over long before, unless one call is slow
+_REMEMBER_SLOW = 5.0
+_KEEP_SPARE = 30.0
+
+
+class SpareProcesses:
+    """When every place is stalled the pool gets a spare one, which slow handlers are kept out of."""
+
+    def __init__(self, consumer: Any) -> None:
+        self._consumer = consumer
+        self.prefetch = Prefetch(consumer)
+        self._regular = 0
+        self._spare = 0
+        self._needed_at = self._failed_at = -_KEEP_SPARE
+        self._leaving = False  # a spare place gets no more work, and goes as soon as a process is idle
+        self._slow_at: dict[str, float] = {}
+
+    def _can_grow(self) -> bool:
+        # With a single place, one at a time is what was asked for.
+        pool = self._consumer.pool
+        growable = hasattr(pool, "executor") or hasattr(pool, "grow")
+        autoscaled = getattr(self._consumer.controller, "autoscaler", None)
+        rested = time.monotonic() - self._failed_at > _KEEP_SPARE
+        return growable and rested and self._regular > 1 and not autoscaled and state.should_stop is None
+
+    def refuses(self, task: str) -> bool:
+        if not self._spare:
+            return False
+        slow = {name for name, at in self._slow_at.copy().items() if time.monotonic() - at < _REMEMBER_SLOW}
+        held = [request.name for request in tuple(state.reserved_requests) if request.name in slow]
+        return task in held and len(held) >= self._regular
+
+    def look(self) -> None:
+        self.prefetch.look(leaving=int(self._leaving))
+        if not state.active_requests and not self._spare:
+            return
+        processes = self._consumer.pool.num_processes
+        if not self._leaving:  # `celery control pool_shrink` may have taken a spare one
+            self._spare = max(min(self._spare, processes - 1), 0)
+        self._regular = processes - self._spare
+        stalled = [
+            request.name
+            for request in tuple(state.active_requests)
+            if request.time_start and time.time() - request.time_start > _STALLED
+        ]
+        ours = [name for name in stalled if name.startswith(TASK_PREFIX)]
+        self._slow_at.update(dict.fromkeys(ours, time.monotonic()))
+        places = self._regular + self._spare
+        if len(stalled) >= places - 1:
+            self._needed_at = time.monotonic()
+        if self._leaving:
+            self._drop_an_idle_process()
+        elif len(stalled) >= places and self._spare < min(len(ours), MOST_SPARE) and self._can_grow():
+            log.info("Every place in the pool is held by slow work (%s); adding a spare one.", ", ".join(set(ours)))
+            if self._resize(+1):
+                self._set_prefetch(+1)
+        elif self._spare and time.monotonic() - self._needed_at > _KEEP_SPARE:
+            self._leaving = True
+            self._set_prefetch(-1)  # first, so that a process falls idle even under a backlog
+
+    def _drop_an_idle_process(self) -> None:
+        active = set(state.active_requests)
+        none_on_its_way = active.issuperset(tuple(state.reserved_requests))
+        if none_on_its_way and len(active) < self._regular + self._spare:
+            self._resize(-1)
+            self._leaving = False
+            self._consumer._update_prefetch_count(0)
+
+    def _set_prefetch(self, by: int) -> None:
+        self._consumer._update_prefetch_count(by)
+        self._consumer.qos.update()
+
+    def _resize(self, by: int) -> bool:
+        pool = self._consumer.pool
+        if hasattr(pool, "executor"):
+            pool.limit = pool.executor._max_workers = pool.limit + by
+        elif by < 0:
+            pool.shrink(1)
+        else:
+            pool.grow(1)
+            try:
+                pool.maintain_pool()
+            except OSError:  # out of memory or disk. The pool's own next try would end the worker.
+                pool._pool._processes -= 1
+                if pool._pool._putlock:
+                    pool._pool._putlock.shrink()
+                self._failed_at = time.monotonic()
+                return False
+        self._spare += by
+        return True

@@ -1,1 +1,0 @@
-"""Runs opaque handlers: wake-ups, fan-out, slices, retries, heartbeats and supervision."""

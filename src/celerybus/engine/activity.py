@@ -1,0 +1,164 @@
+"""What a pool process is doing, kept in shared memory, where it can be read while that process is stuck or dead."""
+
+import math
+import os
+import struct
+import time
+from typing import NamedTuple
+
+from celerybus.model.options import Retry
+from celerybus.model.outcomes import retries_time_limits
+from celerybus.store.crashes import Call, LastActivity
+from celerybus.store.settling import Claim
+
+# How long a call may go on past its time limit, blocked or swallowing the interrupt, before it is given up.
+GRACE = 2.0
+
+_PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _KILLED, _HEADER = range(8)
+_CALL = struct.Struct(f"{1 + len(Call._fields)}d")
+_SLOT = _CALL.size // 8
+_EVENT_LOOP, _FIRST_DUE, _SYNC = range(3)
+
+
+class Timed(NamedTuple):
+    deadline: float  # by `time.perf_counter`, which all processes of a machine share
+    call: Call
+
+
+class CallSlot:
+    """Holds one call. A deadline of 0 says that there is none."""
+
+    def __init__(self, cells: "memoryview[float]") -> None:
+        self.cells = cells
+        self._token = 0
+        self._retry: Retry | None = None
+
+    def hold(self, deadline: float, subject: int, claim: Claim, retry: Retry) -> None:
+        if retry is self._retry and claim.token == self._token:  # the next call of a slice, on the hot path
+            self.cells[1], self.cells[0] = subject, deadline
+            return
+        self._retry, self._token = retry, claim.token
+        most = retry.max_retries if retries_time_limits(retry.autoretry_for) else 0
+        limits = retry.time_limit, math.inf if most is None else most, retry.retry_backoff, retry.retry_backoff_max
+        _CALL.pack_into(self.cells, 0, deadline, subject, claim.token, *limits)
+
+    def clear(self) -> None:
+        self.cells[0] = 0.0
+
+    def read(self) -> Timed | None:
+        deadline, subject, token, *limits = _CALL.unpack_from(self.cells)
+        return Timed(deadline, Call(int(subject), int(token), *limits)) if deadline else None
+
+
+def private_slot() -> CallSlot:
+    return CallSlot(memoryview(bytearray(_CALL.size)).cast("d"))
+
+
+class Activity:
+    """Written by the process itself, and read by its supervisor."""
+
+    def __init__(self, cells: "memoryview[float]") -> None:
+        self._cells = cells
+        self._slots = [CallSlot(cells[at : at + _SLOT]) for at in range(_HEADER, len(cells), _SLOT)]
+        self.event_loop = self._slots[_EVENT_LOOP]  # the async call whose code is running, and not waiting
+        self.first_due = self._slots[_FIRST_DUE]  # the async call with the earliest deadline
+        self._free = self._slots[_SYNC:]
+
+    @staticmethod
+    def cells_for(threads: int) -> int:
+        return _HEADER + _SLOT * (_SYNC + threads)
+
+    @classmethod
+    def private(cls) -> "Activity":
+        """For a process that nobody supervises."""
+        return cls(memoryview(bytearray(8 * cls.cells_for(1))).cast("d"))
+
+    # In the process itself
+
+    def open(self, process_id: int) -> None:
+        self._cells[:] = memoryview(bytes(self._cells.nbytes)).cast("d")
+        self._cells[_PROCESS_ID] = process_id
+        self._cells[_OPENED_AT] = self._cells[_LOOKED_AT] = time.perf_counter()
+        self._cells[_PID] = os.getpid()
+
+    def take_slot(self) -> CallSlot:
+        try:
+            return self._free.pop()
+        except IndexError:
+            return private_slot()
+
+    def return_slot(self, slot: CallSlot) -> None:
+        slot.clear()
+        if slot.cells.obj is self._cells.obj:
+            self._free.append(slot)
+
+    def count_async_calls(self, change: int) -> None:
+        self._cells[_ASYNC_CALLS] += change
+
+    def note_other_tasks(self, running: int) -> None:
+        """The application's own Celery tasks share the process, and can end it."""
+        self._cells[_OTHER_TASKS] = running
+
+    def note_responsive(self) -> None:
+        self._cells[_LOOKED_AT] = time.perf_counter()
+
+    # In its supervisor
+
+    @property
+    def pid(self) -> int:
+        return int(self._cells[_PID])
+
+    @property
+    def process_id(self) -> int:
+        return int(self._cells[_PROCESS_ID])
+
+    @property
+    def opened_at(self) -> float:
+        return self._cells[_OPENED_AT]
+
+    @property
+    def is_unresponsive(self) -> bool:
+        """Its own threads are not running, as when a call keeps the GIL."""
+        return time.perf_counter() - self._cells[_LOOKED_AT] > GRACE
+
+    def note_killed(self) -> None:
+        self._cells[_KILLED] = time.perf_counter()
+
+    def note_gone(self) -> None:
+        """Its pid may soon be another's."""
+        self._cells[_PID] = 0
+
+    def _executing(self) -> list[Timed]:
+        """An async step is in two slots: its workflow's, and the event loop's."""
+        found = filter(None, (slot.read() for slot in (self.event_loop, *self._slots[_SYNC:])))
+        return list({each.call: each for each in found}.values())
+
+    @property
+    def is_busy(self) -> bool:
+        """Whether it is in code of the application's, which may keep its heartbeat from running."""
+        return bool(self._cells[_ASYNC_CALLS] or self._cells[_OTHER_TASKS] or self._executing())
+
+    def overdue(self, at: float) -> Timed | None:
+        """A call that only waits is late through no fault of its own while other code keeps the GIL."""
+        calls = self._executing()
+        is_held_up = (calls or self._cells[_OTHER_TASKS]) and at - self._cells[_LOOKED_AT] > GRACE / 2
+        if self._cells[_ASYNC_CALLS] and not is_held_up:
+            calls += filter(None, [self.first_due.read()])
+        return min((each for each in calls if each.deadline < at), default=None)
+
+    def has_work_in_time(self, at: float) -> bool:
+        """Whether something that is within its limit may be what keeps the GIL."""
+        return bool(self._cells[_OTHER_TASKS]) or any(each.deadline >= at for each in self._executing())
+
+    def last(self) -> LastActivity:
+        """Once the process has died."""
+        if killed_at := self._cells[_KILLED]:
+            overdue = self.overdue(killed_at)
+            is_clear = sum(each.deadline < killed_at for each in self._executing()) <= 1
+            return LastActivity(overdue.call, timed_out=True) if overdue and is_clear else LastActivity()
+        executing = self._executing()
+        waiting = 0 if self.event_loop.read() else self._cells[_ASYNC_CALLS]
+        if len(executing) + waiting + self._cells[_OTHER_TASKS] != 1:
+            return LastActivity()
+        alone = executing[0] if executing else self.first_due.read()
+        return LastActivity(alone.call if alone else None)

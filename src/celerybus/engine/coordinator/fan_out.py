@@ -1,0 +1,94 @@
+"""In a worker's main process: fans new events out. It holds no place in the pool, so it goes on while all are busy."""
+
+import time
+from typing import TYPE_CHECKING
+
+from celerybus.engine.background import BackgroundLoop
+from celerybus.model.priorities import Priority
+from celerybus.store import fan_out, tuning, wake_ups
+from celerybus.store.cursors import START, Position, ScanCursor
+
+if TYPE_CHECKING:
+    from celerybus.runtime import Runtime
+
+_FIRST_BATCH, _SMALLEST_BATCH, _LARGEST_BATCH = 100, 10, 2000
+_BATCH_SECONDS = 0.2
+_BATCH_SECONDS_ON_SQLITE = 0.025  # where all other writers must wait for it
+_DELIVERING_EACH = 5e-6  # seconds
+_MAKE_WAY_FOR, _MAKING_WAY_SECONDS = 1.0, 0.005
+
+
+class FanOut:
+    """Two threads, so that an urgent event never waits for a batch of the backlog.
+
+    What they share are only hints: whatever both miss, the dispatcher announces again.
+    """
+
+    def __init__(self, runtime: "Runtime") -> None:
+        self._database, self._wake_up_sender, self._preemption = (
+            runtime.database,
+            runtime.wake_up_sender,
+            runtime.preemption,
+        )
+        self._announced: set[int] = set()
+        self._woke: dict[int, int] = {}  # for each level of events, the most urgent that its last ones woke
+        self._bookmark = ScanCursor()
+        self._backlog_from: int | None = None  # the priority that the backlog has reached, while there is one
+        self._size = _FIRST_BATCH
+        self._batch_seconds = _BATCH_SECONDS_ON_SQLITE if self._database.is_sqlite else _BATCH_SECONDS
+        self._overtaken_at = -_MAKE_WAY_FOR
+        self.prompt = BackgroundLoop("fan-out", self._take_announced)
+        self.backlog = BackgroundLoop("fan-out of the backlog", self._work_off_backlog)
+
+    def announce(self, level: int) -> None:
+        """There are new events, at this level or more urgent ones."""
+        self._preemption.ring_ahead(self._woke.get(level, level))
+        self._announced.add(level)
+        self.prompt.poke()
+
+    def _take_announced(self) -> None:
+        levels = self._announced.copy()
+        self._announced -= levels
+        if not levels:
+            return
+        up_to, backlog_from = max(levels), self._backlog_from
+        if backlog_from is not None and up_to >= backlog_from:
+            up_to = backlog_from - 1
+            self.backlog.poke()
+        fanned = self._fan_out(START, up_to, _FIRST_BATCH)
+        self._preemption.wake_ups_are_out()
+        if up_to < Priority.LOWEST and len(levels) == 1:
+            self._woke[max(levels)] = fanned.level
+        if fanned.lanes and backlog_from is not None:
+            self._overtaken_at = time.monotonic()
+        if fanned.last:
+            self._backlog_from = fanned.last[0]
+            self._bookmark.rewind()
+            self.backlog.poke()
+
+    def _work_off_backlog(self) -> float | None:
+        began = time.monotonic()
+        fanned = self._fan_out(self._bookmark.begin(), Priority.LOWEST, self._size)
+        useful = self._size * len(fanned.lanes) * _DELIVERING_EACH
+        again = self._bookmark.end(fanned.last, full=fanned.last is not None, expected=False, useful=useful)
+        if fanned.last is None:
+            self._backlog_from, self._size = None, _FIRST_BATCH
+            return 0.0 if again else None
+        self._backlog_from = fanned.last[0]
+        return self._pace(time.monotonic() - began)
+
+    def _pace(self, took: float) -> float:
+        """Size the next batch, and return the pause before it. While urgent events keep coming, they get most time."""
+        making_way = time.monotonic() - self._overtaken_at < _MAKE_WAY_FOR
+        seconds = _MAKING_WAY_SECONDS if making_way else self._batch_seconds
+        self._size = max(_SMALLEST_BATCH, min(int(self._size * seconds / took), 4 * self._size, _LARGEST_BATCH))
+        return 3 * min(took, self._batch_seconds) if making_way else 0.0
+
+    def _fan_out(self, after: Position, up_to: int, size: int) -> fan_out.Fanned:
+        with self._database.transaction() as connection:
+            tuning.commit_lazily(connection)  # what a crash undoes is done again
+            fanned = fan_out.next_batch(connection, after, up_to, size)
+            reserved = wake_ups.reserve(connection, fanned.lanes)
+        self._wake_up_sender.publish(reserved)
+        self._preemption.ring(fanned.level)  # also for a lane whose wake-up was already waiting
+        return fanned

@@ -1,0 +1,1 @@
+"""What a pool process does: it claims deliveries, runs them and records how they ended."""

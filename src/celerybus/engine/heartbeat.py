@@ -1,0 +1,77 @@
+"""A process's heartbeat."""
+
+import os
+import socket
+import time
+from collections.abc import Callable
+from contextlib import suppress
+
+from sqlalchemy import exc
+
+from celerybus.engine import troubles
+from celerybus.engine.background import BackgroundLoop
+from celerybus.store import processes, terminating
+from celerybus.store.database import Database, is_silence
+from celerybus.store.processes import HEARTBEAT, LEASE, Process
+from celerybus.store.wake_ups import new_token
+
+
+def this_process(role: str, *, parent_id: int | None = None, queues: str | None = None) -> Process:
+    return Process(new_token(), role, socket.gethostname(), os.getpid(), parent_id, queues)
+
+
+class Heartbeat:
+    def __init__(self, database: Database, process: Process, on_silence: Callable[[], None] = lambda: None) -> None:
+        """`on_silence` is called when the database has stopped answering on this process's connections."""
+        self._shared, self.process, self._on_silence = database, process, on_silence
+        # With a connection that nothing else borrows, it is sure to notice when all of them have frozen.
+        self._database = database if database.is_sqlite else Database(database.url)
+        self._last_beat = self._connected_since = -LEASE
+        self._after_silence = False
+        self.background = BackgroundLoop("heartbeat", self._beat)
+
+    @property
+    def is_fresh(self) -> bool:
+        return time.monotonic() - self._last_beat < LEASE / 2
+
+    @property
+    def connected_since(self) -> float:
+        """Changes after each outage."""
+        return self._connected_since
+
+    @property
+    def may_judge_others(self) -> bool:
+        """After an outage everyone looks dead, until they have had a whole lease to say otherwise."""
+        return self.is_fresh and time.monotonic() - self._connected_since > LEASE
+
+    def require_fresh(self) -> None:
+        """A process that others may take for dead must not claim."""
+        if not self.is_fresh:
+            self._beat()
+
+    def _beat(self) -> float:
+        began = time.monotonic()
+        try:
+            with processes.heartbeat_transaction(self._database) as connection:
+                if self._after_silence:
+                    terminating.end_transactions(connection, self.process.id)
+                processes.beat(connection, self.process, troubles.dump())
+        except exc.DBAPIError as error:
+            self._last_beat = -LEASE
+            if not self._shared.is_sqlite:  # the pooled connections are gone too, and a handler would trip on one
+                self._shared.close()
+            if is_silence(error):
+                self._after_silence = True
+                self._on_silence()
+            raise
+        if not self.is_fresh:
+            self._connected_since = time.monotonic()
+        self._last_beat, self._after_silence = began, False
+        return HEARTBEAT
+
+    def leave(self) -> None:
+        self.background.stop()
+        with suppress(exc.SQLAlchemyError), self._database.transaction(patience=2) as connection:
+            processes.leave(connection, [self.process.id])
+        if self._database is not self._shared:
+            self._database.close()

@@ -1,0 +1,1 @@
+"""Events: emitting them, and the subscribers that react to them."""

@@ -1,0 +1,66 @@
+"""Which events a subscriber wants, and the options that only subscribers have."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic import BaseModel
+
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.errors import BusError
+from celerybus.model.events import Catalog
+from celerybus.model.names import checked_pattern, matches
+from celerybus.model.options import LimitedOptions
+
+Wanted = str | type[BaseModel]
+
+# The key field that puts every event in one line.
+ONE_KEY = ""
+
+
+class SubscriberOptions(LimitedOptions, total=False):
+    key: str | Mapping[Any, str]
+    debounce: Duration
+    debounce_max: Duration
+
+
+def key_fields(
+    catalog: Catalog, wanted: Wanted | Sequence[Wanted], options: Mapping[str, Any]
+) -> dict[str, str | None]:
+    """Each pattern, with the payload field that holds its key."""
+    listed = wanted if isinstance(wanted, list | tuple | set | frozenset) else [wanted]
+    patterns = [_pattern(catalog, each) for each in listed]
+    if not patterns:
+        raise BusError("A subscriber needs at least one event.")
+    key = options.get("key")
+    if key is None:
+        return dict.fromkeys(patterns, None if options.get("debounce") is None else ONE_KEY)
+    fields = (
+        {_pattern(catalog, each): key[each] for each in key}
+        if isinstance(key, Mapping)
+        else dict.fromkeys(patterns, key)
+    )
+    if not all(isinstance(field, str) and field for field in fields.values()):
+        raise BusError(f"key must be a payload field's name, or a mapping from each event to one, not {key!r}.")
+    if missing := [pattern for pattern in patterns if pattern not in fields]:
+        raise BusError(f"key names no field for {missing[0]!r}.")
+    if extra := [pattern for pattern in fields if not any(matches(mine, pattern) for mine in patterns)]:
+        raise BusError(f"key names a field for {extra[0]!r}, which the subscriber does not subscribe to.")
+    return fields
+
+
+def _pattern(catalog: Catalog, wanted: object) -> str:
+    if isinstance(wanted, type):
+        return catalog.declaration_of(wanted).name
+    if callable(wanted):
+        raise BusError("Say which events the subscriber wants, as in @bus.subscriber('order.placed').")
+    return checked_pattern(wanted)
+
+
+def debounce_of(options: Mapping[str, Any]) -> tuple[float | None, float | None]:
+    quiet, longest = (
+        None if options.get(name) is None else seconds(options[name], name, positive=True)
+        for name in ("debounce", "debounce_max")
+    )
+    if longest is not None and (quiet is None or longest < quiet):
+        raise BusError("debounce_max needs a debounce= that is no longer than it.")
+    return quiet, longest

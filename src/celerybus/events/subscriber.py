@@ -1,0 +1,112 @@
+"""A subscriber as a handler."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sqlalchemy import Connection
+
+from celerybus.context import Context
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.handler import Handler, check_signature
+from celerybus.events.options import SubscriberOptions, Wanted, debounce_of, key_fields
+from celerybus.model import payloads
+from celerybus.model.causes import Cause
+from celerybus.model.errors import BusError, did_you_mean
+from celerybus.model.events import Catalog, Event
+from celerybus.model.names import matches, specificity
+from celerybus.model.options import Common, Retry
+from celerybus.model.outcomes import PermanentError, RetryLater, Skip
+from celerybus.store import handlers, loading
+from celerybus.store.handlers import Description
+from celerybus.store.tables import Kind
+
+_WHILE_DEPLOYING = 2.0
+
+
+class Subscriber(Handler):
+    kind = Kind.SUBSCRIBER
+
+    def __init__(
+        self,
+        function: Callable[..., Any],
+        catalog: Catalog,
+        wanted: Wanted | Sequence[Wanted],
+        options: Mapping[str, Any],
+    ) -> None:
+        name = getattr(function, "__name__", None)
+        super().__init__(function, Common.of(self.kind, name, options, SubscriberOptions.__annotations__))
+        check_signature(function, str(self), "event", "ctx")
+        self._catalog = catalog
+        self.key_fields = key_fields(catalog, wanted, options)
+        self.patterns = tuple(self.key_fields)
+        self._debounce = debounce_of(options)
+        self.flow = replace(self.flow, keyed=any(field is not None for field in self.key_fields.values()))
+        self._readers: dict[str, Callable[[Any, str | None], Any]] = {}
+
+    def prepare(self, default: Retry) -> None:
+        super().prepare(default)
+        for declaration in self._catalog:
+            field, model = self._key_field(declaration.name), declaration.model
+            if field and field not in model.model_fields and model.model_config.get("extra") != "allow":
+                raise BusError(
+                    f"The {self} has key={field!r}, but {declaration.name!r} has no such field."
+                    f"{did_you_mean(field, model.model_fields)}"
+                )
+
+    def describe(self) -> Description:
+        quiet, longest = self._debounce
+        return replace(super().describe(), patterns=self.key_fields, debounce=quiet, debounce_max=longest)
+
+    def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
+        return loading.load_events(connection, subjects)
+
+    def identify(self, work: Any) -> dict[str, str | None]:
+        return {"event": work.name, "event_id": work.id}
+
+    def cause_of(self, work: Any) -> Cause:
+        return Cause.load(work.cause).through(work.name, work.id, work.correlation_id or work.id)
+
+    def stored_texts(self, work: Any) -> Iterator[str]:
+        yield work.payload
+        yield work.metadata or ""
+
+    def run(self, attempt: Attempt) -> None:
+        context = Context(attempt)
+        context._call(self.function, self.event_of(attempt), context)
+
+    def event_of(self, attempt: Attempt) -> Event[Any]:
+        _, event_id, name, payload, priority, emitted_at, metadata, correlation_id, causation_id, _, unset = (
+            attempt.work
+        )
+        read = self._readers.get(name) or self._reader(attempt, name)
+        try:
+            data = read(payloads.decode(payload), unset)
+            metadata = payloads.decode(metadata) if metadata else {}
+        except Exception as error:
+            raise PermanentError(f"The stored event cannot be read. {error}") from None
+        return Event(event_id, name, data, priority, emitted_at, metadata, correlation_id or event_id, causation_id)
+
+    def _key_field(self, name: str) -> str | None:
+        matching = [pattern for pattern in self.patterns if matches(pattern, name)]
+        return self.key_fields[max(matching, key=specificity)] if matching else None
+
+    def _reader(self, attempt: Attempt, name: str) -> Callable[[Any, str | None], Any]:
+        if not any(matches(pattern, name) for pattern in self.patterns):
+            self._leave_to_others(attempt, name)
+        field = self._key_field(name)
+
+        def undeclared(fields: dict[str, Any], _unset: str | None) -> dict[str, Any]:
+            if field and field not in fields:
+                raise BusError(f"The payload of {name!r} has no {field!r}, which is the subscriber's key.")
+            return fields
+
+        declaration = self._catalog.by_name.get(name)
+        return self._readers.setdefault(name, declaration.read if declaration else undeclared)
+
+    def _leave_to_others(self, attempt: Attempt, name: str) -> None:
+        """In a deploy, another version of this subscriber may want events that this one does not."""
+        recorded = handlers.patterns_of(attempt.open_transaction().joined(), self.id)
+        if any(matches(pattern, name) for pattern in recorded):
+            raise RetryLater(_WHILE_DEPLOYING, f"another version of the subscriber wants {name}")
+        raise Skip(f"it no longer subscribes to {name}")

@@ -1,0 +1,52 @@
+"""A channel as a handler."""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+from sqlalchemy import Connection
+
+from celerybus.context import Context
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.handler import Handler, check_signature
+from celerybus.model.causes import Cause
+from celerybus.model.names import MAX_KEY, storable
+from celerybus.model.options import Common, LimitedOptions
+from celerybus.model.outcomes import Skip
+from celerybus.notifications.notify import from_row
+from celerybus.store import notifications
+from celerybus.store.progress import EXPIRED
+from celerybus.store.tables import Kind
+
+
+class Sender(Handler):
+    kind = Kind.CHANNEL
+    records_each = True
+
+    def __init__(self, name: str, channel: Callable[..., Any], options: Mapping[str, Any]) -> None:
+        super().__init__(channel, Common.of(self.kind, name, options, LimitedOptions.__annotations__.keys() - {"name"}))
+        check_signature(channel, str(self), "notification")
+
+    def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
+        return notifications.load(connection, subjects)
+
+    def identify(self, work: Any) -> dict[str, str | None]:
+        return {"event_id": work.causation_id, "notification_id": work.id}
+
+    def cause_of(self, work: Any) -> Cause:
+        """What the channel does for one notification is no repeat of what it did for another."""
+        return replace(Cause.load(work.cause), lineage=work.id, ancestry=[])
+
+    def stored_texts(self, work: Any) -> Iterator[str]:
+        yield work.sealed or ""
+
+    def run(self, attempt: Attempt) -> None:
+        notification = from_row(attempt.work, unsealed=True)
+        # "Sending" is committed first, so that a crash while the provider has it leaves a trace.
+        doubtful = attempt.note(lambda connection: notifications.begin_sending(connection, attempt.subject))
+        if doubtful is None:
+            raise Skip(EXPIRED)
+        sending = replace(notification, status="sending", attempts=notification.attempts + 1, doubtful=doubtful)
+        provider_id = Context(attempt)._call(self.function, sending)
+        attempt.doubtful = True  # should it fail from here on, the provider has it all the same
+        attempt.detail = None if provider_id is None else storable(str(provider_id))[:MAX_KEY]

@@ -1,0 +1,161 @@
+"""What the layers above share: the settings, the database and the handlers. Each is made on first use."""
+
+import os
+import threading
+import time
+from collections.abc import Callable
+from functools import cached_property
+from typing import TYPE_CHECKING, Any, TypeVar
+from weakref import WeakSet
+
+from sqlalchemy import Connection, exc
+
+from celerybus.engine.background import log
+from celerybus.engine.discovery import import_packages
+from celerybus.engine.handler import Registry
+from celerybus.engine.preemption import PreemptionFlags
+from celerybus.engine.services import Services
+from celerybus.engine.wake_up_sender import WakeUpSender
+from celerybus.model.errors import BusError
+from celerybus.model.events import Catalog
+from celerybus.model.settings import Settings
+from celerybus.schedules.ticker import start_ticking
+from celerybus.store import handlers, migrating, sqlite
+from celerybus.store.callers import Callers
+from celerybus.store.database import Database
+from celerybus.store.outages import brief, is_outage, is_refusal
+from celerybus.store.wake_ups import Lane
+
+if TYPE_CHECKING:
+    from celerybus.engine.reporting import Failure
+    from celerybus.transactions.sessions import Sessions
+
+T = TypeVar("T")
+
+
+class Runtime:
+    def __init__(self, app: Any, session_factory: object = None) -> None:
+        self.app = app
+        self.session_factory = session_factory
+        self.catalog = Catalog()
+        self.handlers = Registry()
+        self.services = Services()
+        self.failure_hooks: list[Callable[[Failure], object]] = []
+        self.migration_hooks: list[Callable[[Connection], object]] = []
+        self._wake_up_sender: WakeUpSender | None = None
+        self._making = threading.Lock()
+        sqlite.savepoint_guards[self] = Runtime._is_on_our_sqlite
+        _runtimes.add(self)
+
+    @cached_property
+    def settings(self) -> Settings:
+        return Settings.read(self.app.conf, self.app.namespace)
+
+    @cached_property
+    def database(self) -> Database:
+        url = self.settings.database_url
+        if not url and self.session_factory is not None:
+            from celerybus.transactions.sessions import sessionmaker_in
+
+            url = getattr(sessionmaker_in(self.session_factory).kw.get("bind"), "url", None)
+        return Database(url, self.settings.schema)
+
+    @cached_property
+    def callers(self) -> Callers:
+        return Callers(self.database)
+
+    @cached_property
+    def sessions(self) -> "Sessions":
+        from celerybus.transactions.sessions import Sessions
+
+        return Sessions(self.session_factory, self.database, self.callers)
+
+    @cached_property
+    def preemption(self) -> PreemptionFlags:
+        return PreemptionFlags()
+
+    @property
+    def wake_up_sender(self) -> WakeUpSender:
+        if self._wake_up_sender is None:
+            from celerybus.celery.publisher import Publisher
+
+            if str(self.app.conf.broker_url).startswith("sqla"):
+                # The transport needs it. Half imported by another thread, it would break this one's statements.
+                import sqlalchemy.orm  # noqa: F401
+
+            with self._making:
+                self._wake_up_sender = self._wake_up_sender or WakeUpSender(
+                    self.database, Publisher(self.app), self.preemption
+                )
+        return self._wake_up_sender
+
+    def write(self, to: Callable[[Connection], tuple[T, Lane | None]], connection: Connection) -> T:
+        """Insert new work, and have it woken once its transaction commits."""
+        answer, lane = self.read(to, connection)
+        if lane is not None:
+            self.wake_up_sender.after_commit(connection, lane)
+        return answer
+
+    def read(self, query: Callable[[Connection], T], connection: Connection) -> T:
+        """On a caller's or a handler's connection, whatever role and search path it has."""
+        with self.callers.as_the_bus(connection):
+            return query(connection)
+
+    def discover(self) -> None:
+        """Import `bus_packages` and check the handlers. Needs no server."""
+        import_packages(self.settings.packages)
+        for handler in self.handlers:
+            handler.prepare(self.settings.retry)
+
+    def record(self) -> None:
+        """Create or upgrade the tables, and record the handlers and their subscriptions."""
+        known = list(self.handlers)
+        described = [handler.describe() for handler in known]
+        ids = migrating.migrate(self.callers, lambda on: handlers.record(on, described), self.migration_hooks)
+        for handler, handler_id in zip(known, ids, strict=True):
+            handler.id = handler_id
+
+    def record_or_explain(self, *, waiting: bool = False) -> None:
+        """A worker or beat waits, since it may well start before its database does."""
+        while True:
+            try:
+                return self.record()
+            except exc.SQLAlchemyError as error:
+                if not waiting or not is_outage(error) or is_refusal(error):
+                    raise BusError(f"Cannot use the database ({self.database}): {brief(error)}") from None
+                log.warning("Waiting for the database (%s): %s", self.database, brief(error))
+                time.sleep(1)
+
+    def start_ticking(self) -> Callable[[], None]:
+        """Once the handlers are recorded. Returns how to stop."""
+        return start_ticking(self.database, self.handlers, self.wake_up_sender)
+
+    def close(self) -> None:
+        """End this process's background thread and connections."""
+        if self._wake_up_sender is not None:
+            self._wake_up_sender.stop()
+        if "database" in vars(self):
+            self.database.close()
+
+    def _is_on_our_sqlite(self, connection: Connection) -> bool:
+        try:
+            return self.database.is_sqlite and self.callers.is_ours(connection)
+        except BusError:
+            return False  # bad settings are reported by the bus's own calls, not by a stranger's savepoint
+
+    def _after_fork(self) -> None:
+        _inherited.append(self._wake_up_sender)
+        self._wake_up_sender, self._making = None, threading.Lock()
+        self.services.forget_instances()
+
+
+_runtimes: WeakSet[Runtime] = WeakSet()
+_inherited: list[object] = []  # kept, so that the garbage collector never closes the parent's connections
+
+
+def _in_child() -> None:
+    for runtime in list(_runtimes):
+        runtime._after_fork()
+
+
+os.register_at_fork(after_in_child=_in_child)

@@ -1,1 +1,0 @@
-"""Subscribers: functions that react to events, one at a time or in batches."""

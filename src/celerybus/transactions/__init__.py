@@ -1,0 +1,1 @@
+"""The transactions that writes join and that handlers work in."""

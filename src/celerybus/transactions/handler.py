@@ -1,0 +1,199 @@
+"""One transaction of a handler: all that it does through `ctx` commits with the engine's mark, or not at all."""
+
+import asyncio
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from sqlalchemy import Connection, Engine, event, exc
+from sqlalchemy.util import await_
+
+from celerybus.store import outages
+from celerybus.store.held import HeldConnection
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+    from sqlalchemy.orm import Session, SessionTransaction
+
+    from celerybus.transactions.sessions import Sessions
+
+T = TypeVar("T")
+Write = Callable[[Connection], Any]
+
+_MOST_DEAD = 100  # connections tried in a row: more than a pool holds
+
+
+class Share(Protocol):
+    """A handler's allowance of the process's connections."""
+
+    async def acquire(self) -> object: ...
+    def release(self) -> None: ...
+
+
+class Unit:
+    spans_commits = False  # the handler goes on after a commit, and what it has set on the connection must stay
+
+    def __init__(
+        self,
+        sessions: "Sessions",
+        async_engine: "AsyncEngine | None" = None,
+        share: Share | None = None,
+    ) -> None:
+        """An async unit waits for its handler's `share` of the process's connections."""
+        given: Any = sessions.open_async(async_engine) if async_engine else sessions.open()
+        self.given = given
+        self.session: Session = given.sync_session if async_engine else given
+        self.engine: Engine = async_engine.sync_engine if async_engine else sessions.engine
+        self.session.unit = self
+        self.connection: HeldConnection | None = None
+        self.readers: dict[Engine, Connection] = {}  # on engines that cannot join the transaction
+        self._database = sessions.database
+        self._share = share
+        self._connecting = asyncio.Lock() if async_engine else None
+        self._deferred: list[tuple[SessionTransaction, Write]] | None = None
+        self._refusal: tuple[exc.SQLAlchemyError, float] | None = None  # why and when it could not connect
+        self._judged: tuple[object, bool] = (None, False)
+
+    @property
+    def broken(self) -> bool:
+        """Whether an outage of the whole database let the handler down, whatever error that turned into."""
+        trouble = self._refusal or (self.connection and self.connection.trouble)
+        if trouble and trouble is not self._judged[0]:
+            self._judged = (trouble, False)
+            if not self._connecting:
+                self._judged = (trouble, self._was_outage())
+            else:
+                with suppress(asyncio.CancelledError):  # the attempt is ending as it is, and must still be closed
+                    self._judged = (trouble, await_(asyncio.to_thread(self._was_outage)))
+        return self._judged[1]
+
+    def _was_outage(self) -> bool:
+        if self._refusal is None:
+            return self.connection is not None and self.connection.was_outage()
+        error, at = self._refusal
+        if self._connecting or self.engine is self._database.engine or outages.is_closed_to_all(error):
+            return outages.is_outage(error)
+        # An application's own engine may have run out of connections, or have the wrong password.
+        return self._database.was_unreachable(at) or not self._database.takes_writes()
+
+    @property
+    def touched(self) -> bool:
+        return self.connection is not None or self._refusal is not None or self.session.in_transaction()
+
+    @property
+    def has_no_more_to_say(self) -> bool:
+        """Whether committing the session will run no further statement, so that the mark can carry the COMMIT."""
+        return not self.session.dispatch.before_commit and not self.session.in_nested_transaction()
+
+    def connect(self) -> HeldConnection:
+        if self._connecting and (self.connection is None or self._connecting.locked()):
+            await_(self._connecting.acquire())  # a handler may gather several statements
+            try:
+                return self._connect()
+            finally:
+                self._connecting.release()
+        return self._connect()
+
+    def _connect(self) -> HeldConnection:
+        if self.connection is None:
+            if self._share:
+                await_(self._share.acquire())
+            began = time.monotonic()
+            try:
+                self.connection = self._live_connection()
+            except BaseException as error:
+                if isinstance(error, exc.SQLAlchemyError):
+                    self._refusal = (error, began)
+                if self._share:
+                    self._share.release()
+                raise
+        self.connection.spans_commits = self.spans_commits
+        return self.connection
+
+    def _live_connection(self) -> HeldConnection:
+        for _ in range(_MOST_DEAD):
+            try:
+                # It is in `self.connection` meanwhile, so that it can be cut if the server is silent.
+                held = self.connection = self._database.hold(self.engine)
+                if held.is_alive():
+                    held.start()
+                    return held
+            except BaseException as error:
+                self._drop_connection()
+                if not (isinstance(error, exc.DBAPIError) and error.connection_invalidated):
+                    raise
+            self._drop_connection()
+        raise exc.DisconnectionError("The database ends each connection as soon as it is made.")
+
+    def _drop_connection(self) -> None:
+        held, self.connection = self.connection, None
+        if held is not None:
+            held.release()
+
+    def joined(self) -> Connection:
+        """The connection, inside whatever savepoint the handler has open."""
+        return self.session.connection(bind_arguments={"bind": self.connect()})
+
+    def defer(self, write: Write) -> None:
+        """For an async handler's calls that are not awaited: write at the commit, unless rolled back first."""
+        if self._deferred is None:
+            self._deferred = []
+            event.listen(self.session, "after_soft_rollback", self._forget)
+        within = self.session.get_nested_transaction() or self.session.get_transaction() or self.session.begin()
+        self._deferred.append((within, write))
+
+    def _forget(self, _session: object, undone: "SessionTransaction") -> None:
+        def survives(within: "SessionTransaction | None") -> bool:
+            return within is None or (within is not undone and survives(within.parent))
+
+        self._deferred = [(within, write) for within, write in self._deferred or () if survives(within)]
+
+    def commit(self, mark: Callable[[Connection], T]) -> T:
+        self.session.flush()
+        connection = self.connect()
+        connection.require_unlost()
+        if self._deferred or not connection.in_transaction():
+            self.joined()
+        connection.make_writable(self._end_savepoints)
+        with connection.as_the_bus(before_commit=True):
+            while self._deferred:
+                self._deferred.pop(0)[1](connection)
+            result = mark(connection)
+        connection.holding = False
+        try:
+            self.session.commit()
+            if connection.in_transaction():  # begun on the connection itself, so the session left it open
+                connection.commit()
+        finally:
+            connection.holding = True
+        return result
+
+    def _end_savepoints(self) -> None:
+        while savepoint := self.session.get_nested_transaction():
+            savepoint.commit()
+
+    def discard(self) -> None:
+        if self.connection is not None:
+            self.connection.remember_settings()
+        self.session.rollback()
+        if self._deferred:
+            self._deferred.clear()
+        if self.connection is not None:
+            self.connection.discard()
+
+    def close(self) -> None:
+        try:
+            if self.connection is not None:
+                self.connection.release(self.session.close)
+            else:
+                with suppress(exc.SQLAlchemyError):
+                    self.session.close()
+        finally:
+            # Ends the reference cycle, and tells a session that outlives its handler.
+            self.session.unit = None  # type: ignore[attr-defined]
+            if self._share and self.connection is not None:
+                self._share.release()
+            for reader in self.readers.values():
+                with suppress(exc.SQLAlchemyError):
+                    reader.close()

@@ -1,0 +1,117 @@
+"""Makes `ctx.session`, after the application's own sessionmaker if it gave one."""
+
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import Connection, Engine
+from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
+from sqlalchemy.orm import Session, scoped_session, sessionmaker
+
+from celerybus.model.errors import BusError
+from celerybus.store import forks
+from celerybus.store.callers import Callers
+from celerybus.store.database import Database
+from celerybus.store.routes import Route, Routes, read_only_connection
+
+
+def sessionmaker_in(factory: object) -> "sessionmaker[Any] | async_sessionmaker[Any]":
+    factory = factory.session_factory if isinstance(factory, scoped_session) else factory
+    if not isinstance(factory, sessionmaker | async_sessionmaker):
+        raise BusError(f"session_factory= takes a sessionmaker or an async_sessionmaker, not {factory!r}.")
+    return factory
+
+
+class Sessions:
+    def __init__(self, factory: object, database: Database, callers: Callers) -> None:
+        maker = sessionmaker(expire_on_commit=False) if factory is None else sessionmaker_in(factory)
+        self._options = dict(maker.kw)
+        self._info = self._options.pop("info", None) or {}
+        self._async_class: type[AsyncSession] = AsyncSession
+        base = maker.class_
+        if issubclass(base, AsyncSession):
+            self._async_class = base
+            base = self._options.pop("sync_session_class", None) or base.sync_session_class
+
+        default, binds = self._options.pop("bind", None), self._options.pop("binds", None) or {}
+        engines = [engine for engine in (default, *binds.values()) if engine is not None]
+        ours = [engine for engine in engines if callers.has_engine(getattr(engine, "sync_engine", engine))]
+        if engines and not ours:
+            raise BusError(
+                f"session_factory= is on another database than the bus ({database}), "
+                "so a handler's writes could not commit with its delivery."
+            )
+        # The application's engine is preferred, for the sake of its listeners and options.
+        self.engine = next((engine for engine in ours if isinstance(engine, Engine)), database.engine)
+        if self.engine is not database.engine:
+            database.adopt(forks.renew_after_fork(self.engine))
+        self.database = database
+        self._class = type("Session", (_OnHeldConnection, base), {"_routes": Routes(callers, self.engine)})
+        self._elsewhere = {key: engine for key, engine in binds.items() if engine not in ours}
+        self._here = [key for key in binds if key not in self._elsewhere]
+        self._default = None if default in ours else default
+
+    def _binds(self, engine: object) -> dict[str, Any]:
+        kind = AsyncEngine if isinstance(engine, AsyncEngine) else Engine
+        elsewhere = {key: other for key, other in self._elsewhere.items() if isinstance(other, kind)}
+        default = self._default if isinstance(self._default, kind) else engine
+        return {"bind": default, "binds": {**elsewhere, **dict.fromkeys(self._here, engine)}}
+
+    @cached_property
+    def _sync_options(self) -> dict[str, Any]:
+        return {**self._options, **self._binds(self.engine), "autobegin": True}
+
+    def open(self) -> Session:
+        session: Session = self._class(**self._sync_options, info=dict(self._info))
+        return session
+
+    def open_async(self, engine: AsyncEngine) -> AsyncSession:
+        options = {**self._options, **self._binds(engine), "autobegin": True}
+        return self._async_class(sync_session_class=self._class, **options, info=dict(self._info))
+
+
+class _OnHeldConnection(Session):
+    """Connects only when it first runs a statement, so a handler that never does costs no transaction."""
+
+    unit: Any
+    _routes: Routes
+
+    def close(self) -> None:
+        """Closing rolls back without telling listeners, and an async handler's unwritten emits must go too."""
+        if self.unit is not None and self.unit._deferred:
+            self.expunge_all()
+            self.rollback()
+        super().close()
+
+    def get_bind(self, *args: Any, **kwargs: Any) -> Any:
+        self._require_unit()
+        return self._joining(super().get_bind(*args, **kwargs))
+
+    def connection(self, bind_arguments: Any = None, *args: Any, **kwargs: Any) -> Connection:
+        """A bind that is given here would not pass through `get_bind`."""
+        if bind_arguments and bind_arguments.get("bind") is not None:
+            self._require_unit()
+            bind_arguments = {**bind_arguments, "bind": self._joining(bind_arguments["bind"])}
+        return super().connection(bind_arguments, *args, **kwargs)
+
+    def _require_unit(self) -> None:
+        if self.unit is None:
+            raise BusError("This ctx.session belongs to a handler or step that has ended.")
+
+    _translating = False
+
+    def _joining(self, bind: Any) -> Any:
+        """What reaches the bus's database by any engine is in the handler's transaction, or else may only read."""
+        unit = self.unit
+        if bind is unit.engine and not self._translating:
+            return unit.connect()
+        if bind is unit.connection or bind in unit.readers.values():
+            return bind
+        engine = getattr(bind, "sync_engine", bind).engine
+        match Route.JOINS if bind is unit.engine else self._routes.of(engine):
+            case Route.JOINS:
+                schemas = bind.get_execution_options().get("schema_translate_map")
+                self._translating = schemas != unit.engine.get_execution_options().get("schema_translate_map")
+                return unit.connect().execution_options(schema_translate_map=schemas)
+            case Route.READS:
+                return unit.readers.get(engine) or unit.readers.setdefault(engine, read_only_connection(engine))
+        return bind
