@@ -1,8 +1,8 @@
 """The object that an application holds."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from inspect import isfunction
-from typing import Any, Concatenate, Protocol, TypeVar, TypeVarTuple, Unpack, overload
+from typing import TYPE_CHECKING, Any, Concatenate, Protocol, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
 from sqlalchemy import Connection
@@ -30,12 +30,12 @@ from celerybus.schedules.context import JobContext
 from celerybus.schedules.job import Job, JobOptions
 from celerybus.workflows.run import Run
 from celerybus.workflows.start import Start
+from celerybus.workflows.start_types import Starts
 from celerybus.workflows.workflow import Workflow, WorkflowOptions
 from celerybus.writer import AnyAsyncSession, SyncSession, Writer
 
 T = TypeVar("T")
 R = TypeVar("R")
-Ts = TypeVarTuple("Ts")
 Model = TypeVar("Model", bound=BaseModel)
 Function = TypeVar("Function", bound=Callable[..., Any])
 AnySubscriber = TypeVar("AnySubscriber", bound=Callable[[Event[Any], Context], object])
@@ -205,28 +205,17 @@ class Bus:
     async def anotify(self, *, session: AnyAsyncSession = None, **options: Unpack[NotifyOptions]) -> None:
         await self._outbox.awrite(self._notice(options), session)
 
-    def start(
-        self,
-        workflow: Callable[[Run, *Ts], object],
-        /,
-        *args: *Ts,
-        session: SyncSession = None,
-        **named: object,
-    ) -> str:
-        """Returns the new run's id, or that of the run which already has its key."""
-        return self._outbox.write(Start(self.runtime.handlers, workflow, args, named, self._outbox.origin), session)
+    if TYPE_CHECKING:
+        start: Starts[SyncSession, str]
+        astart: Starts[AnyAsyncSession, Coroutine[Any, Any, str]]
+    else:
 
-    async def astart(
-        self,
-        workflow: Callable[[Run, *Ts], object],
-        /,
-        *args: *Ts,
-        session: AnyAsyncSession = None,
-        **named: object,
-    ) -> str:
-        return await self._outbox.awrite(
-            Start(self.runtime.handlers, workflow, args, named, self._outbox.origin), session
-        )
+        def start(self, workflow, /, *args, session=None, **named):
+            """Returns the new run's id, or that of the run which already has its key."""
+            return self._outbox.write(self._start(workflow, args, named), session)
+
+        async def astart(self, workflow, /, *args, session=None, **named):
+            return await self._outbox.awrite(self._start(workflow, args, named), session)
 
     def notifications(
         self, *, session: SyncSession = None, **filters: Unpack[NotificationFilters]
@@ -241,6 +230,9 @@ class Bus:
 
     def _emits(self, events: list[tuple[object, object]], options: Mapping[str, Any]) -> Emits:
         return Emits(self.runtime.catalog, events, options, self._outbox.origin)
+
+    def _start(self, workflow: object, args: Sequence[object], named: Mapping[str, object]) -> Start:
+        return Start(self.runtime.handlers, workflow, args, named, self._outbox.origin)
 
     def _notice(self, options: NotifyOptions) -> Notice:
         context = self._outbox.context

@@ -4,7 +4,7 @@ import asyncio
 import logging
 from collections.abc import Callable, Iterable, MutableMapping
 from contextvars import ContextVar
-from typing import TYPE_CHECKING, Any, TypeVar, TypeVarTuple, Unpack
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from pydantic import BaseModel
 from sqlalchemy import Connection
@@ -22,14 +22,14 @@ from celerybus.workflows.start import Start
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
-    from sqlalchemy.orm import Session
 
     from celerybus.engine.attempt import Attempt
     from celerybus.runtime import Runtime
+    from celerybus.transactions.either_session import EitherSession
     from celerybus.transactions.handler import Unit
 
 T = TypeVar("T")
-Ts = TypeVarTuple("Ts")
+P = ParamSpec("P")
 
 current: ContextVar["Context | None"] = ContextVar("celerybus context", default=None)
 
@@ -56,9 +56,9 @@ class Context:
         self._attempt = attempt
 
     @property
-    def session(self) -> "Session":
-        """An `AsyncSession` in an `async def` handler, where `async_session` is the same, typed as one."""
-        session: Session = self._unit().given
+    def session(self) -> "EitherSession":
+        """A `Session`, or in an `async def` handler an `AsyncSession`. `async_session` is the same, typed as that."""
+        session: EitherSession = self._unit().given
         return session
 
     @property
@@ -111,11 +111,11 @@ class Context:
     async def anotify(self, **options: Unpack[NotifyOptions]) -> None:
         await self._awrite(Notice(self._runtime.handlers, options, self._origin_of_notice(options)))
 
-    def start(self, workflow: Callable[[Any, *Ts], object], /, *args: *Ts, **named: object) -> str:
+    def start(self, workflow: Callable[Concatenate[Any, P], object], /, *args: P.args, **named: P.kwargs) -> str:
         """Returns the new run's id, or that of the run which already has its key."""
         return self._write(Start(self._runtime.handlers, workflow, args, named, self._origin))
 
-    async def astart(self, workflow: Callable[[Any, *Ts], object], /, *args: *Ts, **named: object) -> str:
+    async def astart(self, workflow: Callable[Concatenate[Any, P], object], /, *args: P.args, **named: P.kwargs) -> str:
         return await self._awrite(Start(self._runtime.handlers, workflow, args, named, self._origin))
 
     def notifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:

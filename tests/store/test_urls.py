@@ -1,6 +1,7 @@
 """Database URLs, as hosts hand them out and people paste them."""
 
 import traceback
+from contextlib import closing
 
 import pytest
 from hypothesis import given
@@ -11,7 +12,9 @@ from sqlalchemy import make_url
 from celerybus import BusError
 from celerybus.store.database import Database
 from celerybus.store.tables import events
+from harness import Postgres
 from harness.waiting import free_port
+from tests.conftest import server
 from tests.support.scenario import make_bus
 
 PASSWORD = "hunter2"
@@ -108,3 +111,18 @@ def test_a_database_that_cannot_be_used_is_explained_without_its_password(postgr
         assert complaint in refusal(lambda bus=bus: bus.emit("thing.happened"))
         bus.runtime.close()
     assert PASSWORD not in caplog.text
+
+
+def test_several_hosts_and_a_sockets_folder_are_read_as_libpq_reads_them():
+    with server(Postgres, unix_socket_directories="/tmp") as postgres:
+        dead, port = f"127.0.0.1:{free_port()}", postgres.port
+        for url in (
+            f"postgresql://postgres:{PASSWORD}@{dead},127.0.0.1:{port}/postgres?target_session_attrs=read-write",
+            f"postgres://postgres@%2Ftmp:{port}/postgres",
+            f"postgresql://postgres@{dead},%2ftmp:{port}",
+            f"postgresql://postgres@localhost:{port}/postgres?host=/tmp&socket_timeout=5",
+            f"postgresql:///?host=/tmp&port={port}&user=postgres&dbname=postgres",
+        ):
+            with closing(Database(url)) as database, database.transaction() as connection:
+                assert connection.exec_driver_sql("SHOW port").scalar() == str(port)
+    assert Database("postgresql://[::1]:6000,b/shop").url.query == {"host": "::1,b", "port": "6000,5432"}

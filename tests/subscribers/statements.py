@@ -3,16 +3,17 @@
 import time
 from contextlib import ExitStack, closing, contextmanager
 
-from sqlalchemy import create_engine, delete, event, text
+from sqlalchemy import Column, Integer, MetaData, Table, create_engine, delete, event, select, text
 from sqlalchemy.orm import sessionmaker
 
 from celerybus import database_url
 from celerybus.store import tables
 from harness import PgBouncer
 from tests.conftest import _production_urls, server
-from tests.support.scenario import effects, note
+from tests.support.scenario import effects, first_time, note
 from tests.support.site import Site
 
+_NUMBERS = Table("numbers", MetaData(), Column("n", Integer, primary_key=True))
 FORMS = ["sync", "async", "step", "async_step"]
 
 
@@ -57,7 +58,20 @@ def running_sql(bus):
     def in_steps(run, form: str, steps: list[str]):
         run.step(plain_step if form == "step" else async_step, steps)
 
-    bus.in_steps = in_steps
+    @bus.workflow
+    def charging(run, steps: list[str]):
+        run.step(plain_step, steps, on_unknown="hold")
+
+    @bus.job(every=10**8)
+    def in_pages(ctx):
+        ctx.session.execute(text("SET search_path TO north; SET ROLE tenant"))
+        for page in ctx.pages(select(_NUMBERS), size=1):
+            ctx.session.execute(text("INSERT INTO seen VALUES (:n || current_user)"), {"n": str(page[0])})
+            ctx.session.execute(text("SET LOCAL search_path TO public"))
+            if page[0] == 2 and first_time("page"):
+                raise ConnectionError
+
+    bus.in_steps, bus.charging = in_steps, charging
 
 
 def _maker(driver):
@@ -101,7 +115,8 @@ _TENANT = """
 DO $$ BEGIN CREATE ROLE tenant; EXCEPTION WHEN duplicate_object THEN END $$;
 CREATE SCHEMA north AUTHORIZATION tenant;
 CREATE TABLE north.seen (what text);
-GRANT ALL ON north.seen TO tenant;
+CREATE TABLE north.numbers AS SELECT generate_series(1, 3) AS n;
+GRANT ALL ON north.seen, north.numbers TO tenant;
 CREATE FUNCTION set_shard() RETURNS text LANGUAGE sql AS $$ SELECT set_config('app.shard', '7', false) $$;
 CREATE FUNCTION go_north() RETURNS void LANGUAGE plpgsql AS $$ BEGIN
     SET search_path TO north; SET app.tenant TO 'north'; CREATE TEMP TABLE scratch (); PERFORM pg_advisory_lock(7);

@@ -1,8 +1,9 @@
 """On PostgreSQL, a handler's connection is its own: in what it sets there, and in how it loses it."""
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import select, text
 
+from celerybus.operations import Operations
 from celerybus.store import tables, terminating
 from tests.subscribers.statements import FORMS, ROUTES, begin, cleared, deployed, run, seen
 
@@ -94,6 +95,16 @@ def test_the_next_handler_starts_clean(site, forms, steps):
     assert all("Zoë 🙂" in row.payload for row in site.rows(tables.events.select()) if row.name == "out.emitted")
 
 
+def test_what_a_job_sets_holds_for_all_its_pages_after_a_retry_too_and_for_no_other_handler(site):
+    run(site, "sync", STATE)
+    Operations(site.bus).trigger("in_pages")
+    site.settle()
+    run(site, "sync", STATE)
+    assert site.outcomes("in_pages") == ["retrying", "done"], errors(site)
+    assert site.rows(text("SELECT * FROM north.seen")) == [(f"{n}tenant",) for n in (1, 2, 3)]
+    assert seen(site)[0] == seen(site)[1]
+
+
 def test_what_the_applications_listeners_set_outlasts_each_handler(site):
     if site.route.endswith("own"):
         pytest.skip("the bus's own engine has no such listeners")
@@ -123,6 +134,7 @@ def test_the_info_of_a_session_and_a_connection_is_not_handed_on(site, subscribe
         ],
         [WRITE, "commit", "SET TRANSACTION READ ONLY"],
         ["SET TRANSACTION ISOLATION LEVEL SERIALIZABLE", WRITE],
+        [WRITE, "commit", WRITE, "python session.connection().connection.rollback()"],
     ],
 )
 def test_a_handler_may_choose_its_kind_of_transaction(site, forms, steps):
@@ -142,6 +154,7 @@ def test_a_handler_may_choose_its_kind_of_transaction(site, forms, steps):
         (["DO $$ BEGIN RAISE EXCEPTION 'made up' USING ERRCODE = '57P01'; END $$"], "made up"),
         ([f"{WRITE}; COMMIT"], "cannot run COMMIT"),
         (["python session.connection(execution_options={'isolation_level': 'AUTOCOMMIT'})", WRITE], "AUTOCOMMIT"),
+        ([WRITE, "python session.connection().connection.commit(); 1 / 0"], "division"),
         ([WRITE, "commit", "python session.connection().close(); 1 / 0"], "division"),
     ],
 )
@@ -151,6 +164,14 @@ def test_what_befalls_one_transaction_spends_a_retry_and_names_its_cause(site, s
         assert cause in errors(site)[-1]
         assert run(site, form, "SELECT 1") == "done"
     assert site.effects() == []
+
+
+def test_a_step_whose_transaction_the_server_ends_is_called_a_bounded_number_of_times_and_held(site):
+    steps = ["SET LOCAL idle_in_transaction_session_timeout = 30", "python time.sleep(0.15)"]
+    run_id = site.bus.start(site.bus.charging, steps)
+    site.settle()
+    assert len(site.notes("called")) <= 2
+    assert site.rows(select(tables.runs.c.status).where(tables.runs.c.id == run_id)) == [("held",)]
 
 
 def test_a_connection_that_died_in_the_pool_is_never_given_to_a_handler(site, subscribers):

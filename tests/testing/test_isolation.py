@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 from celery import Celery
-from sqlalchemy import create_engine, event, exc, insert, inspect, select, text
+from sqlalchemy import NullPool, create_engine, event, exc, insert, inspect, select, text
 from sqlalchemy.ext.asyncio import AsyncSession, async_sessionmaker, create_async_engine
 from sqlalchemy.orm import Session, scoped_session, sessionmaker
 
@@ -144,3 +144,22 @@ def test_a_bus_that_knows_its_database_only_by_its_session_factory_never_connect
             testbus.drain()
             with testbus.engine.connect() as connection:
                 assert (connection if is_async else factory).scalars(select(effects.c.what)).all() == ["done"]
+
+
+def test_on_postgresql_what_a_handler_sets_reaches_neither_the_next_nor_the_test(store, postgres_url):
+    state = text("SELECT current_setting('search_path'), current_setting('app.tenant'), current_setting('jit')")
+    seen = []
+
+    @store.bus.subscriber("tenant.visited")
+    def visit(event, ctx):
+        seen.append(ctx.session.execute(state).one())
+        ctx.session.execute(text("SET LOCAL search_path TO north; SET app.tenant = 'north'"))
+        ctx.session.execute(text("SET TRANSACTION READ ONLY" if event.data["reads"] else "SELECT 1"))
+
+    with create_engine(postgres_url, poolclass=NullPool).connect() as connection:
+        connection.execute(text("SET app.tenant = 'test'"))
+        before = connection.execute(state).one()
+        with TestBus(store.bus, connection) as testbus:
+            store.bus.emit_many([("tenant.visited", {"reads": reads}) for reads in (True, False, True)])
+            testbus.drain()
+        assert [*seen, connection.execute(state).one()] == [before] * 4

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 
 from celerybus.engine import troubles
-from celerybus.store.database import brief, is_outage
+from celerybus.store.outages import brief, is_outage
 
 log = logging.getLogger("celerybus")
 

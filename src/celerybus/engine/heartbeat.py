@@ -11,7 +11,8 @@ from sqlalchemy import exc
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop
 from celerybus.store import processes, terminating
-from celerybus.store.database import Database, is_silence
+from celerybus.store.database import Database
+from celerybus.store.outages import is_silence
 from celerybus.store.processes import HEARTBEAT, LEASE, Process
 from celerybus.store.wake_ups import new_token
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from celerybus.model.names import storable
-from celerybus.store.database import brief
+from celerybus.store.outages import brief
 
 _LONGEST_ERROR = 300
 

@@ -1,7 +1,7 @@
 """Finds the connection on which to write for a caller, and makes sure that it is on the bus's database."""
 
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
+from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
@@ -40,7 +40,9 @@ class Callers:
         """For our statements on a caller's or a handler's connection."""
         if isinstance(connection, HeldConnection):
             return connection.as_the_bus()
-        return nullcontext() if self.database.is_sqlite else scope.within(connection, self.database.home.for_callers)
+        if self.database.is_sqlite:
+            return scope.untranslated(connection)
+        return scope.within(connection, self.database.home.for_callers)
 
     def _from_session(self, session: Any) -> Connection:
         from sqlalchemy.orm import Session, scoped_session

@@ -9,10 +9,9 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, Engine, PoolProxiedConnection, exc
 
-from celerybus.store import scope, sqlite, tuning
+from celerybus.store import outages, scope, sqlite, tuning
 from celerybus.store.outages import brief as brief
 from celerybus.store.outages import is_outage as is_outage
-from celerybus.store.outages import is_silence as is_silence
 from celerybus.store.sql import quoted_text
 from celerybus.store.urls import read_url
 
@@ -140,8 +139,8 @@ class Database:
 
             with closing(Database(self.url)) as fresh, fresh.transaction(patience=_PROBE_PATIENCE) as connection:
                 return postgres.takes_writes(connection, server_life)
-        except exc.SQLAlchemyError:
-            return False
+        except exc.SQLAlchemyError as error:
+            return outages.is_crowded(error)
 
     def was_unreachable(self, since: float) -> bool:
         """Whether any part of this process, such as its heartbeat, has failed to connect since that monotonic time."""

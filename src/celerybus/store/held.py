@@ -11,6 +11,7 @@ from sqlalchemy.util import await_
 from celerybus.model.errors import BusError
 from celerybus.store.outages import brief
 from celerybus.store.scanning import Effects, effects_of
+from celerybus.store.scope import untranslated
 
 _AT_ONCE = nullcontext()
 _KEPT = "celerybus_kept"
@@ -56,8 +57,7 @@ class HeldConnection(Connection):
         """Whether `trouble` was that of the whole database. It may ask the server, so it blocks."""
         raise NotImplementedError
 
-    def as_the_bus(self, *, before_commit: bool = False) -> AbstractContextManager[object]:
-        """For the bus's own statements, which nothing that the handler has set may break."""
+    def _with_our_settings(self, *, before_commit: bool) -> AbstractContextManager[object]:
         return _AT_ONCE
 
     def make_writable(self, end_savepoints: Callable[[], None]) -> None:
@@ -106,9 +106,38 @@ class HeldConnection(Connection):
         self._info = dict(self.info)
         self._options = self._driver_options()
         self._is_watching = True
+        # Code that drops to `connection.connection`, as for a COPY, often commits there too.
+        vars(self.connection).update(commit=self._commit_below, rollback=self._rollback_below)
+
+    def _commit_below(self) -> None:
+        if self.holding:
+            self._commit_impl()
+        else:
+            self._dbapi().commit()
+
+    def _rollback_below(self) -> None:
+        if self._has_kept:
+            self._rollback_impl()
+        else:
+            self._dbapi().rollback()
+
+    def _dbapi(self) -> Any:
+        return self.connection.dbapi_connection
 
     def _driver_options(self) -> list[object]:
         return [getattr(self.driver, name, _ABSENT) for name in _DRIVER_OPTIONS]
+
+    @contextmanager
+    def as_the_bus(self, *, before_commit: bool = False) -> Iterator[None]:
+        """For the bus's own statements, which nothing that the handler has set may break."""
+        with self._in_turn(), untranslated(self), self._with_our_settings(before_commit=before_commit):
+            yield
+
+    def wait_for_turn(self) -> None:
+        """A gathered statement takes the connection's options before its turn, and must not take the bus's."""
+        if self._running is not None:
+            with self._in_turn():
+                pass
 
     def require_unlost(self) -> None:
         if self.lost:
@@ -249,6 +278,8 @@ class HeldConnection(Connection):
             finally:
                 if not is_clean:
                     self.invalidate()
+                else:
+                    del self.connection.commit, self.connection.rollback
                 self.close()
 
     def _restore(self) -> None:
@@ -258,6 +289,5 @@ class HeldConnection(Connection):
                     self._is_spoilt |= name not in ("isolation_level", "read_only", "deferrable")  # the pool's job
                 else:
                     setattr(self.driver, name, before)
-        if self.info != self._info:
-            self.info.clear()
-            self.info.update(self._info)
+        self.info.clear()
+        self.info.update(self._info)

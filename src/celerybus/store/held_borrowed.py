@@ -1,10 +1,11 @@
 """For the pytest plugin: a handler's connection that lives inside a test's PostgreSQL transaction."""
 
+from typing import Any
+
 from celerybus.store import resets
 from celerybus.store.held import HeldConnection
 from celerybus.store.held_postgres import HeldOnPostgres
 from celerybus.store.scanning import Effects
-from celerybus.store.sql import quoted_text
 
 _SUSPECTS = ("role", "search_path")  # a function may set these without the statement naming them
 
@@ -18,14 +19,14 @@ class HeldInTest(HeldOnPostgres):
     def start(self) -> None:
         self._tests_own: dict[str, str] = {}
         self._encoding = None
+        self._borrowed: Any = self.connection.dbapi_connection
         HeldConnection.start(self)
 
     def _before(self, effects: Effects) -> None:
         super()._before(effects)
-        named = [*_SUSPECTS, *(name.lower() for name, _ in effects.settings)]
-        for name in named:
-            if name not in self._tests_own and not self._leave:
-                self._tests_own[name] = self._row(f"SELECT current_setting({quoted_text(name)}, true)")[0] or ""
+        named = [*_SUSPECTS, *(name for name, _ in effects.settings)]
+        if not self._leave and (new := [name for name in named if name not in self._tests_own]):
+            self._tests_own |= self._read_settings(new)
 
     def _after(self, effects: Effects) -> None:
         """No other process is there to end its transaction."""
@@ -34,14 +35,14 @@ class HeldInTest(HeldOnPostgres):
         if command == "COMMIT":
             self.send_unsent()
         self.unsent = []
-        self._on_driver(self.connection.commit if command == "COMMIT" else self.connection.rollback)
+        self._on_driver(self._borrowed.commit if command == "COMMIT" else self._borrowed.rollback)
         self._is_open = self._needs_reset = False
 
     def make_writable(self, end_savepoints: object) -> None:
         """Here the transaction is a savepoint, whose end also ends its being read-only."""
         if self._may_be_read_only and self._row("SELECT current_setting('transaction_read_only') = 'on'")[0]:
             self._has_kept = False
-            self._on_driver(self.connection.commit)
+            self._on_driver(self._borrowed.commit)
 
     def _clean(self) -> None:
         super()._clean()

@@ -1,7 +1,7 @@
 """A handler's connection on PostgreSQL."""
 
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
@@ -32,7 +32,7 @@ class HeldOnPostgres(HeldConnection):
         self._database = database
         self._since = time.monotonic()
         self.unsent: list[str] = []  # they go out with the next statement
-        self._lasting: dict[str, str] = {}  # what the handler has SET for the session, and the values last read
+        self._lasting = resets.Lasting(self._read_settings)
         super().__init__(engine)
 
     def is_alive(self) -> bool:
@@ -79,8 +79,7 @@ class HeldOnPostgres(HeldConnection):
             self._is_open = self._needs_reset = True
             if self._is_pooled and (schema := self.info.get(postgres.DEFAULT_SCHEMA)):
                 self._send(f"SET LOCAL search_path TO {quoted_name(schema)}")
-            if carried := [each for each in self._lasting.items() if each[1]]:
-                self._send(f"SELECT {', '.join(resets.setting(carried, local=False))}")
+            self._send(*self._lasting.begin())
             self.send_unsent()
         super()._begin(transaction)
 
@@ -90,7 +89,7 @@ class HeldOnPostgres(HeldConnection):
         self._is_spoilt |= effects.temporary and self._baseline is not None and self._baseline.has_temporary
         self._has_queried |= not effects.only_sets
         if self.spans_commits:
-            self._lasting |= {name.lower(): "" for name, lasts in effects.settings if lasts}
+            self._lasting.before(effects.settings)
         self.send_unsent()
 
     def _after(self, effects: Effects) -> None:
@@ -102,26 +101,25 @@ class HeldOnPostgres(HeldConnection):
     # The bus's own
 
     @contextmanager
-    def as_the_bus(self, *, before_commit: bool = False) -> Iterator[None]:
-        with self._in_turn():
+    def _with_our_settings(self, *, before_commit: bool) -> Iterator[None]:
+        if self._leave:
+            yield
+            return
+        self._enter()
+        try:
+            yield
+        except BaseException:
+            if self._leave and not self.invalidated:
+                with suppress(exc.SQLAlchemyError):  # the transaction has failed, and its rollback does it
+                    self._run(self._leave)
+            raise
+        else:
             if self._leave:
-                yield
-                return
-            self._enter()
-            try:
-                yield
-            except BaseException:
-                if self._leave and not self.invalidated:
-                    with suppress(exc.SQLAlchemyError):  # the transaction has failed, and its rollback does it
-                        self._run(self._leave)
-                raise
-            else:
-                if self._leave:
-                    self._send(self._leave)
-                if not before_commit:
-                    self.send_unsent()
-            finally:
-                self._leave = None
+                self._send(self._leave)
+            if not before_commit:
+                self.send_unsent()
+        finally:
+            self._leave = None
 
     def _enter(self) -> None:
         self.require_unlost()
@@ -159,10 +157,12 @@ class HeldOnPostgres(HeldConnection):
 
     def remember_settings(self) -> None:
         """What a job has SET must outlive the rollback of a resumed job, and a pooler's change of server."""
-        if self._lasting and self._is_open:
-            names = sorted(self._lasting, key=lambda name: name == "role")
-            values = self._row("SELECT " + ", ".join(f"current_setting({quoted_text(name)}, true)" for name in names))
-            self._lasting = dict(zip(names, values, strict=True))
+        if self._is_open and not self.invalidated:
+            self._lasting.remember()
+
+    def _read_settings(self, names: Sequence[str]) -> dict[str, str]:
+        values = self._row("SELECT " + ", ".join(f"current_setting({quoted_text(name)}, true)" for name in names))
+        return {name: value or "" for name, value in zip(names, values, strict=True)}
 
     def commit_now(self, *last: str) -> None:
         """From within `as_the_bus`: what is queued, these statements and the COMMIT, in a single round trip."""
@@ -192,11 +192,13 @@ class HeldOnPostgres(HeldConnection):
         reset = self._reset() if is_last or self._is_pooled else ()
         if self.dialect.driver == "psycopg2":  # it goes on believing in a transaction until it has ended one itself
             self._run(command, *reset, "BEGIN")
-            self._on_driver(self.connection.commit)
+            self._on_driver(self.driver.commit)
         else:
             self._run(command, *reset)
         self._is_open = self._has_queried = self._is_tagged = False
         self._needs_reset = not reset
+        if command == "COMMIT" and not reset:
+            self._lasting.committed()
 
     def _reset(self) -> tuple[str, ...]:
         if self._baseline is None:

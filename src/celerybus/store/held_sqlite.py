@@ -3,7 +3,7 @@
 import sqlite3
 import time
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
 from sqlalchemy import Engine, RootTransaction
@@ -14,7 +14,6 @@ from celerybus.store.held import HeldConnection
 from celerybus.store.scanning import Effects
 
 _PATIENT = "celerybus_patient"
-_WAIT_FOR_LOCK = f"PRAGMA busy_timeout = {sqlite.LOCK_WAIT * 1000:.0f}"
 _LONGEST_CUT = 1.0
 _OF_THE_DISK = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PROTOCOL)
 
@@ -28,9 +27,12 @@ class HeldOnSqlite(HeldConnection):
 
     def start(self) -> None:
         if _PATIENT not in self.connection.info:  # an application's own engine would wait only 5 s for the lock
-            self._run(_WAIT_FOR_LOCK)
+            self._be_patient()
             self.info[_PATIENT] = True
         super().start()
+
+    def _be_patient(self) -> None:
+        self._run(f"PRAGMA busy_timeout = {sqlite.LOCK_WAIT * 1000:.0f}")
 
     def _has_begun(self) -> bool:
         return not self.invalidated and sqlite.in_transaction(self)
@@ -56,10 +58,10 @@ class HeldOnSqlite(HeldConnection):
         if self._has_begun():  # its COMMIT failed
             self._end(commit=False)
 
-    def as_the_bus(self, *, before_commit: bool = False) -> AbstractContextManager[object]:
+    def _with_our_settings(self, *, before_commit: bool) -> AbstractContextManager[object]:
         if self._is_spoilt:
-            self._run(_WAIT_FOR_LOCK)
-        return super().as_the_bus()
+            self._be_patient()
+        return nullcontext()
 
     def make_writable(self, end_savepoints: Callable[[], None]) -> None:
         if self._is_spoilt:

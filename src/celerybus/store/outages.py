@@ -25,7 +25,7 @@ _REFUSALS = (
     "unable to open",
     "unsupported startup parameter",
 )
-_CLOSED_TO_ALL = ("the database system is", "too many clients", "connection slots")
+_CROWDED = ("too many clients", "too many connections", "connection slots", "no more connections allowed")
 
 
 def _original(error: BaseException | None) -> BaseException | None:
@@ -59,9 +59,14 @@ def is_refusal(error: BaseException) -> bool:
     return any(words in brief(error) for words in _REFUSALS)
 
 
-def is_closed_to_all(error: BaseException) -> bool:
-    """Whether the server turned a connection away because it is starting, stopping or full."""
-    return any(words in brief(error) for words in _CLOSED_TO_ALL)
+def is_in_transition(error: BaseException) -> bool:
+    """Whether the server turned a connection away because it is starting, stopping or recovering."""
+    return "the database system is" in str(error)
+
+
+def is_crowded(error: BaseException) -> bool:
+    """Whether the server, or a pooler, is up but has no connection to spare."""
+    return any(words in str(error) for words in _CROWDED)
 
 
 def is_silence(error: BaseException) -> bool:

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any, cast
 import psycopg
 from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, exc
 
-from celerybus.store import forks, resets, terminating
+from celerybus.store import forks, outages, resets, terminating
 from celerybus.store.driver import TRUSTED_FOR, Driver, Unanswered
 from celerybus.store.sql import quoted_name
 from celerybus.store.statements import guarded, is_idle
@@ -54,8 +54,9 @@ def engine(url: URL, **options: Any) -> Engine:
     def connect(_dialect: object, _record: object, args: Any, params: dict[str, Any]) -> Driver:
         try:
             return Driver.connect(*args, **_named(params))
-        except psycopg.OperationalError:
-            unreachable_at[url] = time.monotonic()
+        except psycopg.OperationalError as error:
+            if not outages.is_crowded(error):
+                unreachable_at[url] = time.monotonic()
             raise
 
     event.listen(made, "connect", partial(_set_up, url))

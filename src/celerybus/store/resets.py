@@ -1,7 +1,7 @@
 """Returns a PostgreSQL connection to the state in which the application's own listeners first left it."""
 
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakSet
 
@@ -94,6 +94,37 @@ def _custom_settings(setup: str) -> str:
         f"SELECT prosrc FROM pg_proc WHERE proname = ANY(CAST(string_to_array({words}, ' ') AS name[]))) AS sources, "
         f"regexp_matches(source, {quoted_text(_DOTTED)}, 'g') AS name WHERE current_setting(name[1], true) != ''"
     )
+
+
+class Lasting:
+    """What a job has SET for the session, to be set again where a rollback or a reset between pages has undone it."""
+
+    def __init__(self, read: Callable[[Sequence[str]], dict[str, str]]) -> None:
+        self._read = read
+        self._names: set[str] = set()
+        self._values: dict[str, str] = {}
+        self._hidden: dict[str, str] = {}  # the values that a SET LOCAL covers in this transaction
+
+    def before(self, settings: Iterable[tuple[str, bool]]) -> None:
+        for name, lasts in settings:
+            if lasts:
+                self._names.add(name)
+                self._hidden.pop(name, None)
+            elif name in self._names and name not in self._hidden:
+                self._hidden |= self._read([name])
+
+    def remember(self) -> None:
+        if self._names:
+            self._values = self._read(sorted(self._names, key=lambda name: name == "role")) | self._hidden
+
+    def committed(self) -> None:
+        """The server now keeps them."""
+        self._values = {}
+
+    def begin(self) -> list[str]:
+        """The statement, if any, with which a new transaction must start."""
+        self._hidden = {}
+        return [f"SELECT {', '.join(setting(self._values.items(), local=False))}"] if self._values else []
 
 
 _watched: WeakSet[Dialect] = WeakSet()  # one for each engine, which the engine's variants with options share

@@ -70,7 +70,9 @@ def _effects(sql: str, on_sqlite: bool) -> Effects:
         only_sets=firsts <= {"SET", "RESET", "SHOW", "BEGIN", "START"},
         read_only=bool(_READ_ONLY.search(sql)),
         temporary=bool(_TEMPORARY.search(sql)),
-        settings=tuple(each for each in settings if not each[0].lower().startswith("transaction_")),
+        settings=tuple(
+            (name.lower(), lasts) for name, lasts in settings if not name.lower().startswith("transaction_")
+        ),
     )
 
 

@@ -78,6 +78,19 @@ def find_home(connection: Connection) -> Home:
     return Home(*connection.exec_driver_sql(query).one())
 
 
+@contextmanager
+def untranslated(connection: Connection) -> Iterator[None]:
+    """A `schema_translate_map` would move the bus's tables along with the application's."""
+    theirs = connection.get_execution_options().get("schema_translate_map")
+    if theirs:
+        connection.execution_options(schema_translate_map=None)
+    try:
+        yield
+    finally:
+        if theirs:
+            connection.execution_options(schema_translate_map=theirs)
+
+
 def commits_each_statement(connection: Connection) -> bool:
     adapted: Any = connection.connection.dbapi_connection
     return bool(getattr(adapted, "autocommit", False)) and is_idle(connection.connection.driver_connection)
@@ -89,7 +102,8 @@ def within(connection: Connection, scope: Scope) -> Iterator[None]:
     alone = commits_each_statement(connection)
     try:
         run_plain(connection, ["BEGIN", scope.enter] if alone else [scope.enter])
-        yield
+        with untranslated(connection):
+            yield
     except BaseException:
         if not connection.invalidated:
             with suppress(exc.SQLAlchemyError):  # the transaction has failed, and its rollback puts them back

@@ -12,7 +12,6 @@ from sqlalchemy.dialects.sqlite.base import SQLiteDialect
 
 from celerybus.model.errors import BusError
 from celerybus.store import forks
-from celerybus.store.outages import is_outage as is_outage
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine

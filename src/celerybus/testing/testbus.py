@@ -19,8 +19,8 @@ from celerybus.model.events import Event
 from celerybus.model.names import matches
 from celerybus.notifications.notification import Notification
 from celerybus.store import for_tests, ticks
-from celerybus.store.database import brief
 from celerybus.store.for_tests import RunState
+from celerybus.store.outages import brief
 from celerybus.store.tables import Kind
 from celerybus.testing.sandbox import Place, Sandbox
 from celerybus.testing.timeline import Timeline

@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 T = TypeVar("T")
 Write = Callable[[Connection], Any]
 
+_PAUSES_WHEN_CROWDED = (0.05, 0.1, 0.2, 0.4, 0.75, 1.0, 1.0, 1.5)
 _MOST_DEAD = 100  # connections tried in a row: more than a pool holds
 
 
@@ -72,7 +73,9 @@ class Unit:
         if self._refusal is None:
             return self.connection is not None and self.connection.was_outage()
         error, at = self._refusal
-        if self._connecting or self.engine is self._database.engine or outages.is_closed_to_all(error):
+        if outages.is_crowded(error):
+            return False
+        if self._connecting or self.engine is self._database.engine or outages.is_in_transition(error):
             return outages.is_outage(error)
         # An application's own engine may have run out of connections, or have the wrong password.
         return self._database.was_unreachable(at) or not self._database.takes_writes()
@@ -87,6 +90,8 @@ class Unit:
         return not self.session.dispatch.before_commit and not self.session.in_nested_transaction()
 
     def connect(self) -> HeldConnection:
+        if self.connection is not None:
+            self.connection.wait_for_turn()
         if self._connecting and (self.connection is None or self._connecting.locked()):
             await_(self._connecting.acquire())  # a handler may gather several statements
             try:
@@ -101,7 +106,7 @@ class Unit:
                 await_(self._share.acquire())
             began = time.monotonic()
             try:
-                self.connection = self._live_connection()
+                self.connection = self._spare_connection()
             except BaseException as error:
                 if isinstance(error, exc.SQLAlchemyError):
                     self._refusal = (error, began)
@@ -110,6 +115,20 @@ class Unit:
                 raise
         self.connection.spans_commits = self.spans_commits
         return self.connection
+
+    def _spare_connection(self) -> HeldConnection:
+        """A server that has none to spare mostly has one a moment later."""
+        for pause in _PAUSES_WHEN_CROWDED:
+            try:
+                return self._live_connection()
+            except exc.DBAPIError as error:
+                if not outages.is_crowded(error):
+                    raise
+            if self._connecting:
+                await_(asyncio.sleep(pause))
+            else:
+                time.sleep(pause)
+        return self._live_connection()
 
     def _live_connection(self) -> HeldConnection:
         for _ in range(_MOST_DEAD):

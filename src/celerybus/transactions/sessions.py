@@ -74,6 +74,7 @@ class _OnHeldConnection(Session):
 
     unit: Any
     _routes: Routes
+    _last_routed: Any = None  # the bind whose schema_translate_map is on the connection, if not the unit's engine
 
     def close(self) -> None:
         """Closing rolls back without telling listeners, and an async handler's unwritten emits must go too."""
@@ -97,21 +98,25 @@ class _OnHeldConnection(Session):
         if self.unit is None:
             raise BusError("This ctx.session belongs to a handler or step that has ended.")
 
-    _translating = False
-
     def _joining(self, bind: Any) -> Any:
         """What reaches the bus's database by any engine is in the handler's transaction, or else may only read."""
         unit = self.unit
-        if bind is unit.engine and not self._translating:
+        if bind is unit.engine and self._last_routed is None:
             return unit.connect()
         if bind is unit.connection or bind in unit.readers.values():
             return bind
         engine = getattr(bind, "sync_engine", bind).engine
         match Route.JOINS if bind is unit.engine else self._routes.of(engine):
             case Route.JOINS:
-                schemas = bind.get_execution_options().get("schema_translate_map")
-                self._translating = schemas != unit.engine.get_execution_options().get("schema_translate_map")
-                return unit.connect().execution_options(schema_translate_map=schemas)
+                connection = unit.connect()
+                if _schemas_of(bind) != _schemas_of(self._last_routed or unit.engine):
+                    connection.execution_options(schema_translate_map=_schemas_of(bind))
+                self._last_routed = None if bind is unit.engine else bind
+                return connection
             case Route.READS:
                 return unit.readers.get(engine) or unit.readers.setdefault(engine, read_only_connection(engine))
         return bind
+
+
+def _schemas_of(bind: Any) -> Any:
+    return bind.get_execution_options().get("schema_translate_map")

@@ -4,6 +4,7 @@ from typing import Any, assert_type
 
 from celery import Celery
 from pydantic import BaseModel
+from sqlalchemy import Select, text
 from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
@@ -26,7 +27,7 @@ class ProductCreated(BaseModel):
 @bus.subscriber(OrderPlaced, key="id", max_retries=3, time_limit=timedelta(seconds=5))
 def confirm(event: Event[OrderPlaced], ctx: Context) -> None:
     assert_type(event.data.id, str)
-    assert_type(ctx.session, Session)
+    _: Session = ctx.session
     ctx.emit(ProductCreated(sku=1), delay=5)
     print(event.data.sku)  # error: attr-defined
 
@@ -90,3 +91,20 @@ async def tests(testbus: TestBus) -> None:
     testbus.redeliver(to=confirm)
     await testbus.aadvance(timedelta(hours=1), ticks=False)
     await testbus.aadvance([1])  # error: arg-type
+
+
+async def uses_either_session(ctx: Context) -> None:
+    await ctx.session.execute(text("SELECT 1"))
+    async with ctx.session.begin_nested():
+        await ctx.session.commit()
+    await async_emits(ctx.session, ctx.session)
+    ctx.session.execute(text("SELECT 1")).all()
+    ctx.session.exceute(text("SELECT 1"))  # error: attr-defined
+
+
+async def keeps_the_types_of_results(ctx: Context, query: Select[int]) -> int:
+    assert_type(ctx.session.execute(query).scalar_one(), int)
+    assert_type((await ctx.session.scalars(query)).one(), int)
+    if (found := await ctx.session.scalar(query)) is None:
+        return ctx.session.get_one(OrderPlaced, 1).total
+    return found

@@ -1,6 +1,7 @@
 from typing import assert_type
 
 from celery import Celery
+from sqlalchemy.ext.asyncio import AsyncSession
 from sqlalchemy.orm import Session
 
 from celerybus import Bus, Context, Run
@@ -48,6 +49,25 @@ async def starts(ctx: Context, session: Session) -> None:
     assert_type(ctx.start(fulfil, "1"), str)
     assert_type(await ctx.astart(fulfil, "1"), str)
     assert_type(await bus.astart(fulfil, "1"), str)
-    bus.start(fulfil, 1)  # error: arg-type
+    bus.start(fulfil, 1)  # error: call-overload
+    bus.start(fulfil, 1, session=session)  # error: arg-type
     ctx.start(fulfil, 1)  # error: arg-type
-    ctx.start(fulfil)  # error: arg-type
+    ctx.start(fulfil)  # error: call-arg
+
+
+@bus.workflow
+def ship(run: Run, order_id: str, parcels: int, *, express: bool = False) -> None: ...
+
+
+async def starts_with_keywords(ctx: Context, session: Session, async_session: AsyncSession) -> None:
+    assert_type(bus.start(ship, order_id="1", parcels=2), str)
+    assert_type(bus.start(ship, "1", parcels=2, express=True), str)
+    assert_type(bus.start(ship, order_id="1", parcels=2, session=session), str)
+    assert_type(bus.start(ship, "1", 2, express=True, session=session), str)
+    assert_type(await bus.astart(ship, "1", parcels=2, session=async_session), str)
+    assert_type(ctx.start(ship, "1", parcels=2), str)
+    assert_type(await ctx.astart(ship, order_id="1", parcels=2), str)
+    bus.start(ship, "1", parcels="two")  # error: arg-type
+    bus.start(ship, 1, parcels=2, session=session)  # error: arg-type
+    bus.start(ship, "1", 2, session=async_session)  # error: call-arg
+    ctx.start(ship, "1", parcel=2)  # error: call-arg

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop, log
 from celerybus.store import handlers, pruning
-from celerybus.store.database import brief
+from celerybus.store.outages import brief
 
 if TYPE_CHECKING:
     from celerybus.runtime import Runtime

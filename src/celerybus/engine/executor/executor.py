@@ -24,7 +24,7 @@ from celerybus.engine.isolation import Quarantine
 from celerybus.engine.reporting import Reporter
 from celerybus.model.raised import is_a
 from celerybus.store import processes, settling, wake_ups
-from celerybus.store.database import brief, is_outage
+from celerybus.store.outages import brief, is_outage
 from celerybus.store.wake_ups import WakeUp
 from celerybus.transactions.handler import Unit
 

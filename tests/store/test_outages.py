@@ -1,0 +1,108 @@
+"""A handler's lost connection is free only if the database as a whole was in trouble."""
+
+import os
+import signal
+from contextlib import closing
+
+import psycopg
+import pytest
+from sqlalchemy import create_engine, exc, text
+from sqlalchemy.orm import sessionmaker
+
+from celerybus import database_url
+from celerybus.transactions.handler import Unit
+from harness import Postgres
+from harness.proxy import Proxy
+from tests.conftest import server
+
+WRITE = text("INSERT INTO effects (what) VALUES ('written')")
+
+
+@pytest.fixture(scope="module")
+def own_postgres():
+    with server(Postgres) as running:
+        yield running
+
+
+@pytest.fixture
+def proxy(own_postgres):
+    with Proxy(own_postgres.port) as running:
+        yield running
+
+
+@pytest.fixture
+def site(own_postgres, proxy, make_site):
+    site = make_site(own_postgres.create_database(), "memory://")
+    site.conf["bus_database_url"] = proxy.url_for(site.database_url)
+    return site
+
+
+def is_outage(site, befall):
+    with closing(Unit(site.deploy(lambda bus: None).runtime.sessions)) as unit:
+        unit.session.execute(WRITE)
+        befall(unit)
+        with pytest.raises(exc.OperationalError):
+            unit.session.execute(WRITE)
+        return unit.broken
+
+
+def test_a_proxys_cut_is_charged_but_the_heartbeats_is_not(site, proxy):
+    assert not is_outage(site, lambda unit: proxy.cut())
+    assert is_outage(site, lambda unit: unit.connection.cut())
+
+
+def test_a_server_that_is_down_or_has_restarted_is_an_outage(site, own_postgres):
+    assert is_outage(site, lambda unit: own_postgres.stop())
+    own_postgres.start()
+    assert is_outage(site, lambda unit: (own_postgres.stop(), own_postgres.start()))
+
+
+def test_the_crash_of_another_backend_is_an_outage_though_the_server_is_back(site, own_postgres):
+    def crash(unit):
+        with closing(psycopg.connect(site.database_url)) as other:
+            os.kill(other.info.backend_pid, signal.SIGKILL)
+        site.wait_until(lambda: "reinitializing" in own_postgres.process.log and own_postgres.is_ready())
+
+    assert is_outage(site, crash)
+
+
+def test_a_database_that_is_read_only_as_a_whole_is_an_outage(site):
+    runtime = site.deploy(lambda bus: None).runtime
+    with site.engine.begin() as connection:
+        connection.exec_driver_sql(f"ALTER DATABASE {site.engine.url.database} SET default_transaction_read_only = on")
+    runtime.database.close()
+    with closing(Unit(runtime.sessions)) as unit:
+        with pytest.raises(exc.DBAPIError, match="read-only"):
+            unit.commit(lambda connection: connection.execute(WRITE))
+        assert unit.broken
+
+
+def test_an_applications_pool_that_has_run_out_is_no_outage(site):
+    def scenario(bus): ...
+
+    engine = create_engine(database_url(site.conf["bus_database_url"]), pool_size=1, max_overflow=0, pool_timeout=0.01)
+    scenario.session_factory = lambda url: sessionmaker(engine)
+    with closing(Unit(site.deploy(scenario).runtime.sessions)) as unit, engine.connect():
+        with pytest.raises(exc.TimeoutError):
+            unit.session.execute(WRITE)
+        assert not unit.broken
+    engine.dispose()
+
+
+def test_a_handler_waits_for_a_server_that_has_no_connection_to_spare_and_is_then_charged(site, monkeypatch):
+    def allow(connections):
+        with site.engine.begin() as connection:
+            connection.exec_driver_sql(f"ALTER ROLE crowd CONNECTION LIMIT {connections}")
+
+    with site.engine.begin() as connection:
+        connection.exec_driver_sql("CREATE ROLE crowd LOGIN CONNECTION LIMIT 0")
+    url = site.database_url.replace("postgres@", "crowd@")
+    sessions = site.deploy(lambda bus: None, migrate=False, bus_database_url=url).runtime.sessions
+    with closing(Unit(sessions)) as unit, monkeypatch.context() as patch:
+        patch.setattr("time.sleep", lambda seconds: None)
+        with pytest.raises(exc.OperationalError, match="too many connections"):
+            unit.session.scalar(text("SELECT 1"))
+        assert not unit.broken
+    with closing(Unit(sessions)) as unit, monkeypatch.context() as patch:
+        patch.setattr("time.sleep", lambda seconds: allow(1))
+        assert unit.session.scalar(text("SELECT 1")) == 1
