@@ -26,7 +26,7 @@ _STATEMENTS = [
     """INSERT INTO bus_events (seq, id, created_at, priority, name, payload)
     SELECT n, 'evt_' || (1000000000 + n), {moment}, 100,
            CASE WHEN n <= {size} / 10 THEN 'order.imported' WHEN n % 2 = 0 THEN 'order.placed' ELSE 'product.made' END,
-           '{{"id": "' || n || '"}}' FROM {numbers}""",
+           '{{"id": "' || n || '", "buyer": "Customer-' || (n % 7) || '"}}' FROM {numbers}""",
     "INSERT INTO bus_references SELECT CAST(n AS text), n FROM {numbers}",
     """INSERT INTO bus_attempts (handler_id, number, subject, finished_at, duration, outcome)
     SELECT CASE WHEN n <= {size} / 10 OR n % 2 = 0 THEN {orders} ELSE {products} END, 1, n, {moment}, 0.002,
@@ -51,6 +51,9 @@ _STATEMENTS = [
     ),
     """INSERT INTO bus_statistics SELECT {minute}, {orders}, 100, 'done', 1, count(*), 0.002 * count(*), 0, NULL
     FROM bus_events WHERE seq % 100 = 0 GROUP BY 1""",
+    """INSERT INTO bus_terms SELECT 's:customer-' || (n % 7), n, 'subscriber' FROM {numbers}""",
+    *(f"INSERT INTO bus_indexed VALUES ('{kind}', {{size}})" for kind in ("subscriber", "channel", "workflow")),
+    "UPDATE bus_steps SET status = 'unknown' WHERE run_seq <= {failed}",
     "ANALYZE",
 ]
 
@@ -96,6 +99,7 @@ COMMANDS = [
     "deliveries --state failed",
     "deliveries --state done --subscriber orders",
     "deliveries --state discarded",
+    "deliveries --group err_1_00000000",
     "deliveries --since 1m",
     "notifications",
     "notifications --status failed",
@@ -104,9 +108,19 @@ COMMANDS = [
     "runs fulfil",
     "runs --status held",
     "runs --key 20",
+    "runs --in-doubt",
+    "events --id customer-3",
+    "events order",
+    "events --state waiting",
+    "events --state delayed --subscriber orders",
+    "notifications --template thnaks",
+    "search #20",
+    "search 20@Example.com",
+    "search customer-3",
     "search 20",
     f"show {EVENT}",
     "retry --all --dry-run",
+    "discard --subscriber orders --dry-run",
     f"replay orders {EVENT} --dry-run",
     "replay orders --id 60 --dry-run",
     "prune --dry-run",
@@ -125,5 +139,7 @@ PAGES = [
     "/jobs",
     "/search?q=20",
     f"/show/{EVENT}",
+    "/search?q=customer-3",
+    "/deliveries?state=waiting",
     "/metrics",
 ]

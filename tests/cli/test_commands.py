@@ -76,6 +76,7 @@ def test_tail_prints_events_as_they_happen(embedded, cli):
         ("emit order.placed '{id: 1}'", 2, "not valid JSON"),
         ("emit order.placed 1042", 2, "FIELD=TEXT"),
         ("emit stock.low --priority 3", 2, "priority must be"),
+        ("migrate --from 0001", 2, "goes with --sql"),
         ("check", 1, "nothing declares"),
     ],
 )
@@ -138,6 +139,8 @@ def test_the_catalog_and_the_ddl_need_no_database_and_migrate_makes_one(site):
     assert "id: string, token?: secret | null" in cli("catalog order.*").output
     assert json.loads(cli("catalog --asyncapi").stdout)["asyncapi"] == "3.0.0"
     assert "CREATE TABLE bus_events" in cli("migrate --sql").output
+    assert "CREATE TABLE bus_events" not in (upgrade := cli("migrate --sql --from 0001").output)
+    assert "CREATE TABLE bus_terms" in upgrade
     assert cli.json("health", code=3)["problems"][0]["code"] == "database"
     assert not inspect(site.engine).has_table("bus_events")
     assert "4 subscribers, 1 channel, 1 job, 1 workflow" in cli("migrate").output

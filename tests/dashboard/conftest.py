@@ -1,5 +1,6 @@
 import pytest
 
+from tests.dashboard.browser import chromium
 from tests.dashboard.shop import shop, trade, wait_for_trouble
 from tests.dashboard.visitor import Visitor
 
@@ -16,3 +17,9 @@ def traded(shared_site):
 @pytest.fixture
 def visitor(shared_site, traded):
     return Visitor(shared_site.bus)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    with chromium() as running:
+        yield running

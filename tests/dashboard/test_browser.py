@@ -1,25 +1,21 @@
 """`serve` in a process of its own, and Chromium in front of it."""
 
-import os
 import re
-import shutil
 import sys
 from contextlib import closing
 from signal import SIGINT
 
 import httpx
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from harness import Process
+from tests.dashboard.browser import serving, stripping
 from tests.dashboard.shop import MARKUP, shop, trade, wait_for_trouble
 from tests.dashboard.visitor import SECTIONS
 from tests.support.site import Site
 
 SERVE = "from celerybus.dashboard import serve; from tests.support.app import bus; serve(bus, port=0)"
-OFFLINE = ["--disable-quic", "--disable-background-networking", "--disable-component-update", "--disable-sync"]
-
-expect.set_options(timeout=60_000)
 
 
 @pytest.fixture(scope="module")
@@ -33,17 +29,6 @@ def store(tmp_path_factory):
         link = site.server.wait_until(lambda: re.search(r"(http://\S+)/login\?token=(\S+)", site.server.log), 60)
         site.link, site.address, site.token = link[0], link[1], link[2]
         yield site
-
-
-@pytest.fixture(scope="module")
-def browser():
-    if not (program := shutil.which("chromium")):
-        (pytest.fail if os.environ.get("CI") else pytest.skip)("chromium is not on the PATH")
-    with (
-        sync_playwright() as playwright,
-        closing(playwright.chromium.launch(executable_path=program, args=OFFLINE)) as it,
-    ):
-        yield it
 
 
 @pytest.fixture
@@ -131,6 +116,24 @@ def test_a_bulk_discard_asks_first(page, store):
     page.get_by_role("button", name="Discard 2 deliveries").click()
     expect(page.get_by_role("status")).to_have_text("Discarded 2 deliveries.")
     assert len(store.deliveries("sync_erp")) == 1
+
+
+def test_it_works_behind_a_proxy_that_strips_a_prefix(browser, store):
+    with serving(stripping("/ops/bus", store.address)) as proxy, closing(browser.new_context()) as context:
+        page, answers = context.new_page(), []
+        page.on("response", lambda response: answers.append((response.url, response.status)))
+        page.goto(f"{proxy}/ops/bus/login?token={store.token}")
+        page.get_by_role("link", name="Jobs", exact=True).click()
+        page.get_by_role("link", name="tally").click()
+        page.get_by_role("button", name="Run now").click()
+        expect(page.get_by_role("status")).to_contain_text("Added a tick of tally")
+        assert page.url == f"{proxy}/ops/bus/handlers/job/tally"
+        page.get_by_label("Search").fill("cart_9")
+        page.keyboard.press("Enter")
+        page.get_by_role("button", name="Cancel remind").click()
+        page.get_by_role("link", name="Go back").click()
+        expect(page).to_have_url(f"{proxy}/ops/bus/search?q=cart_9")
+    assert [(url, status) for url, status in answers if status >= 400 or "/ops/bus/" not in url] == []
 
 
 def test_an_interrupt_ends_it_quietly(store):

@@ -1,16 +1,24 @@
 """Who gets in, what may be changed, and what bad input and outages look like."""
 
+from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from urllib.parse import quote, quote_plus
+
 import pytest
 from fastapi import FastAPI, HTTPException
+from starlette.applications import Starlette
 from starlette.responses import RedirectResponse
+from starlette.routing import Mount, Route
 from starlette.testclient import TestClient
 
 from celerybus import BusError
 from celerybus.dashboard import dashboard
+from celerybus.dashboard.server import Login
 from celerybus.store import tables
 from harness import free_port
 from tests.dashboard.shop import shop
 from tests.dashboard.visitor import PREFIX, SECTIONS, Page, Visitor
+from tests.operations.stand_ins import fail_all
 from tests.support.scenario import make_bus
 
 
@@ -85,7 +93,7 @@ def test_a_change_needs_a_form_of_ours_from_our_origin(bus, embedded):
     for token in ("", "wröng"):
         assert page.press("Run now tally", csrf=token).status == 403
     assert page.press("Run now tally", name="x" * 200_000).status == 413
-    assert visitor.open("/actions/trigger", name="tally").status == 404
+    assert visitor.open("/actions/trigger", name="tally").response.url.path == f"{PREFIX}/"
     assert embedded.count(tables.ticks) == 0
 
     after = page.press("Run now tally", {"origin": "http://localhost"}, back="//shop.example/")
@@ -125,3 +133,77 @@ def test_a_database_that_is_away_gets_a_friendly_page_without_its_password(make_
     page = visitor.open("/")
     assert (page.status, "The database is away" in page.text, "hunter2" in page.response.text) == (503, True, False)
     assert "celerybus_database_up 0.0" in visitor.open("/metrics").text
+
+
+def test_newer_leads_back_through_the_pages_that_older_led_to(bus):
+    bus.emit_many([("a.b", {"id": f"n{number}_"}) for number in range(160)])
+    visitor = Visitor(bus)
+    pages = [visitor.open("/events")]
+    for _ in range(3):
+        pages.append(visitor.follow(pages[-1].link("Older")))
+    page = pages.pop()
+    while pages:
+        page = visitor.follow(page.link("Newer"))
+        assert page.response.url == pages.pop().response.url
+
+
+def test_a_mistyped_filter_keeps_its_form_and_suggests(bus):
+    bus.emit("order.placed", {"id": "1"})
+    bus.notify(to="ada@example.com", channel="email", template="welcome")
+    visitor = Visitor(bus)
+    for path, name, typed, words in [
+        ("/events", "name", "order", "so this shows order.* Event Payload Priority Id Emitted order.placed"),
+        ("/events", "name", "order.plcaed", "Did you mean 'order.placed'?"),
+        ("/events", "name", "ordr", "Did you mean 'order.*'?"),
+        ("/events", "name", "order*", "as in 'order.*'"),
+        ("/deliveries", "handler", "sync_epr", "Did you mean 'sync_erp'?"),
+        ("/runs", "workflow", "remnid", "Did you mean 'remind'?"),
+        ("/notifications", "template", "welcom", "Did you mean 'welcome'?"),
+    ]:
+        page = visitor.open(path, **{name: typed})
+        assert (page.form("Filter")["fields"][name], words in page.text) == (typed, True), page.text
+
+
+def test_with_no_worker_up_each_figure_leads_to_what_it_counts(bus):
+    bus.emit_many([("order.placed", {"id": f"n{number}"}) for number in range(3)])
+    bus.emit("order.placed", {"id": "n9"}, delay=3600)
+    visitor = Visitor(bus)
+    for path, label, number in [
+        ("/", "New events 3", 3),
+        ("/", "Delayed events 1", 1),
+        ("/subscribers", "3 new", 3),
+        ("/handlers/subscriber/sync_erp", "New events 3", 3),
+    ]:
+        assert visitor.follow(visitor.open(path).link(label)).text.count("id: n") == number
+
+
+def test_a_form_that_is_sent_twice_at_once_makes_one_change_and_gets_one_answer(site):
+    visitor = Visitor(site.deploy(shop))
+    site.bus.emit_many([("reset.asked", {"customer_id": "c", "token": "t"})] * 100)
+    fail_all(site.bus)
+    question = visitor.open("/failures").press("Discard all failed")
+    for page, label, said in [
+        (visitor.open("/jobs"), "Run now tally", "Added"),
+        (question, "Discard 100 deliveries", "Discarded%20100"),
+    ]:
+        form = page.form(label)
+        send = partial(visitor.client.post, form["action"], data=form["fields"], follow_redirects=False)
+        with ThreadPoolExecutor() as threads:
+            answers = [threads.submit(send) for _ in range(4)]
+        assert all(said in answer.result().headers["set-cookie"] for answer in answers)
+    assert site.count(tables.ticks) == 1
+
+
+@pytest.mark.parametrize("spell", [str, quote, quote_plus])
+def test_a_token_may_hold_any_sign(spell):
+    token = "a+b&c=d/e%41_0123456789"
+    client = TestClient(Starlette(routes=[Route("/login", Login(token, 1).sign_in)]), follow_redirects=False)
+    assert "set-cookie" in client.get(f"/login?token={spell(token)}").headers
+    assert "set-cookie" not in client.get(f"/login?token={spell(token[:-1])}").headers
+
+
+def test_a_prefix_that_is_named_but_left_out_of_the_path_is_in_every_link(bus):
+    app = Starlette(routes=[Mount("/bus", dashboard(bus, authorize=lambda request: True))])
+    client = TestClient(app, base_url="http://localhost", root_path="/shop")
+    assert client.get("/bus/static/icon.svg").status_code == 200
+    assert Page(client, client.get("/bus/jobs")).link("tally") == "/shop/bus/handlers/job/tally"

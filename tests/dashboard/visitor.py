@@ -18,6 +18,7 @@ class Page(HTMLParser):
         super().__init__()
         self.client, self.response, self.status = client, response, response.status_code
         self.links, self.forms, self.tags, self._words, self._button = [], [], [], [], None
+        self._anchors, self._anchor = [], None
         self.feed(response.text)
         self.text = _tidy(" ".join(self._words))
 
@@ -25,6 +26,9 @@ class Page(HTMLParser):
         attributes = dict(attributes)
         self.tags.append(tag)
         self.links += [attributes[name] for name in ("href", "src") if name in attributes]
+        if tag == "a":
+            self._anchors.append(anchor := {"href": attributes["href"], "label": ""})
+            self._anchor = anchor
         if tag == "form":
             self.forms.append({"action": attributes.get("action", str(self.response.url)), "fields": {}, "label": ""})
         elif tag in ("input", "button") and "name" in attributes:
@@ -33,13 +37,18 @@ class Page(HTMLParser):
             self._button = self.forms[-1]
 
     def handle_endtag(self, tag):
+        if tag == "a":
+            self._anchor = None
         if tag == "button":
             self._button = None
 
     def handle_data(self, data):
         self._words.append(data)
-        if self._button:
-            self._button["label"] = _tidy(f"{self._button['label']} {data}")
+        for labelled in filter(None, (self._button, self._anchor)):
+            labelled["label"] = _tidy(f"{labelled['label']} {data}")
+
+    def link(self, label):
+        return next(anchor["href"] for anchor in self._anchors if anchor["label"] == label)
 
     def form(self, label):
         return next(form for form in self.forms if form["label"] == label)

@@ -3,7 +3,7 @@
 from sqlalchemy import update
 
 from celerybus.model.priorities import LEVELS
-from celerybus.store import fan_out, processes, tables
+from celerybus.store import fan_out, indexing, processes, tables
 from celerybus.store.sql import now
 
 
@@ -11,6 +11,12 @@ def fan(bus):
     with bus.runtime.database.transaction() as connection:
         while fan_out.next_batch(connection, (0, 0)).last:
             pass
+
+
+def index(bus):
+    indexer = indexing.Indexer(bus.runtime.database)
+    while indexer.step() != indexing.PERIOD:
+        pass
 
 
 def appear(bus, role, levels=LEVELS):

@@ -1,4 +1,4 @@
-"""No command reads more as finished work piles up. The databases count the reading, so no clock is involved."""
+"""No command or page reads more as finished work piles up. The databases count the reading, so no clock is involved."""
 
 from contextlib import closing
 
@@ -6,7 +6,9 @@ from sqlalchemy import event
 
 from benchmarks import history
 from benchmarks.operating import run_command
+from celerybus.operations import search
 from celerybus.store.operating import listing, paging
+from tests.dashboard.visitor import PREFIX, Visitor
 
 
 def rows_read(plan):
@@ -34,12 +36,18 @@ def costs(url, size):
             spent.clear()
             run_command(bus, line)
             found[line] = sum(spent)
+        visitor = Visitor(bus)
+        for path in history.PAGES:
+            spent.clear()
+            assert visitor.follow(PREFIX + path).status == 200
+            found[path] = sum(spent)
         return found
 
 
 def test_thirty_times_the_events_cost_about_the_same_to_look_at(site, request, monkeypatch):
     for module in (paging, listing):
         monkeypatch.setattr(module, "SCAN", 50)
+    monkeypatch.setattr(search, "MOST_MATCHES", 50)
     other = f"{site.database_url}.large" if site.is_sqlite else request.getfixturevalue("postgres").create_database()
     few, many = costs(site.database_url, 1000), costs(other, 30_000)
     assert all(few.values())

@@ -38,9 +38,10 @@ def emit_in(project, *event):
         bus.emit(*event)
 
 
-def answers(link):
-    with suppress(httpx.TransportError), httpx.Client(follow_redirects=True, trust_env=False) as browser:
-        return browser.get(link).status_code == 200
+def page_at(link):
+    with suppress(httpx.HTTPError), httpx.Client(follow_redirects=True, trust_env=False) as browser:
+        return browser.get(link).raise_for_status().text
+    return ""
 
 
 @pytest.mark.timeout(400)
@@ -58,10 +59,12 @@ def test_it_outlives_a_syntax_error_reloads_at_each_save_and_stops_at_ctrl_c(tmp
         running.wait_until((tmp_path / "first").exists, 90)
         emit_in(tmp_path, "user.signed_up", {"id": "1", "email": "ada@example.com"})
         running.wait_for_log("'welcome' to 'ada@example.com'", 90)
+        running.wait_for_log("The account of '1' is ready", 90)
 
         job.write_text(TICKING.format(name="other", busy_for=0))
         running.wait_until((tmp_path / "other").exists, 90)
-        running.wait_until(lambda: answers(re.search(r"http://\S+", running.log)[0]), 90, "the dashboard")
+        [link] = re.findall(r"http://\S+", running.log)
+        running.wait_until(lambda: ">healthy<" in page_at(link), 90, "a clean overview")
 
         before = running.log
         running.signal(signal.SIGINT)

@@ -26,6 +26,7 @@ from celerybus.engine.heartbeat import Heartbeat, this_process
 from celerybus.model.errors import BusError
 from celerybus.runtime import Runtime
 from celerybus.store import expiry
+from celerybus.store.indexing import Indexer
 
 _TIME_TO_SPAWN = 60.0  # such a process imports the whole application before it reports
 
@@ -121,6 +122,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             Subscriptions(runtime, self._publish_ids).background,
             Pruner(runtime).background,
             BackgroundLoop("expiry", lambda: 0.1 if expiry.expire(runtime.database) else expiry.PERIOD),
+            BackgroundLoop("search index", Indexer(runtime.database).step),
             BackgroundLoop("listener", Listener(runtime.app, fanner.announce).listen),
         )
         if self._ticks:

@@ -14,7 +14,7 @@ _SECTIONS = {
     "Look": {
         **dict.fromkeys(["status", "health", "subscribers"], "status"),
         **dict.fromkeys(["failures", "deliveries", "events", "notifications", "runs", "jobs", "ticks"], "listings"),
-        "search": "listings",
+        "search": "search",
         "show": "story",
         "tail": "tail",
     },

@@ -9,10 +9,11 @@ from celerybus.cli import output
 from celerybus.cli.application import pass_operations, quiet_imports
 from celerybus.cli.exits import Exit
 from celerybus.cli.parameters import json_option
+from celerybus.model.errors import BusError
 from celerybus.model.names import checked_pattern, matches
 from celerybus.operations import Kind, Operations, asyncapi, checks
 from celerybus.operations.catalog import entries
-from celerybus.operations.status import level_name
+from celerybus.operations.census import level_name
 from celerybus.operations.words import several
 
 
@@ -85,11 +86,19 @@ def _type(field: dict[str, Any]) -> str:
 
 @click.command()
 @click.option("--sql", is_flag=True, help="Print the DDL for an empty database, and change nothing.")
+@click.option(
+    "--from",
+    "since",
+    metavar="VERSION",
+    help="With --sql: the version of the tables to upgrade from, as bus_version holds it (0001 for release 0.1.0).",
+)
 @pass_operations
-def migrate(operations: Operations, sql: bool) -> None:
+def migrate(operations: Operations, sql: bool, since: str | None) -> None:
     """Create or upgrade the tables, and record the subscriptions."""
+    if since is not None and not sql:
+        raise BusError("--from goes with --sql. Without it, the database itself says which version it has.")
     if sql:
-        click.echo(operations.migration_sql())
+        click.echo(operations.migration_sql(since))
         return
     operations.migrate()
     output.say(f"The tables in {operations.bus.runtime.database} are up to date. Recorded {_handlers(operations)}.")

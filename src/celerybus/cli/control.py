@@ -92,7 +92,7 @@ def emit(operations: Operations, /, name: str, data: Sequence[str], **options: A
     with quiet_imports():
         event_id = operations.emit(name, payload, **options)
     output.say(event_id)
-    handlers = operations.status().handlers
+    handlers = operations.handlers()
     known = [pattern for handler in (*handlers, *operations.bus.runtime.handlers) for pattern in handler.patterns]
     if not any(matches(pattern, name) for pattern in known):
         output.note(f"No subscriber wants {name}.{did_you_mean(name, known)}")

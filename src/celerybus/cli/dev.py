@@ -40,10 +40,11 @@ def dev(context: click.Context, port: int, dashboard: bool, concurrency: int) ->
         "beat": [*celery, "beat", "-l", "info"],
     }
     if dashboard and find_spec("starlette") and find_spec("uvicorn"):
-        commands["dashboard"] = [sys.executable, "-c", _CELERYBUS, "-A", app, "dashboard", "--port", str(port)]
+        commands["dashboard"] = [sys.executable, "-c", _CELERYBUS, "-A", app, "dashboard", "--quiet", f"--port={port}"]
+        token = f"${_TOKEN}"  # a token of the user's own is never printed
         if not os.environ.get(_TOKEN):  # one link serves across reloads
             os.environ[_TOKEN] = token = secrets.token_urlsafe(24)
-            _say(f"Sign in to the dashboard at http://127.0.0.1:{port}/login?token={token}")
+        _say(f"Sign in to the dashboard at http://127.0.0.1:{port}/login?token={token}")
     elif dashboard:
         _say("There is no dashboard, because celerybus was installed without its `dashboard` extra.")
     Supervisor(commands).run(Path.cwd())

@@ -7,7 +7,6 @@ import click
 
 from celerybus.cli import output, tables
 from celerybus.cli.application import command_line, pass_operations, quiet_imports
-from celerybus.cli.exits import Exit
 from celerybus.cli.paging import listing_options, show_listing
 from celerybus.cli.parameters import handler_option, json_option
 from celerybus.model.errors import BusError
@@ -16,7 +15,11 @@ from celerybus.operations import Operations, values
 
 @click.command()
 @click.argument("name", metavar="[PATTERN]", required=False)
-@click.option("--id", "reference", metavar="ID", help="The value of an id or *_id field of the payload.")
+@click.option("--id", "reference", metavar="ID", help="An id or address in the payload, as for `search`.")
+@click.option(
+    "--state", type=click.Choice(values.EVENT_STATES), help="Only those that no subscriber has been given yet."
+)
+@click.option("-s", "--subscriber", metavar="NAME", help="Only those that it subscribes to.")
 @listing_options
 @pass_operations
 def events(operations: Operations, /, **options: Any) -> None:
@@ -27,6 +30,7 @@ def events(operations: Operations, /, **options: Any) -> None:
 @click.command()
 @handler_option
 @click.option("--state", type=click.Choice(values.STATES, case_sensitive=False))
+@click.option("--group", metavar="ID", help="Only those of a group that `failures` lists.")
 @listing_options
 @pass_operations
 def deliveries(operations: Operations, /, **options: Any) -> None:
@@ -51,6 +55,7 @@ def notifications(operations: Operations, /, **options: Any) -> None:
 @click.argument("workflow", required=False)
 @click.option("--status", "--state", type=click.Choice(values.RUN_STATUSES, case_sensitive=False))
 @click.option("--key", metavar="KEY")
+@click.option("--in-doubt", is_flag=True, help="Only those with a step whose outcome is unknown.")
 @listing_options
 @pass_operations
 def runs(operations: Operations, /, **options: Any) -> None:
@@ -95,35 +100,8 @@ def failures(operations: Operations, handler: str | None, json: bool) -> None:
     elif groups:
         tables.failures(groups)
         output.note(f"See a traceback: {command_line('show', groups[0].example)}")
+        output.note(f"List a group:    {command_line('deliveries', '--group', groups[0].id)}")
         retrying = [] if groups[0].failed else ["--state", "retrying"]
         output.note(f"Retry a group:   {command_line('retry', groups[0].id, *retrying)}")
     else:
         output.say("Nothing is failing.")
-
-
-@click.command()
-@click.argument("text", metavar="ID")
-@json_option
-@pass_operations
-def search(operations: Operations, text: str, json: bool) -> None:
-    """Find events by an id in their payload, and notifications and runs that go with it.
-
-    ID may also be a recipient, a run's key, or any id that celerybus has printed.
-    """
-    found = operations.search(text)
-    everything: list[values.Subject] = [*found.events, *found.notifications, *found.runs, *found.ticks]
-    if json:
-        output.as_json(everything)
-    elif not everything:
-        output.say(f"Nothing has the id {text}. Events are found by their payload's id and *_id fields.")
-    else:
-        for title in ("events", "notifications", "runs", "ticks"):
-            if items := getattr(found, title):
-                output.say(title.capitalize(), "bold underline")
-                getattr(tables, title)(items)
-                output.say()
-        output.note(f"The whole story: {command_line('show', (found.events[::-1] or everything)[0].id)}")
-    if found.truncated:
-        output.note("These are only the newest. `events --id`, `notifications` and `runs --key` list them all.")
-    if not everything:
-        raise click.exceptions.Exit(Exit.NOT_FOUND)

@@ -45,5 +45,7 @@ def show_listing(
         tabulate(items)
     else:
         output.say("None." if before is None else "None among the newest.")
+    if page.note:
+        output.note(page.note)
     if before is not None:
         output.note(f"For older ones, add --before {before}, or --all.")

@@ -26,13 +26,14 @@ def _extra(name: str) -> Iterator[None]:
 @_host
 @click.option("--port", type=_PORT, default=8765, show_default=True, metavar="PORT")
 @click.option("--read-only", is_flag=True, help="Allow no changes.")
+@click.option("--quiet", is_flag=True, hidden=True)  # `dev` prints the link itself, once for all its reloads
 @pass_operations
-def dashboard(operations: Operations, host: str, port: int, read_only: bool) -> None:
+def dashboard(operations: Operations, host: str, port: int, read_only: bool, quiet: bool) -> None:
     """Serve the dashboard, and print the address to log in at."""
     with _extra("dashboard"):
         from celerybus.dashboard import serve
     with suppress(KeyboardInterrupt):
-        serve(operations.bus, host=host, port=port, read_only=read_only)
+        serve(operations.bus, host=host, port=port, read_only=read_only, quiet=quiet)
 
 
 @click.command()

@@ -12,13 +12,23 @@ from celerybus.cli.parameters import json_option, length
 from celerybus.cli.tables import number
 from celerybus.operations import Kind, Operations, Unavailable
 from celerybus.operations.problems import CODES
-from celerybus.operations.values import Backlog, HandlerStatus, Problem, Status
+from celerybus.operations.values import HandlerStatus, LevelStatus, Problem, Status
 from celerybus.operations.words import span
 
-_BACKLOG = ["Waiting>", "Oldest>", "Running>", "Retrying>", "Scheduled>", "Blocked>", "Failed>"]
+_COUNTS = [
+    "New events>",
+    "Delayed events>",
+    "Waiting>",
+    "Oldest>",
+    "Running>",
+    "Retrying>",
+    "Scheduled>",
+    "Blocked>",
+    "Failed>",
+]
 
 _max_wait = click.option(
-    "--max-wait", type=length, default="5m", show_default=True, help="Due work that has waited longer is an error."
+    "--max-wait", type=length, help="Due work that has waited longer is an error, even while it moves."
 )
 
 
@@ -26,7 +36,7 @@ _max_wait = click.option(
 @_max_wait
 @json_option
 @pass_operations
-def status(operations: Operations, max_wait: float, json: bool) -> None:
+def status(operations: Operations, max_wait: float | None, json: bool) -> None:
     """Show backlogs, failures, workers and beats, and say what is wrong."""
     found = operations.status(max_wait=max_wait)
     if json:
@@ -47,7 +57,7 @@ def status(operations: Operations, max_wait: float, json: bool) -> None:
 @click.option("--ignore", multiple=True, type=click.Choice(CODES), help="Leave out a kind of problem. Repeatable.")
 @json_option
 @pass_operations
-def health(operations: Operations, max_wait: float, strict: bool, ignore: Sequence[str], json: bool) -> None:
+def health(operations: Operations, max_wait: float | None, strict: bool, ignore: Sequence[str], json: bool) -> None:
     """Exit with 0 if work is getting done, 1 if not, and 3 if the database is away."""
     try:
         problems = [each for each in operations.status(max_wait=max_wait).problems if each.code not in ignore]
@@ -70,18 +80,21 @@ def health(operations: Operations, max_wait: float, strict: bool, ignore: Sequen
 @pass_operations
 def subscribers(operations: Operations, json: bool) -> None:
     """List the subscribers that the database knows, with their patterns and backlogs."""
-    found = [handler for handler in operations.status().handlers if handler.kind is Kind.SUBSCRIBER]
+    found = [handler for handler in operations.handlers() if handler.kind is Kind.SUBSCRIBER]
     if json:
         output.as_json(found)
     elif found:
-        rows = ([each.name, ", ".join(each.patterns), _standing(each), *_backlog(each.backlog)] for each in found)
-        output.table(["Subscriber", "Subscribes to", "State", *_BACKLOG], rows)
+        rows = ([each.name, ", ".join(each.patterns), _standing(each), *_counts(each)] for each in found)
+        output.table(["Subscriber", "Subscribes to", "State", *_COUNTS], rows)
     else:
         output.say("None.")
 
 
-def _backlog(backlog: Backlog) -> list[Cell]:
+def _counts(of: HandlerStatus | LevelStatus) -> list[Cell]:
+    backlog, new = of.backlog, number(of.events.waiting, at_least=of.events.capped)
     return [
+        f"{new} for {span(of.events.oldest_wait or 0)}" if new else None,
+        number(of.events.scheduled, at_least=of.events.capped),
         number(backlog.waiting, at_least=backlog.capped) or styled("0", "dim"),
         None if backlog.oldest_wait is None else span(backlog.oldest_wait),
         number(backlog.running),
@@ -97,19 +110,15 @@ def _standing(handler: HandlerStatus) -> Cell:
 
 
 def _levels(found: Status) -> None:
-    rows: list[list[Cell]] = []
-    for level in found.levels:
-        new = number(level.events.waiting, at_least=level.events.capped)
-        waited = f"{new} for {span(level.events.oldest_wait or 0)}" if new else None
-        rows.append([level.name, str(level.workers), waited, number(level.events.scheduled), *_backlog(level.backlog)])
-    output.table(["Level", "Workers>", "New events>", "Delayed events>", *_BACKLOG], rows)
+    rows = ([level.name, str(level.workers), *_counts(level)] for level in found.levels)
+    output.table(["Level", "Workers>", *_COUNTS], rows)
     output.say()
 
 
 def _all_handlers(found: Status) -> None:
     if found.handlers:
-        rows = ([each.name, each.kind, _standing(each), *_backlog(each.backlog)] for each in found.handlers)
-        output.table(["Handler", "Kind", "State", *_BACKLOG], rows)
+        rows = ([each.name, each.kind, _standing(each), *_counts(each)] for each in found.handlers)
+        output.table(["Handler", "Kind", "State", *_COUNTS], rows)
         output.say()
 
 

@@ -1,7 +1,7 @@
 """`show`: all that came of an event, as a tree."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Sequence
 from itertools import groupby
 
 import click
@@ -12,6 +12,7 @@ from celerybus.cli import output
 from celerybus.cli.application import command_line, pass_operations
 from celerybus.cli.output import joined, relative, state, styled, timestamp
 from celerybus.cli.parameters import json_option
+from celerybus.cli.summary import say_summary
 from celerybus.cli.text import clipped, compact
 from celerybus.operations import NotFound, Operations
 from celerybus.operations.values import Delivery, RunRecord, Story, Subject
@@ -25,46 +26,49 @@ _OUR_FIRST_FRAMES = re.compile(r'(?<=call last\):\n)(  File "' + _PACKAGE + r".*
 @click.command()
 @click.argument("any_id", metavar="ID")
 @click.option("-v", "--verbose", is_flag=True, help="Show every attempt and traceback, and long data whole.")
+@click.option("--page", type=click.IntRange(1), default=1, metavar="N", help="Of its effects, 60 to a page.")
 @json_option
 @pass_operations
-def show(operations: Operations, any_id: str, verbose: bool, json: bool) -> None:
+def show(operations: Operations, any_id: str, verbose: bool, page: int, json: bool) -> None:
     """Tell an event's whole story: deliveries, attempts, mails, runs and the events it caused.
 
     ID may also be that of a delivery, notification, run or tick, or an id in an event's payload.
     """
-    story = _story(operations, any_id)
+    story = _story(operations, any_id, page)
     if json:
         output.as_json(story)
         return
-    output.draw(_tree(story, verbose))
+    output.draw(_tree(story, verbose, ("--page", str(page + 1))))
     if story.subject.causation_id:
         output.note(f"What caused it: {command_line('show', story.subject.causation_id)}")
-    if failed := [delivery.id for delivery in _all_deliveries(story) if delivery.state in _TROUBLED]:
-        output.note(f"Try again now: {command_line('retry', *failed[:10])}")
+    if summary := story.summary:
+        if summary.gaps or page > 1 or story.is_cut:
+            say_summary(summary)
+        sends = [delivery for line in summary.notifications for delivery in line.item.deliveries]
+        if failed := [
+            each.id for each in (*(line.item for line in summary.loose_ends), *sends) if each.state in _TROUBLED
+        ]:
+            output.note(f"Try again now: {command_line('retry', *failed[:10])}")
 
 
-def _story(operations: Operations, any_id: str) -> Story:
+def _story(operations: Operations, any_id: str, page: int) -> Story:
     try:
-        return operations.story(any_id)
+        return operations.story(any_id, page)
     except NotFound:
-        events = operations.events(reference=any_id).items
-        if not events:
+        found = operations.search(any_id)
+        if not found.events:
             raise
-    # Those that another of them caused are told in its story.
-    ids = {event.id for event in events}
-    newest, *others = [event for event in events if event.causation_id not in ids]
-    if others:
+    # An event's own id field comes before the others. Those that another of them caused are told in its story.
+    ids = {event.id for event in found.events}
+    firsts = [event for event in found.events if event.causation_id not in ids]
+    newest, *others = sorted(firsts, key=lambda event: "id" not in found.fields[event.id])
+    output.note(f"Found by its {', '.join(found.fields[newest.id])}.")
+    if others or found.truncated or found.gaps:
         output.note(f"This is the newest story with that id. For the others: {command_line('search', any_id)}")
-    return operations.story(newest.id)
+    return operations.story(newest.id, page)
 
 
-def _all_deliveries(story: Story) -> Iterator[Delivery]:
-    yield from story.deliveries
-    for child in story.caused:
-        yield from _all_deliveries(child)
-
-
-def _tree(story: Story, verbose: bool) -> Tree:
+def _tree(story: Story, verbose: bool, way_on: Sequence[str] = ()) -> Tree:
     subject = story.subject
     lines = [joined(*_heading(subject), styled(subject.id, "dim"), styled(timestamp(subject.created_at), "dim"))]
     for label, value in _facts(subject).items():
@@ -85,7 +89,7 @@ def _tree(story: Story, verbose: bool) -> Tree:
         _add_delivery(tree, delivery, verbose)
     tree.children += [_tree(child, verbose) for child in story.caused]
     if story.truncated:
-        tree.add(styled("It caused more than is shown here.", "dim"))
+        tree.add(styled(f"It caused more than is shown here: {command_line('show', subject.id, *way_on)}", "yellow"))
     return tree
 
 

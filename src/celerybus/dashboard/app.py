@@ -7,6 +7,7 @@ from prometheus_client import CONTENT_TYPE_PLAIN_0_0_4, generate_latest
 from starlette.applications import Starlette
 from starlette.concurrency import run_in_threadpool
 from starlette.exceptions import HTTPException
+from starlette.middleware import Middleware
 from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Mount, Route
@@ -15,6 +16,7 @@ from starlette.staticfiles import StaticFiles
 from celerybus.bus import Bus
 from celerybus.dashboard.actions import ACTIONS, act
 from celerybus.dashboard.guard import HEADERS, LOOPBACK, Authorize, Guard
+from celerybus.dashboard.links import RestorePrefix
 from celerybus.dashboard.pages import PAGES, Page
 from celerybus.dashboard.rendering import STATIC, Screen
 from celerybus.metrics.collector import registry_of
@@ -39,8 +41,10 @@ def dashboard(
             *(site.route(path, partial(site.show, page)) for path, page in PAGES.items()),
             site.route("/metrics", site.metrics),
             site.route("/actions/{action}", site.act, "POST"),
+            site.route("/actions/{action}", site.home),
             site.route("/{anything:path}", site.missing),
-        ]
+        ],
+        middleware=[Middleware(RestorePrefix)],
     )
 
 
@@ -68,20 +72,27 @@ class _Site:
     async def show(self, page: Page, request: Request, screen: Screen) -> Response:
         given = {**request.query_params, **request.path_params}
         asked = {name: value.strip() for name, value in given.items() if value.strip()}
-        return await run_in_threadpool(lambda: screen.page(page.__name__, page(self._operations, asked)))
+        values = await run_in_threadpool(page, self._operations, asked)
+        mistake = values.get("mistake")
+        status = 200 if mistake is None else 404 if isinstance(mistake, NotFound) else 400
+        return await run_in_threadpool(screen.page, page.__name__, values, status)
 
     async def act(self, request: Request, screen: Screen) -> Response:
         form = await self._guard.form(request)
         if (name := request.path_params["action"]) not in ACTIONS:
             raise NotFound("There is no such action.")
         result = await run_in_threadpool(act, self._operations, name, form)
-        back = screen.own_address(form.get("back", ""))
+        back = form.get("back", "")
         if isinstance(result, str):
             return screen.redirect(back, result)
         return screen.page("confirm", {"question": result, "back": back})
 
     async def metrics(self, request: Request, screen: Screen) -> Response:
         return Response(await run_in_threadpool(generate_latest, self._registry), media_type=CONTENT_TYPE_PLAIN_0_0_4)
+
+    async def home(self, request: Request, screen: Screen) -> Response:
+        """A sign-in page may send the browser back to the address that a form was posted to."""
+        return screen.redirect("/", "Nothing was changed. Press the button again if you still want it.")
 
     async def missing(self, request: Request, screen: Screen) -> Response:
         raise NotFound("There is no such page.")

@@ -54,9 +54,14 @@ class Guard:
         if isawaitable(answer):
             answer = await answer
         if isinstance(answer, Response):
+            if request.method == "POST" and answer.status_code in (307, 308):
+                answer.status_code = 303  # or the browser would post our form to the sign-in page
             return answer
         if not answer:
-            raise HTTPException(403, "Sign in first. The `celerybus dashboard` command prints a link for that.")
+            raise HTTPException(
+                403,
+                "Sign in first, to the application or by the link that `celerybus dashboard` prints.",
+            )
         return None
 
     async def form(self, request: Request) -> QueryParams:

@@ -4,13 +4,16 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from celerybus.dashboard.activity import activity, last_hour
-from celerybus.dashboard.answers import answer
-from celerybus.operations import Kind, Views
-from celerybus.operations.values import NOTIFICATION_STATUSES, RUN_STATUSES, STATES
+from celerybus.model.errors import BusError
+from celerybus.operations import Kind, Unavailable, Views
+from celerybus.operations.search import WHAT_IS_SEARCHED
+from celerybus.operations.values import EVENT_STATES, NOTIFICATION_STATUSES, RUN_STATUSES, STATES
 
 Asked = Mapping[str, str]  # the parameters of the path and the query, without the blank ones
 Values = dict[str, Any]
 Page = Callable[[Views, Asked], Values]
+
+_GROUPS = 100  # on a page
 
 _SECTIONS = {
     Kind.SUBSCRIBER: "subscribers",
@@ -29,7 +32,7 @@ def overview(views: Views, asked: Asked) -> Values:
 
 
 def subscribers(views: Views, asked: Asked) -> Values:
-    return {"handlers": views.status().handlers, "last_hour": last_hour(views)}
+    return {"handlers": views.handlers(), "last_hour": last_hour(views)}
 
 
 def handler(views: Views, asked: Asked) -> Values:
@@ -46,44 +49,69 @@ def handler(views: Views, asked: Asked) -> Values:
 
 
 def events(views: Views, asked: Asked) -> Values:
-    return {"page": views.events(asked.get("name"), reference=asked.get("id"), before=asked.get("before"))}
+    filters = {"reference": asked.get("id"), "state": asked.get("state"), "subscriber": asked.get("subscriber")}
+    return _listing(views.events, asked, name=asked.get("name"), **filters) | {"states": EVENT_STATES}
 
 
 def deliveries(views: Views, asked: Asked) -> Values:
-    page = views.deliveries(asked.get("handler"), state=asked.get("state"), before=asked.get("before"))
-    return {"page": page, "states": STATES}
+    values = _listing(views.deliveries, asked, **{name: asked.get(name) for name in ("handler", "state", "group")})
+    new_events = False
+    if asked.get("state") == "waiting" and "mistake" not in values:
+        new_events = bool(views.events(state="waiting", limit=1).items)
+    return values | {"states": STATES, "new_events": new_events}
 
 
 def failures(views: Views, asked: Asked) -> Values:
-    return {"groups": views.failures()}
+    groups, number = views.failures(), _page_number(asked)
+    return {
+        "groups": groups,
+        "number": number,
+        "shown": groups[(number - 1) * _GROUPS :][:_GROUPS],
+        "has_more": len(groups) > number * _GROUPS,
+    }
 
 
 def notifications(views: Views, asked: Asked) -> Values:
-    page = views.notifications(
-        status=asked.get("status"), to=asked.get("to"), template=asked.get("template"), before=asked.get("before")
-    )
-    return {"page": page, "statuses": NOTIFICATION_STATUSES}
+    filters = {name: asked.get(name) for name in ("status", "to", "template")}
+    return _listing(views.notifications, asked, **filters) | {"statuses": NOTIFICATION_STATUSES}
 
 
 def runs(views: Views, asked: Asked) -> Values:
-    page = views.runs(
-        asked.get("workflow"), status=asked.get("status"), key=asked.get("key"), before=asked.get("before")
-    )
-    return {"page": page, "statuses": RUN_STATUSES}
+    filters = {name: asked.get(name) for name in ("workflow", "status", "key")}
+    return _listing(views.runs, asked, in_doubt="in_doubt" in asked, **filters) | {"statuses": RUN_STATUSES}
 
 
 def jobs(views: Views, asked: Asked) -> Values:
-    return {"jobs": views.jobs(), "page": views.ticks(before=asked.get("before"), limit=20)}
+    return {"jobs": views.jobs()} | _listing(views.ticks, asked, limit=20)
 
 
 def show(views: Views, asked: Asked) -> Values:
-    story = views.story(asked.get("id", ""))
-    return {"section": _SECTIONS[story.subject.kind], "story": story}
+    number = _page_number(asked)
+    story = views.story(asked.get("id", ""), number)
+    return {"section": _SECTIONS[story.subject.kind], "story": story, "number": number}
 
 
 def search(views: Views, asked: Asked) -> Values:
-    text = asked.get("q", "")
-    return {"q": text, "answer": answer(views, text) if text else None}
+    text, number = asked.get("q", ""), _page_number(asked)
+    answer = views.answer(text, field=asked.get("field"), page=number) if text else None
+    return {"q": text, "answer": answer, "number": number, "what_is_searched": WHAT_IS_SEARCHED}
+
+
+def _listing(fetch: Callable[..., object], asked: Asked, **filters: object) -> Values:
+    """A mistyped filter is told beside its form, where it can be corrected."""
+    try:
+        return {"page": fetch(before=asked.get("before"), **filters)}
+    except Unavailable:
+        raise
+    except BusError as mistake:
+        return {"page": None, "mistake": mistake}
+
+
+def _page_number(asked: Asked) -> int:
+    given = asked.get("page", "1")
+    if not (given.isascii() and given.isdigit() and len(given) < 10 and int(given)):
+        raise BusError(f"{given!r:.80} is not the number of a page.")
+    return int(given)
 
 
 PAGES: dict[str, Page] = {

@@ -4,7 +4,7 @@ import hashlib
 import secrets
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote, urlencode
+from urllib.parse import quote, unquote
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from starlette.requests import Request
@@ -13,12 +13,14 @@ from starlette.responses import HTMLResponse, RedirectResponse, Response
 from celerybus.dashboard import wording
 from celerybus.dashboard.activity import WINDOWS
 from celerybus.dashboard.guard import CSRF_COOKIE
-from celerybus.operations.status import level_name
+from celerybus.dashboard.links import Links
+from celerybus.operations.census import level_name
 from celerybus.operations.words import several
 
 STATIC = Path(__file__).with_name("static")
 
 _FLASH_COOKIE = "celerybus_flash"
+_LONGEST_FLASH = 400  # characters, which must fit a cookie
 _VERSION = hashlib.sha256(b"".join(path.read_bytes() for path in sorted(STATIC.iterdir()))).hexdigest()[:8]
 
 _FILTERS = (
@@ -29,6 +31,7 @@ _FILTERS = (
     wording.as_json,
     wording.in_brief,
     wording.tone,
+    wording.short,
     several,
     level_name,
 )
@@ -48,24 +51,17 @@ class Screen:
 
     def __init__(self, request: Request, application: str, read_only: bool) -> None:
         self._request, self._application, self._read_only = request, application, read_only
-        self._root = request.scope.get("root_path", "").rstrip("/")
+        self.links = Links(request)
         self.admitted = False
-
-    def url(self, path: str, /, **query: object) -> str:
-        given = {name: value for name, value in query.items() if value}
-        return quote(self._root + path) + (f"?{urlencode(given)}" if given else "")
-
-    def here(self, **changed: object) -> str:
-        path = self._request.scope["path"].removeprefix(self._root) or "/"
-        return self.url(path, **{**self._request.query_params, **changed})
 
     def page(self, template: str, values: dict[str, Any], status: int = 200) -> Response:
         request = self._request
         csrf = request.cookies.get(CSRF_COOKIE) or secrets.token_urlsafe(24)
         common = {
-            "url": self.url,
-            "asset": lambda name: self.url(f"/static/{name}", v=_VERSION),
-            "here": self.here,
+            "links": self.links,
+            "url": self.links.url,
+            "asset": lambda name: self.links.url(f"/static/{name}", v=_VERSION),
+            "here": self.links.here,
             "query": request.query_params,
             "windows": WINDOWS,
             "section": template,
@@ -74,7 +70,9 @@ class Screen:
             "read_only": self._read_only,
             "csrf": csrf,
             "nonce": secrets.token_urlsafe(12),  # tells this page's forms from the same forms on a later one
-            "flash": unquote(request.cookies.get(_FLASH_COOKIE, "")),
+            # A refresh, perhaps of another tab, must not use up the message.
+            "flash": "" if "celerybus-refresh" in request.headers else unquote(request.cookies.get(_FLASH_COOKIE, "")),
+            "mistake": None,
             "live": request.method == "GET" and status in (200, 503),
         }
         html = _templates.get_template(f"{template}.html").render(common | values)
@@ -88,17 +86,11 @@ class Screen:
     def problem(self, status: int, headline: str, message: str, advice: str = "") -> Response:
         return self.page("problem", {"headline": headline, "message": message, "advice": advice}, status)
 
-    def own_address(self, address: str) -> str:
-        """The address if it is one of this dashboard's, or else the overview's."""
-        home = self.url("/")
-        is_ours = address.startswith(home) and address.isprintable() and not address.startswith(("//", "/\\"))
-        return address if is_ours else home
-
-    def redirect(self, address: str, message: str) -> Response:
-        response = RedirectResponse(self.own_address(address), 303)
-        self._set_cookie(response, _FLASH_COOKIE, quote(message), max_age=30)
+    def redirect(self, place: str, message: str = "") -> Response:
+        response = RedirectResponse(self.links.to(place), 303)
+        self._set_cookie(response, _FLASH_COOKIE, quote(message[:_LONGEST_FLASH]), max_age=30)
         return response
 
     def _set_cookie(self, response: Response, name: str, value: str, max_age: int | None = None) -> None:
         secure = self._request.scope["scheme"] == "https"
-        response.set_cookie(name, value, max_age, path=self.url("") or "/", secure=secure, httponly=True)
+        response.set_cookie(name, value, max_age, path=self.links.root or "/", secure=secure, httponly=True)

@@ -4,7 +4,7 @@ import hmac
 import os
 import secrets
 from contextlib import suppress
-from urllib.parse import quote
+from urllib.parse import quote, unquote
 
 import uvicorn
 from starlette.applications import Starlette
@@ -30,8 +30,11 @@ class Login:
 
     async def sign_in(self, request: Request) -> Response:
         """Redirects, so that the token leaves the address bar."""
-        response = RedirectResponse("/", 303, HEADERS)
-        if same_secret(request.query_params.get("token", ""), self._token):
+        response = RedirectResponse("./", 303, HEADERS)  # relative, for a proxy that strips a prefix
+        # People paste their own token as it is, and a query's rules would take its + for a space and end it at an &.
+        pasted = request.scope["query_string"].decode("latin-1").removeprefix("token=")
+        spellings = (request.query_params.get("token", ""), pasted, unquote(pasted))
+        if any(same_secret(spelling, self._token) for spelling in spellings):
             response.set_cookie(self._cookie, self._session, httponly=True, secure=request.url.scheme == "https")
         return response
 
@@ -41,7 +44,7 @@ class Login:
         )
 
 
-def serve(bus: Bus, host: str = "127.0.0.1", port: int = 8765, read_only: bool = False) -> None:
+def serve(bus: Bus, host: str = "127.0.0.1", port: int = 8765, read_only: bool = False, *, quiet: bool = False) -> None:
     """Print a login link, and serve until interrupted. Port 0 takes a free one."""
     token = os.environ.get(TOKEN_VARIABLE) or secrets.token_urlsafe(24)
     if len(token) < _SHORTEST_TOKEN:
@@ -58,7 +61,8 @@ def serve(bus: Bus, host: str = "127.0.0.1", port: int = 8765, read_only: bool =
         if not is_loopback(listener):
             print("Other machines can reach this address, over plain HTTP. Put a TLS proxy in front of it.")
         shown = f"${TOKEN_VARIABLE}" if os.environ.get(TOKEN_VARIABLE) else quote(token)
-        print(f"Dashboard: {address_of(listener)}/login?token={shown}", flush=True)
+        if not quiet:
+            print(f"Dashboard: {address_of(listener)}/login?token={shown}", flush=True)
         # No access log: it would hold the token, and what people search for.
         config = uvicorn.Config(app, log_level="warning", access_log=False, server_header=False, ws="none")
         uvicorn.Server(config).run([listener])

@@ -58,6 +58,11 @@ def in_brief(data: object) -> str:
     return "" if data is None else as_json(data)[:200]
 
 
+def short(text: str, most: int = 40) -> str:
+    """For a cell of a table. Long ids and addresses tend to differ at their ends."""
+    return text if len(text) <= most else f"{text[: most - 13]}…{text[-12:]}"
+
+
 def tone(state: str) -> str:
     """The class that colours a state, a status or an outcome."""
     return next((name for name, states in _TONES.items() if state in states), "plain")

@@ -6,10 +6,11 @@ from functools import cached_property
 from typing import Any, Unpack
 
 from celerybus.events.emit import EmitOptions
-from celerybus.model.durations import Duration, seconds
+from celerybus.model.durations import Duration
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.model.priorities import Priority
-from celerybus.operations import cancelling, status
+from celerybus.operations import cancelling
+from celerybus.operations.census import UNSEEN_FOR, Census, is_recent
 from celerybus.operations.directory import Directory, NotFound
 from celerybus.operations.mending import DISCARDABLE, RETRIABLE, Progress, Selection, apply, count
 from celerybus.operations.replays import Replay, Replaying
@@ -106,9 +107,6 @@ class Operations(Views):
                     progress(number)
         return pruned
 
-    def _retention(self, older_than: Duration | None) -> float:
-        return self.bus.runtime.settings.retention if older_than is None else seconds(older_than, "older_than")
-
     def count_retire(self, name: str, pattern: str | None = None) -> Count:
         """The deliveries that would be discarded."""
         with self._open() as db:
@@ -138,9 +136,9 @@ class Operations(Views):
             pass  # so that a database which is away raises Unavailable, as it does everywhere else here
         self.bus.migrate()
 
-    def migration_sql(self) -> str:
-        """The DDL for an empty database. Needs no server."""
-        return schema.upgrade_sql(self._access.database)
+    def migration_sql(self, since: str | None = None) -> str:
+        """The DDL for an empty database, or for one at this version of the tables. Needs no server."""
+        return schema.upgrade_sql(self._access.database, since)
 
 
 def _all_of(handler: paging.AnyRow) -> Selection:
@@ -155,10 +153,10 @@ def _retirable(db: Directory, name: str, pattern: str | None) -> paging.AnyRow:
         if pattern not in own:
             raise NotFound(f"{handler.name} does not subscribe to {pattern!r}.{did_you_mean(pattern, own)}")
         seen_at = own[pattern].seen_at
-    working = any(process.role == "worker" for process in survey.live_processes(db.connection))
-    if working and status.is_recent(seen_at, current_time(db.connection)):
+    census = Census(db)
+    if census.workers and is_recent(seen_at, census.at):
         raise BusError(
             f"A worker has had {handler.name}{f' on {pattern}' if pattern else ''} within the last "
-            f"{status.UNSEEN_FOR:g} s, and would record it again. Deploy code without it first, or pause it."
+            f"{UNSEEN_FOR:g} s, and would record it again. Deploy code without it first, or pause it."
         )
     return handler

@@ -4,6 +4,7 @@ import heapq
 import re
 from collections.abc import Collection, Sequence
 from itertools import islice
+from typing import NamedTuple
 
 from celerybus.model.errors import BusError
 from celerybus.operations import failures, records
@@ -19,6 +20,11 @@ _KINDS = {kind[0]: kind for kind in Kind}
 _PLACE = re.compile(rf"([{''.join(_KINDS)}])([0-9]{{1,18}})\.([0-9]{{1,9}})")
 _TOP = (10**18 - 1, 0)
 _EXHAUSTED = (0, 0)
+
+
+class Wanted(NamedTuple):
+    state: str | None
+    group: str | None  # of failures
 
 
 def of_subjects(directory: Directory, kind: Kind, rows: Sequence[AnyRow]) -> dict[Place, Delivery]:
@@ -53,14 +59,14 @@ def of_subjects(directory: Directory, kind: Kind, rows: Sequence[AnyRow]) -> dic
 
 
 def page(
-    directory: Directory, handler_ids: Collection[int], state: str | None, window: Window, before: str | None
+    directory: Directory, handler_ids: Collection[int], wanted: Wanted, window: Window, before: str | None
 ) -> Page[Delivery]:
-    cursor = _parse(before)
+    cursor, state = _parse(before), wanted.state
     busy = set(listing.busy_handlers(directory.connection))
     streams, lasts = [], {}
     for kind in Kind:
         owners = [each for each in directory.ids_of(kind) if each in handler_ids]
-        places, stopped = _places(directory, kind, owners, busy, state, window, cursor[kind])
+        places, stopped = _places(directory, kind, owners, busy, wanted, window, cursor[kind])
         rows = subjects.load(directory.connection, kind, {subject for subject, _ in places})
         found = of_subjects(directory, kind, rows)
         # A delivery may have moved on, or been replayed, since it was in that state.
@@ -79,10 +85,10 @@ def page(
 
 
 def _places(
-    directory: Directory, kind: Kind, owners: list[int], busy: set[int], state: str | None, window: Window, below: Place
+    directory: Directory, kind: Kind, owners: list[int], busy: set[int], wanted: Wanted, window: Window, below: Place
 ) -> tuple[list[Place], Place]:
     """One more than a page if there are that many, and the place down to which every handler was searched."""
-    connection, limit = directory.connection, window.limit + 1
+    connection, limit, state = directory.connection, window.limit + 1, wanted.state
     if not owners or below == _EXHAUSTED:
         return [], _EXHAUSTED
     lowest = 0 if state in UNFINISHED_STATES else lowest_since(connection, SUBJECTS[kind], window.since)
@@ -90,6 +96,11 @@ def _places(
     for owner in owners:
         before = below[0] + (owner < below[1])
         seqs: list[int] = []
+        if wanted.group is not None:
+            rows = listing.failing(connection, owner, state, before, window.since)
+            places |= {(row.subject, owner) for row in rows if failures.group_id(owner, row.error) == wanted.group}
+            stopped = (rows[-1].subject, 0) if len(rows) == listing.SCAN_OF_FAILURES else stopped
+            continue
         if state not in FINISHED_STATES and owner in busy:
             seqs += listing.unfinished_subjects(connection, owner, state, before, window.since, limit)
         if state not in UNFINISHED_STATES:

@@ -3,6 +3,7 @@
 import re
 from http import HTTPStatus
 
+_STEP_AND_CLASS = re.compile(r"((undoing )?\S+ failed: )?\w+(: |$)")
 _WORD = re.compile(r"[\w.@+-]+")
 _PARTICULAR = re.compile(r"[\d@]")
 
@@ -28,10 +29,9 @@ _STATUS_CODES = re.compile(
 
 
 def in_general(error: str) -> str:
-    """HTTP and SMTP status codes, and the error's class, stay as they are."""
+    """HTTP and SMTP status codes, the error's class and a run's step stay as they are."""
     codes = [code for found in _STATUS_CODES.finditer(error) for code in found.groups() if code]
-    kind, colon, message = error.partition(": ")
-    if not (colon and kind.isidentifier()):
-        kind, message = "", error
+    kind = found[0] if (found := _STEP_AND_CLASS.match(error)) else ""
+    message = error.removeprefix(kind)
     general = _WORD.sub(lambda word: "#" if _PARTICULAR.search(word[0]) else word[0], _QUOTED_DATA.sub("", message))
     return " ".join([kind, *codes, general[:_SURELY_WHOLE] if len(error) >= _CUT_OFF_AT else general])

@@ -4,9 +4,9 @@ import re
 from functools import lru_cache
 
 from celerybus.model.names import digest
+from celerybus.operations.census import COUNT_CAP
 from celerybus.operations.directory import Directory, NotFound, delivery_id
 from celerybus.operations.errors import in_general
-from celerybus.operations.status import COUNT_CAP
 from celerybus.operations.values import FailureGroup
 from celerybus.store.operating import doubts, listing, survey
 from celerybus.store.operating.paging import AnyRow

@@ -1,7 +1,8 @@
 """Each job, with its last result and its next tick."""
 
 from celerybus.engine.handler import Registry
-from celerybus.operations import records, status
+from celerybus.operations import records
+from celerybus.operations.census import Census
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import JobStatus
 from celerybus.schedules import timetable
@@ -12,10 +13,10 @@ from celerybus.store.tables import Kind
 
 def jobs(directory: Directory, imported: Registry) -> list[JobStatus]:
     """Only the code knows a job's `max_runs`, so that counts where the job is imported."""
-    present = status.status(directory, status.COUNT_CAP, status.MAX_WAIT)
+    present = Census(directory)
     rows = {row.name: row for row in directory.by_id.values() if row.kind == Kind.JOB}
     found = []
-    for job in present.handlers:
+    for job in present.handlers.values():
         if job.kind is not Kind.JOB or job.timetable is None:
             continue
         row = rows[job.name]

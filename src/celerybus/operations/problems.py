@@ -2,43 +2,49 @@
 
 from collections.abc import Iterator
 
-from celerybus.operations.values import HandlerStatus, LevelStatus, Problem, Process, Unwanted
+from celerybus.operations.census import COUNT_CAP, Census
+from celerybus.operations.movement import Movement
+from celerybus.operations.values import Problem
 from celerybus.operations.words import listed, several, span
+from celerybus.store.operating import doubts
+from celerybus.store.tables import State
 
-CODES = ("no-worker", "no-queue", "no-code", "no-beat", "slow", "failed", "retrying", "paused", "no-subscriber")
+CODES = (
+    *("no-worker", "no-queue", "no-code", "no-beat"),
+    *("stalled", "broker", "claims", "time-limit", "no-owner", "interrupted", "background"),
+    *("slow", "failed", "held", "unknown-outcome", "retrying", "paused", "no-subscriber"),
+)
+
+MAX_WAIT = 300.0
 
 
-def problems_in(
-    levels: list[LevelStatus],
-    handlers: list[HandlerStatus],
-    processes: list[Process],
-    unwanted: list[Unwanted],
-    max_wait: float,
-) -> list[Problem]:
-    """Errors first."""
-    roles = {process.role for process in processes}
-    active = [handler for handler in handlers if not handler.paused]
-    found = list(_unserved(levels, active, max_wait) if "worker" in roles else _without_workers(levels, active))
+def problems_in(census: Census, movement: Movement, max_wait: float | None) -> list[Problem]:
+    roles = {process.role for process in census.live}
+    handlers = census.handlers.values()
+    found = list(movement.problems())
+    found += _unserved(census, movement, max_wait) if census.workers else _without_workers(census)
 
-    jobs = [handler.name for handler in active if handler.timetable and (handler.live or "worker" not in roles)]
+    jobs = [each.name for each in handlers if each.timetable and not each.paused and (each.live or not census.workers)]
     if jobs and "beat" not in roles:
         message = f"No beat is running, so no job will tick ({listed(jobs)}). Start `celery -A app beat`."
         found.append(Problem("error", "no-beat", message))
-    found += _failures(handlers)
+    found += _failures(census)
+    found += _doubts(census)
     for handler in handlers:
         if handler.paused:
             held = several(handler.backlog.waiting, "delivery", at_least=handler.backlog.capped)
             found.append(Problem("warning", "paused", f"The {handler.kind} {handler.name} is paused, with {held} due."))
-    if unwanted:
+    if unwanted := census.unwanted():
         names = listed([f"{each.name} ({each.events:,})" for each in unwanted])
         found.append(Problem("warning", "no-subscriber", f"Events were emitted that no subscriber wants: {names}."))
-    return sorted(found, key=lambda problem: problem.severity)
+    return found
 
 
-def _without_workers(levels: list[LevelStatus], handlers: list[HandlerStatus]) -> Iterator[Problem]:
-    events = sum(level.events.waiting for level in levels)
-    deliveries = sum(handler.backlog.waiting + handler.backlog.running for handler in handlers)
-    waiting = " and ".join(several(n, noun) for n, noun in ((events, "event"), (deliveries, "delivery")) if n)
+def _without_workers(census: Census) -> Iterator[Problem]:
+    backlogs = [handler.backlog for handler in census.handlers.values() if not handler.paused]
+    events, deliveries = census.events.waiting, sum(backlog.waiting + backlog.running for backlog in backlogs)
+    counts = ((events, "event", census.events.capped), (deliveries, "delivery", any(b.capped for b in backlogs)))
+    waiting = " and ".join(several(number, noun, at_least=capped) for number, noun, capped in counts if number)
     advice = "Start `celery -A app worker`."
     if waiting:
         verb = "waits" if events + deliveries == 1 else "wait"
@@ -47,30 +53,55 @@ def _without_workers(levels: list[LevelStatus], handlers: list[HandlerStatus]) -
         yield Problem("warning", "no-worker", f"No worker is running. Nothing waits yet. {advice}")
 
 
-def _unserved(levels: list[LevelStatus], handlers: list[HandlerStatus], max_wait: float) -> Iterator[Problem]:
-    for level in levels:
-        due = sum(handler.levels[level.name].waiting for handler in handlers if level.name in handler.levels)
+def _unserved(census: Census, movement: Movement, max_wait: float | None) -> Iterator[Problem]:
+    active = {handler_id: handler for handler_id, handler in census.handlers.items() if not handler.paused}
+    for level in census.levels:
+        due = sum(handler.levels[level.name].waiting for handler in active.values() if level.name in handler.levels)
         if due and not level.workers:
             message = f"No worker takes the queue events.{level.name}, which has {several(due, 'delivery')} due."
             yield Problem("error", "no-queue", f"{message} Check the workers' -Q.")
-    for handler in handlers:
+    for handler_id, handler in active.items():
         backlog, what = handler.backlog, f"{handler.kind} {handler.name}"
         due_now = several(backlog.waiting, "delivery", at_least=backlog.capped)
         if not handler.live and (backlog.waiting or handler.patterns):
             message = f"No worker has the {what}, which has {due_now} due. Deploy it, or retire it."
             yield Problem("error" if backlog.waiting else "warning", "no-code", message)
-        elif (backlog.oldest_wait or 0) > max_wait:
-            waited = span(backlog.oldest_wait or 0)
-            yield Problem("error", "slow", f"The {what} is behind: {due_now} due, the oldest for {waited}.")
+        elif (backlog.oldest_wait or 0) > (MAX_WAIT if max_wait is None else max_wait):
+            moving = movement.is_moving(handler_id)
+            excused = max_wait is None and (moving or movement.may_wait(handler_id, backlog))
+            how = f"behind{', but moving' * moving}: {due_now} due, the oldest for {span(backlog.oldest_wait or 0)}"
+            yield Problem("warning" if excused else "error", "slow", f"The {what} is {how}.")
 
 
-def _failures(handlers: list[HandlerStatus]) -> Iterator[Problem]:
+def _failures(census: Census) -> Iterator[Problem]:
     def counted(state: str) -> tuple[str, str] | None:
-        counts = {handler.name: n for handler in handlers if (n := getattr(handler.backlog, state))}
-        worst = [f"{name} ({counts[name]:,})" for name in sorted(counts, key=lambda name: -counts[name])]
-        return (several(sum(counts.values()), "delivery"), listed(worst)) if counts else None
+        counts = {each: n for each, handler in census.handlers.items() if (n := getattr(handler.backlog, state))}
+        worst = [
+            f"{census.directory.label_of(each)} ({counts[each]:,})"
+            for each in sorted(counts, key=lambda each: -counts[each])
+        ]
+        capped = any(census.handlers[each].backlog.capped and counts[each] >= COUNT_CAP for each in counts)
+        return (several(sum(counts.values()), "delivery", at_least=capped), listed(worst)) if counts else None
 
     if failed := counted("failed"):
         yield Problem("error", "failed", "{} failed for good: {}.".format(*failed))
     if retrying := counted("retrying"):
         yield Problem("warning", "retrying", "{} will be retried after an error: {}.".format(*retrying))
+
+
+def _doubts(census: Census) -> Iterator[Problem]:
+    """A run that will go on by itself settles its own doubt."""
+    runs = doubts.newest(census.directory.connection, COUNT_CAP)
+
+    def named(state: str | None) -> tuple[str, str] | None:
+        steps = [
+            f"{run.step} in {census.directory.name_of(run.handler_id)} ({run.id})" for run in runs if run.state == state
+        ]
+        return (several(len(steps), "run", at_least=len(runs) >= COUNT_CAP), listed(steps, 3)) if steps else None
+
+    if held := named(State.FAILED):
+        message = "{} held, because a step may have taken effect: {}. Ask the provider, then retry or cancel each."
+        yield Problem("error", "held", message.format(*held))
+    if over := named(None):
+        message = "{} ended with a step that was not undone, and whose outcome is unknown: {}. Ask the provider."
+        yield Problem("warning", "unknown-outcome", message.format(*over))

@@ -1,17 +1,16 @@
 """All that came of one event, notification, run or tick."""
 
 from collections import deque
-from dataclasses import replace
 
-from celerybus.operations import deliveries, records
+from celerybus.operations import summaries
+from celerybus.operations.chapters import EFFECTS, chapters
 from celerybus.operations.directory import Directory, NotFound, parse_delivery_id
-from celerybus.operations.values import Attempt, Story
-from celerybus.store.operating import listing, subjects
+from celerybus.operations.values import Story
+from celerybus.store.operating import subjects
 from celerybus.store.operating.paging import AnyRow
 from celerybus.store.tables import Kind
 
-MOST_SUBJECTS = 60
-MOST_ATTEMPTS = 100
+PAGE = 60
 
 
 def lookup(directory: Directory, any_id: str) -> tuple[Kind, AnyRow] | None:
@@ -30,33 +29,40 @@ def require(directory: Directory, any_id: str) -> tuple[Kind, AnyRow]:
     raise NotFound(f"No event, delivery, notification, run or tick has the id {any_id!r:.80}. It may have been pruned.")
 
 
-def story(directory: Directory, any_id: str) -> Story:
-    """Nearest effects first, until there are too many to read."""
-    root = _chapter(directory, *require(directory, any_id))
-    room, pending = MOST_SUBJECTS, deque([root])
+def story(directory: Directory, any_id: str, page: int, retention: float) -> Story:
+    kind, row = require(directory, any_id)
+    told = tell(directory, kind, row.seq, page)
+    if told is None:
+        raise NotFound(f"{row.id} has just been pruned.")
+    told.summary = summaries.summarize(directory, [(kind, row, None)], retention)
+    return told
+
+
+def tell(directory: Directory, kind: Kind, seq: int, page: int = 1) -> Story | None:
+    """One page of its own effects, and then theirs, nearest first, until there are too many to read."""
+    root = chapters(directory, kind, [seq]).get(seq)
+    if root is None:
+        return None
+    _add_effects(directory, root, (page - 1) * PAGE, PAGE)
+    room, pending = PAGE, deque(root.caused)
     while pending:
         parent = pending.popleft()
-        if parent.subject.kind == "notification":
-            continue
-        for kind in (Kind.CHANNEL, Kind.WORKFLOW, Kind.SUBSCRIBER):
-            rows = subjects.caused_by(directory.connection, kind, parent.subject.id, room + 1)
-            parent.truncated |= len(rows) > room
-            parent.caused += [_chapter(directory, kind, row) for row in rows[:room]]
-            room -= len(rows[:room])
-        parent.caused.sort(key=lambda child: child.subject.created_at)
+        _add_effects(directory, parent, 0, room)
+        room -= len(parent.caused)
         pending += parent.caused
     return root
 
 
-def _chapter(directory: Directory, kind: Kind, row: AnyRow) -> Story:
-    connection = directory.connection
-    waiting = subjects.in_outbox(connection, row.seq) if kind is Kind.SUBSCRIBER else None
-    told = []
-    for (seq, handler_id), delivery in deliveries.of_subjects(directory, kind, [row]).items():
-        history = [
-            Attempt(each.number, each.outcome, each.finished_at, each.duration, each.detail, each.traceback)
-            for each in listing.latest_attempts(connection, handler_id, seq, MOST_ATTEMPTS)
-        ]
-        told.append(replace(delivery, history=history))
-    told.sort(key=lambda delivery: delivery.handler)
-    return Story(records.subject(directory, kind, row), told, waiting is None, waiting.due_at if waiting else None)
+def _add_effects(directory: Directory, parent: Story, skipped: int, room: int) -> None:
+    if parent.subject.kind == "notification":
+        return
+    end = skipped + room
+    effects = sorted(
+        (row.created_at, kind, row.seq)
+        for kind in EFFECTS
+        for row in subjects.first_caused_by(directory.connection, kind, parent.subject.id, end + 1)
+    )
+    shown = [(kind, seq) for _, kind, seq in effects[skipped:end]]
+    told = {kind: chapters(directory, kind, [seq for own, seq in shown if own is kind]) for kind in EFFECTS}
+    parent.caused = [told[kind][seq] for kind, seq in shown if seq in told[kind]]
+    parent.truncated = len(effects) > end

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from datetime import UTC, datetime
 
+from celerybus.operations.census import level_name
 from celerybus.operations.directory import Directory
-from celerybus.operations.status import level_name
 from celerybus.operations.values import Sum
 from celerybus.store.operating import survey
 from celerybus.store.operating.access import current_time

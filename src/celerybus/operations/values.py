@@ -13,6 +13,7 @@ T_co = TypeVar("T_co", covariant=True)
 UNFINISHED_STATES = ("waiting", "running", "retrying", "scheduled", "blocked", "failed")
 FINISHED_STATES = ("done", "skipped", "undone", "discarded")
 STATES = UNFINISHED_STATES + FINISHED_STATES
+EVENT_STATES = ("waiting", "delayed")  # of an event that is not fanned out yet
 NOTIFICATION_STATUSES = notification.STATUSES
 RUN_STATUSES = ("running", "succeeded", "compensating", "compensated", "held", "failed", "skipped", "discarded")
 
@@ -21,6 +22,7 @@ RUN_STATUSES = ("running", "succeeded", "compensating", "compensated", "held", "
 class Page(Generic[T_co]):
     items: Sequence[T_co]  # newest first; a rare filter can give a short or empty page that still has a next
     next: str | None  # pass it as `before` for the next page
+    note: str | None = None  # how a filter was read, or what may have been meant
 
 
 @dataclass(slots=True)
@@ -46,6 +48,7 @@ class HandlerStatus:
     timetable: str | None
     backlog: Backlog
     levels: dict[str, Backlog]  # only those where it has deliveries
+    events: Backlog = field(default_factory=Backlog)  # those that it will get, as in LevelStatus
 
 
 @dataclass(frozen=True, slots=True)
@@ -88,6 +91,7 @@ class Status:
     healthy: bool  # no problem is an error
     problems: list[Problem]
     backlog: Backlog
+    events: Backlog  # of all levels
     levels: list[LevelStatus]
     handlers: list[HandlerStatus]
     processes: list[Process]
@@ -216,7 +220,40 @@ class Story:
     fanned_out: bool = True
     delayed_until: datetime | None = None
     caused: list["Story"] = field(default_factory=list)  # events, notifications and runs, oldest first
-    truncated: bool = False  # it caused more than is shown
+    truncated: bool = False  # it caused more than is shown: see its own story, or the next page of this one
+    summary: "Summary | None" = None  # of the whole story, on its first subject only
+
+    @property
+    def is_cut(self) -> bool:
+        """Whether anything that came of it, however distantly, is left out."""
+        return self.truncated or any(effect.is_cut for effect in self.caused)
+
+
+@dataclass(frozen=True, slots=True)
+class Match:
+    """Why something is part of the answer to a search."""
+
+    subject_id: str
+    subject: str  # the event's name, or a few words on the notification or run
+    field: str  # where in it the search found its text
+
+
+@dataclass(frozen=True, slots=True)
+class Line(Generic[T_co]):
+    item: T_co
+    via: Match | None  # itself, or the nearest of its causes that matched
+
+
+@dataclass(frozen=True, slots=True)
+class Summary:
+    """What came of some subjects and of all that they caused, whether a story shows it or not."""
+
+    notifications: list[Line[Story]]  # those that were not sent first, then the newest
+    loose_ends: list[Line[Delivery]]  # unfinished, failed, skipped, undone or discarded; the failed first
+    undelivered: list[Line[Story]]  # events that no subscriber has been given
+    more_notifications: int  # beyond those listed
+    more_loose_ends: int
+    gaps: list[str]  # what could not be looked at. Unless this is empty, an empty list above proves nothing
 
 
 @dataclass(frozen=True, slots=True)
@@ -225,7 +262,19 @@ class Matches:
     notifications: list[NotificationRecord]
     runs: list[RunRecord]
     ticks: list[TickRecord]
-    truncated: bool
+    truncated: bool  # only the newest of each kind are listed
+    fields: dict[str, list[str]]  # for each of them by id, where the text was found
+    gaps: list[str]  # what could not be searched
+
+
+@dataclass(frozen=True, slots=True)
+class Answer:
+    """What became of an order, a recipient or any other id."""
+
+    summary: Summary  # of all the matches
+    stories: list[Line[Story]]  # of one page of them, newest first; none is a part of another
+    has_more: bool
+    fields: dict[str, int]  # how many matched in each field, whichever was asked for
 
 
 @dataclass(slots=True)

@@ -7,9 +7,25 @@ from functools import cached_property
 
 from celerybus.bus import Bus
 from celerybus.model.durations import Duration, seconds
-from celerybus.model.names import Key, checked_key, checked_pattern, key_from, matches
+from celerybus.model.errors import BusError
+from celerybus.model.names import Key, checked_key, checked_pattern, matches
 from celerybus.model.options import count
-from celerybus.operations import deliveries, failures, inputs, jobs, records, status, stories, sums, values
+from celerybus.operations import (
+    deliveries,
+    events,
+    failures,
+    inputs,
+    jobs,
+    notifications,
+    records,
+    search,
+    status,
+    stories,
+    sums,
+    values,
+)
+from celerybus.operations.census import Census
+from celerybus.operations.deliveries import Wanted
 from celerybus.operations.directory import Directory
 from celerybus.operations.inputs import When
 from celerybus.operations.values import Page
@@ -20,6 +36,7 @@ from celerybus.store.operating.paging import Found
 from celerybus.store.tables import Kind
 
 PAGE = 50
+_LAST_PAGE = 100_000
 
 
 class Views:
@@ -37,42 +54,49 @@ class Views:
         with self._access.transaction(writes=writes) as connection:
             yield Directory(connection)
 
+    def _retention(self, older_than: Duration | None = None) -> float:
+        return self.bus.runtime.settings.retention if older_than is None else seconds(older_than, "older_than")
+
     def now(self) -> datetime:
         """By the database's clock."""
         with self._open() as db:
             return current_time(db.connection)
 
-    def status(self, *, max_wait: Duration = status.MAX_WAIT, exact: bool = False) -> values.Status:
-        """Waiting for longer than `max_wait` is an error. Unless `exact`, huge backlogs are not counted to the end."""
+    def status(self, *, max_wait: Duration | None = None, exact: bool = False) -> values.Status:
+        """With `max_wait`, a longer wait is an error even while work moves. Unless `exact`, counting stops early."""
+        return status.status(self._open, exact, None if max_wait is None else seconds(max_wait, "max_wait"))
+
+    def handlers(self) -> list[values.HandlerStatus]:
         with self._open() as db:
-            return status.status(db, 2**31 - 1 if exact else status.COUNT_CAP, seconds(max_wait, "max_wait"))
+            return list(Census(db).handlers.values())
 
     def handler(self, name: str, kind: str | None = None) -> values.HandlerStatus:
         with self._open() as db:
-            return status.of_handler(db, db.find(name, kind))
+            return Census(db).of_handler(db.find(name, kind))
 
     def events(
         self,
         name: str | None = None,
         *,
         reference: Key | None = None,
+        state: str | None = None,
+        subscriber: str | None = None,
         since: When | None = None,
         before: str | None = None,
         limit: int = PAGE,
     ) -> Page[values.EventRecord]:
-        """`name` may be a pattern. `reference` is the value of an `id` or `*_id` field of the payload."""
-        pattern = None if name is None else checked_pattern(name)
-        reference = None if reference is None else key_from(checked_key(reference, "The id"))
+        """`name` may be a pattern, and `reference` is an id or address in the payload, as for `search`."""
+        inputs.one_of(state, values.EVENT_STATES, "state of an event")
         with self._open() as db:
             window = inputs.window(db.connection, since, before, limit)
-            found = subjects.find_events(db.connection, window, pattern, reference)
-        return Page([records.event(row) for row in found.rows], _next(found))
+            return events.page(db, window, name, inputs.text(reference, "The id"), state, subscriber)
 
     def deliveries(
         self,
         handler: str | None = None,
         *,
         state: str | None = None,
+        group: str | None = None,
         since: When | None = None,
         before: str | None = None,
         limit: int = PAGE,
@@ -80,8 +104,11 @@ class Views:
         """`since` is compared with when an unfinished one failed or is due, and when a finished one's subject began."""
         inputs.one_of(state, values.STATES, "state")
         with self._open() as db:
-            owners = db.by_id if handler is None else [db.find(handler).id]
-            return deliveries.page(db, owners, state, inputs.window(db.connection, since, None, limit), before)
+            owners = set(db.by_id) if handler is None else {db.find(handler).id}
+            owners &= owners if group is None else {failures.require_handler_of_group(group)}
+            return deliveries.page(
+                db, owners, Wanted(state, group), inputs.window(db.connection, since, None, limit), before
+            )
 
     def notifications(
         self,
@@ -95,17 +122,17 @@ class Views:
         before: str | None = None,
         limit: int = PAGE,
     ) -> Page[values.NotificationRecord]:
+        """`to` finds an address in any case, and with or without a name before it."""
+        inputs.one_of(status, values.NOTIFICATION_STATUSES, "notification's status")
         with self._open() as db:
-            found = subjects.find_notifications(
-                db.connection,
-                inputs.window(db.connection, since, before, limit),
-                resource_id=inputs.text(resource_id, "resource_id"),
-                to=inputs.text(to, "to"),
-                status=inputs.one_of(status, values.NOTIFICATION_STATUSES, "notification's status"),
-                template=inputs.text(template, "template"),
-                handler_id=db.id_of(channel, Kind.CHANNEL),
+            wanted = subjects.NotificationFilters(
+                inputs.text(resource_id, "resource_id"),
+                status,
+                inputs.text(template, "template"),
+                db.id_of(channel, Kind.CHANNEL),
             )
-        return Page([records.notification(row) for row in found.rows], _next(found))
+            window = inputs.window(db.connection, since, before, limit)
+            return notifications.page(db, window, wanted, inputs.text(to, "to"))
 
     def runs(
         self,
@@ -113,6 +140,7 @@ class Views:
         *,
         status: str | None = None,
         key: Key | None = None,
+        in_doubt: bool = False,
         since: When | None = None,
         before: str | None = None,
         limit: int = PAGE,
@@ -124,6 +152,7 @@ class Views:
                 key=inputs.text(key, "key"),
                 status=inputs.one_of(status, values.RUN_STATUSES, "run's status"),
                 handler_id=db.id_of(workflow, Kind.WORKFLOW),
+                in_doubt=in_doubt,
             )
             return Page(records.runs(db, found.rows), _next(found))
 
@@ -143,30 +172,20 @@ class Views:
         with self._open() as db:
             return failures.groups(db, db.id_of(handler))
 
-    def story(self, any_id: str) -> values.Story:
+    def story(self, any_id: str, page: int = 1) -> values.Story:
         """Of an event, notification, run or tick. A delivery's id gives the story of its subject."""
         with self._open() as db:
-            return stories.story(db, checked_key(any_id, "The id").strip())
+            return stories.story(db, checked_key(any_id, "The id").strip(), _page(page), self._retention())
 
     def search(self, text: Key, *, limit: int = PAGE) -> values.Matches:
-        """By an id in a payload, a notification's resource or recipient, a run's key, or any id of the bus's own."""
-        text = checked_key(str(text).strip(), "What to search for")
-        pages: list[Page[values.Subject]] = [
-            self.events(reference=text, limit=limit),
-            self.notifications(resource_id=text, limit=limit),
-            self.notifications(to=text, limit=limit),
-            self.runs(key=text, limit=limit),
-        ]
+        """By an id or address in a payload, a notification or a run's arguments, or by any id of the bus's own."""
         with self._open() as db:
-            own = [records.subject(db, *found)] if (found := stories.lookup(db, text)) else []
-        items = {item.id: item for item in [*own, *(item for page in pages for item in page.items)]}.values()
-        return values.Matches(
-            [item for item in items if item.kind == "event"],
-            [item for item in items if item.kind == "notification"],
-            [item for item in items if item.kind == "run"],
-            [item for item in items if item.kind == "tick"],
-            truncated=any(page.next for page in pages),
-        )
+            return search.matches(db, _query(text), inputs.window(db.connection, None, None, limit).limit)
+
+    def answer(self, text: Key, *, field: str | None = None, page: int = 1) -> values.Answer:
+        """What came of all that `search` finds, or of what it finds in one field."""
+        with self._open() as db:
+            return search.answer(db, _query(text), field, _page(page), self._retention())
 
     def follow(self, pattern: str = "*") -> Callable[[], list[values.EventRecord]]:
         """Each call of the returned function gives the events that have committed since the last, each once."""
@@ -198,3 +217,13 @@ class Views:
 
 def _next(found: Found) -> str | None:
     return None if found.next is None else str(found.next)
+
+
+def _query(text: Key) -> str:
+    return checked_key(str(text).strip(), "What to search for")
+
+
+def _page(number: int) -> int:
+    if count(number, "page") > _LAST_PAGE:
+        raise BusError(f"page must be at most {_LAST_PAGE:,}.")
+    return number

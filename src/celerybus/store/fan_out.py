@@ -174,10 +174,6 @@ def keys_of(
     return {(seq, field): key_of(payload, field) for seq, payload in stored for field in fields[seq]}
 
 
-def payloads_of(connection: Connection, seqs: Collection[int]) -> dict[int, str]:
-    return dict(loading.payloads_of(connection, list(seqs)))
-
-
 def key_of(payload: str, key_field: str | None) -> str | None:
     if not key_field:
         return key_field

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Table, bindparam, case, delete, func, select,
 from celerybus.model import payloads
 from celerybus.model.causes import Cause
 from celerybus.model.names import references_in
-from celerybus.store import expiry, locks, packs
+from celerybus.store import expiry, indexing, locks, packs
 from celerybus.store.database import Database
 from celerybus.store.notifications import HOLDS_ONCE
 from celerybus.store.sql import among, now, one_of
@@ -158,6 +158,7 @@ def _still_needed(connection: Connection, kind: Kind, owners: list[int], seqs: l
 
 def _delete(connection: Connection, kind: Kind, table: Table, seqs: list[int]) -> int:
     these = among(table.c.seq, seqs)
+    indexing.forget(connection, kind, seqs)
     if kind is Kind.SUBSCRIBER:
         for rows in _payloads(connection, seqs):
             _forget_references(connection, rows)

@@ -9,7 +9,8 @@ from sqlalchemy import Connection, exc, select
 
 from celerybus.model.errors import BusError
 from celerybus.store import schema
-from celerybus.store.database import Database, brief, is_outage
+from celerybus.store.database import Database
+from celerybus.store.outages import brief, is_outage
 from celerybus.store.sql import now
 
 # Every statement here has its index, whatever the planner's statistics say.

@@ -4,21 +4,16 @@ from collections.abc import Iterable, Sequence
 from itertools import pairwise
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select, text
+from sqlalchemy import Connection, select
 
+from celerybus.store import writers as open_writers
 from celerybus.store.operating.paging import AnyRow, last_seq
-from celerybus.store.sql import is_sqlite
 from celerybus.store.tables import events
 
 BATCH = 1000
 
 _LOOK_BACK = 100_000  # at the start, how far below the newest event an open transaction's events are looked for
 _GAPS_AT_ONCE = 100
-
-_WRITERS = text(
-    "SELECT virtualtransaction FROM pg_locks WHERE relation = 'bus_events'::regclass AND mode = 'RowExclusiveLock' "
-    "AND database = (SELECT oid FROM pg_database WHERE datname = current_database())"
-)
 
 seq = events.c.seq
 
@@ -71,4 +66,4 @@ def _gaps_in(seen: Iterable[int], writers: frozenset[str]) -> list[_Gap]:
 
 
 def _writers(connection: Connection) -> frozenset[str]:
-    return frozenset(() if is_sqlite(connection) else connection.scalars(_WRITERS))
+    return open_writers.of(connection, events)

@@ -5,7 +5,7 @@ from datetime import datetime
 from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, case, literal, select
+from sqlalchemy import BigInteger, Connection, Select, case, literal, select
 
 from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import packs
@@ -15,6 +15,8 @@ from celerybus.store.sql import among, constant, now
 from celerybus.store.tables import State, attempts, deliveries, handlers
 
 a = attempts.c
+
+SCAN_OF_FAILURES = 50_000  # as many as are counted into groups
 
 _IN_ORDER = attrgetter("finished_at")
 
@@ -43,15 +45,27 @@ def busy_handlers(connection: Connection) -> Sequence[int]:
     return connection.scalars(_BUSY).all()
 
 
-def unfinished_subjects(
-    connection: Connection, handler_id: int, state: str | None, before: int, since: datetime | None, limit: int
-) -> Sequence[int]:
+def _newest(handler_id: int, state: str | None, before: int, since: datetime | None) -> Select[int]:
     query = select(d.subject).where(d.handler_id == handler_id, d.subject < literal(before, BigInteger))
-    if state is not None:
+    if state in UNFINISHED:
         query = query.where(UNFINISHED[state])
     if since is not None:
         query = query.where(d.due_at >= since)
-    return connection.scalars(query.order_by(d.subject.desc()).limit(limit)).all()
+    return query.order_by(d.subject.desc())
+
+
+def unfinished_subjects(
+    connection: Connection, handler_id: int, state: str | None, before: int, since: datetime | None, limit: int
+) -> Sequence[int]:
+    return connection.scalars(_newest(handler_id, state, before, since).limit(limit)).all()
+
+
+def failing(
+    connection: Connection, handler_id: int, state: str | None, before: int, since: datetime | None
+) -> Sequence[AnyRow]:
+    """The newest failed and retrying ones, with their errors."""
+    query = _newest(handler_id, state, before, since).where(FAILED | UNFINISHED["retrying"]).add_columns(d.error)
+    return connection.execute(query.limit(SCAN_OF_FAILURES)).all() if state in (None, *UNFINISHED) else ()
 
 
 def attempted_subjects(

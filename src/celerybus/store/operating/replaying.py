@@ -67,11 +67,13 @@ def next_batch(connection: Connection, replay: Replay, after: int, priority: int
     """Returns how many deliveries were added, and the `seq` to go on after."""
     locks.lock(connection, locks.PRUNING, shared=True)
     rows = connection.execute(_chosen(replay, after).order_by(e.seq).limit(BATCH)).all()
-    stored = fan_out.payloads_of(connection, [row.seq for row in rows if replay.by_name[row.name].key_field])
+    keys = fan_out.keys_of(
+        connection, {row.seq: [field] for row in rows if (field := replay.by_name[row.name].key_field)}
+    )
     by_priority: defaultdict[int, dict[int, str | None]] = defaultdict(dict)
     for seq, name, emitted_with in rows:
         subscription = replay.by_name[name]
         at = priority or delivery_priority(emitted_with, False, subscription.priority)
-        by_priority[at][seq] = fan_out.key_of(stored.get(seq, ""), subscription.key_field)
-    added = sum(deliveries.add_many(connection, replay.handler_id, at, keys) for at, keys in by_priority.items())
+        by_priority[at][seq] = keys[seq, field] if (field := subscription.key_field) else field
+    added = sum(deliveries.add_many(connection, replay.handler_id, at, own) for at, own in by_priority.items())
     return added, rows[-1].seq if len(rows) == BATCH else None

@@ -7,10 +7,9 @@ from sqlalchemy import Connection, Integer, Select, bindparam, case, func, selec
 
 from celerybus.model.priorities import LEVELS
 from celerybus.store import keys
-from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
-from celerybus.store.operating.listing import TRIED, UNFINISHED
+from celerybus.store.deliveries import FAILED, READY, SCHEDULED, d
+from celerybus.store.operating.listing import STANDING, UNFINISHED
 from celerybus.store.operating.paging import AnyRow
-from celerybus.store.processes import LEASE
 from celerybus.store.sql import constant, now
 from celerybus.store.statistics import ALL_TIME
 from celerybus.store.tables import events, handlers, names, outbox, processes, statistics, subscriptions, unwanted
@@ -36,40 +35,34 @@ def unwanted_names(connection: Connection) -> Sequence[AnyRow]:
     return connection.execute(select(unwanted).order_by(unwanted.c.last_at.desc()).limit(200)).all()
 
 
-def live_processes(connection: Connection) -> Sequence[AnyRow]:
-    query = select(processes).where(processes.c.seen_at > now(-LEASE)).order_by(processes.c.started_at)
-    return connection.execute(query).all()
+def all_processes(connection: Connection) -> Sequence[AnyRow]:
+    return connection.execute(select(processes).order_by(processes.c.started_at)).all()
 
 
 def _tally(part: str, rows: Select[*tuple[Any, ...]]) -> Select[*tuple[Any, ...]]:
-    """Counts at most `cap` rows. `part` tells which counts share that cap."""
+    """Counts at most `cap` rows, by all their columns but `due_at`. `part` tells which counts share that cap."""
     c = rows.limit(_CAP).subquery().c
+    groups = [column for column in c if column.name != "due_at"]
     counts = func.count().label("number"), func.min(c.due_at).label("oldest")
-    return select(constant(part).label("part"), c.handler_id, c.priority, c.state, *counts).group_by(
-        c.handler_id, c.priority, c.state
-    )
+    return select(constant(part).label("part"), *groups, *counts).group_by(*groups)
 
 
 def _rows(state: Any) -> Select[*tuple[Any, ...]]:
-    return select(d.handler_id, d.priority, d.due_at, state.label("state"))
+    return select(d.handler_id, d.priority, d.process_id, d.due_at, state.label("state"))
 
 
 _MINE = d.handler_id == bindparam("handler")
 _IN_LINE = keys.in_line(d, bindparam("handler")) & d["key"].is_not(None)
-_ready = _rows(case((UNCLAIMED, constant("waiting")), else_=constant("running"))).where(_MINE, READY)
+_ready = _rows(STANDING).where(_MINE, READY).order_by(d.priority)
 _OF_HANDLER = union_all(
     *(
-        _tally(
-            level.name, _ready.where(d.priority > int(above), d.priority <= int(level)).order_by(d.priority, d.subject)
-        )
+        _tally(level.name, _ready.where(d.priority > int(above), d.priority <= int(level)))
         for above, level in zip((0, *LEVELS), LEVELS, strict=False)
     ),
     _tally("blocked", _rows(constant("blocked")).where(_IN_LINE, UNFINISHED["blocked"])),
     _tally("failed", _rows(constant("failed")).where(_MINE, FAILED)),
 )
-# Only a worker makes a scheduled delivery ready. With none up, what has fallen due is waiting all the same.
-_later = case((d.due_at <= now(), constant("waiting")), (TRIED, constant("retrying")), else_=constant("scheduled"))
-_SCHEDULED = _tally("scheduled", _rows(_later).where(SCHEDULED).order_by(d.due_at))
+_SCHEDULED = _tally("scheduled", _rows(STANDING).where(SCHEDULED).order_by(d.due_at))
 
 
 def backlog_of(connection: Connection, handler_id: int, cap: int) -> Sequence[AnyRow]:
@@ -80,28 +73,47 @@ def scheduled_backlog(connection: Connection, cap: int) -> Sequence[AnyRow]:
     return connection.execute(_SCHEDULED, {"cap": cap}).all()
 
 
-_new = (
-    select(o.priority, o.event_seq).where(o.due_at.is_(None)).order_by(o.priority, o.event_seq).limit(_CAP).subquery()
-)
+_undelayed = select(o.priority, o.name, o.event_seq).where(o.due_at.is_(None))
+_new = _undelayed.order_by(o.priority, o.event_seq).limit(_CAP).subquery().c
 _firsts = (
-    select(_new.c.priority, func.count().label("number"), func.min(_new.c.event_seq).label("seq"))
-    .group_by(_new.c.priority)
+    select(_new.priority, _new.name, func.count().label("number"), func.min(_new.event_seq).label("seq"))
+    .group_by(_new.priority, _new.name)
     .subquery()
+    .c
 )
 _NEW_EVENTS = select(
     constant("new").label("part"),
-    _firsts.c.priority,
+    _firsts.priority,
+    _firsts.name,
     constant("waiting").label("state"),
-    _firsts.c.number,
-    select(events.c.created_at).where(events.c.seq == _firsts.c.seq).scalar_subquery().label("oldest"),
+    _firsts.number,
+    select(events.c.created_at).where(events.c.seq == _firsts.seq).scalar_subquery().label("oldest"),
 )
 _delay = case((o.due_at <= now(), constant("waiting")), else_=constant("scheduled")).label("state")
-_delayed = select(constant("").label("handler_id"), o.priority, o.due_at, _delay).where(o.due_at.is_not(None))
+_delayed = select(o.name, o.priority, o.due_at, _delay).where(o.due_at.is_not(None))
 _DELAYED_EVENTS = _tally("delayed", _delayed.order_by(o.due_at))
 
 
 def outbox_backlog(connection: Connection, cap: int) -> Sequence[AnyRow]:
     return [row for query in (_NEW_EVENTS, _DELAYED_EVENTS) for row in connection.execute(query, {"cap": cap})]
+
+
+_LAST_ATTEMPTS = (
+    select(s.handler_id, s.level, s.outcome, func.max(s.last_at).label("at"))
+    .where(s.minute == ALL_TIME, s.last_at.is_not(None))
+    .group_by(s.handler_id, s.level, s.outcome)
+)
+
+
+def last_attempts(connection: Connection) -> Sequence[AnyRow]:
+    """When each handler last ended an attempt, by level and outcome. Workers say so every 2 s."""
+    return connection.execute(_LAST_ATTEMPTS).all()
+
+
+def soon_after_an_error(connection: Connection, handler_id: int, limit: int) -> Sequence[int]:
+    """Subjects whose last attempt went wrong, and whose next one is not waiting out a backoff."""
+    query = select(d.subject).where(d.handler_id == handler_id, ~FAILED, d.error.is_not(None), d.due_at <= now(5))
+    return connection.scalars(query.order_by(d.subject).limit(limit)).all()
 
 
 def errors_of(connection: Connection, handler_id: int, cap: int) -> Sequence[AnyRow]:

@@ -19,9 +19,9 @@ references = Table(
 terms = Table(
     "bus_terms",
     metadata,
-    Column("term", Word, primary_key=True),
-    Column("kind", Word, primary_key=True),
+    Column("term", Word, primary_key=True),  # begins with the kind, so that each kind's rows lie together
     Column("subject", BigInteger, primary_key=True),
+    required("kind", Word),
     Index("bus_terms_subject", "subject", "kind"),
     sqlite_with_rowid=False,
 )

@@ -14,8 +14,8 @@ def upgrade() -> None:
     op.create_table(
         "bus_terms",
         sa.Column("term", WORD, primary_key=True),
-        sa.Column("kind", WORD, primary_key=True),
         sa.Column("subject", sa.BigInteger(), primary_key=True),
+        sa.Column("kind", WORD, nullable=False),
         sqlite_with_rowid=False,
     )
     op.create_index("bus_terms_subject", "bus_terms", ["subject", "kind"])

@@ -1,0 +1,174 @@
+"""Whether work is moving although workers are up, and if not, why."""
+
+import json
+from collections import defaultdict
+from collections.abc import Iterator
+from datetime import timedelta
+
+from celerybus.model.outcomes import Outcome
+from celerybus.operations.census import Census, level_name, levels_of
+from celerybus.operations.directory import delivery_id
+from celerybus.operations.values import Backlog, LevelStatus, Problem
+from celerybus.operations.words import listed, one_line, several, span
+from celerybus.store import wake_ups
+from celerybus.store.operating import listing, survey
+from celerybus.store.operating.paging import AnyRow
+from celerybus.store.wake_ups import Lane
+
+# In seconds. Each is longer than the workers need to mend such a thing by themselves.
+STALLED_AFTER = 45.0
+TROUBLED_AFTER = 20.0
+OWNERLESS_AFTER = 20.0
+
+_INTERRUPTIONS = (Outcome.INTERRUPTED, Outcome.CRASHED)
+_IN_A_ROW = 3
+_INTERRUPTED_WITHIN = 3600.0
+_MOST_LOOKED_INTO = 50
+_WAKE_UP_IS_RESENT_WITHIN = 10.0
+
+_CLAIMS, _TIME_LIMIT = "claims of ", "time limit of "
+
+
+class Movement:
+    def __init__(self, census: Census) -> None:
+        self._census, self._connection = census, census.directory.connection
+        self._attempts = survey.last_attempts(self._connection)
+        self._troubles: defaultdict[str, list[tuple[float, str, AnyRow]]] = defaultdict(list)
+        for process in census.live:
+            for trouble in json.loads(process.troubles or "[]"):
+                if trouble["seconds"] >= TROUBLED_AFTER:
+                    self._troubles[trouble["what"]].append((trouble["seconds"], trouble["error"], process))
+
+    def is_moving(self, handler_id: int) -> bool:
+        """It is running, or has run as lately as its rate limit allows."""
+        if any(self._is_alive(process_id) for process_id in self._census.claims[handler_id]):
+            return True
+        patience = STALLED_AFTER + self._longest_wait(handler_id)
+        return any(
+            row.handler_id == handler_id and self._census.seconds_since(row.at) < patience for row in self._attempts
+        )
+
+    def may_wait(self, handler_id: int, backlog: Backlog) -> bool:
+        """Its oldest delivery has not waited much longer than a batch may gather, or a rate limit hold it back."""
+        return (backlog.oldest_wait or 0) <= STALLED_AFTER + self._longest_wait(handler_id)
+
+    def problems(self) -> Iterator[Problem]:
+        for what, reports in self._troubles.items():
+            yield _trouble(what, reports)
+        if self._census.workers:
+            yield from self._ownerless()
+        yield from self._interrupted()
+
+    def stalls(self) -> dict[object, Problem]:
+        """By what stands at the head of the queue, so that two looks agree only if it has not moved."""
+        census, found = self._census, dict[object, Problem]()
+        settled = [worker for worker in census.workers if census.seconds_since(worker.started_at) > STALLED_AFTER]
+        if settled and (census.events.oldest_wait or 0) > STALLED_AFTER and "fan-out" not in self._troubles:
+            head = next(level.events for level in census.levels if level.events.waiting)
+            message = f"Workers are up, but give no new events to subscribers: {_waiting(census.events, 'event')}."
+            found[self._due_since(head)] = Problem(
+                "error", "stalled", f"{message} Look at their logs, or restart them."
+            )
+        if "broker" in self._troubles:
+            return found
+        for handler_id, handler in census.handlers.items():
+            what = f"{handler.kind} {handler.name}"
+            if handler.paused or not handler.live or self.is_moving(handler_id) or _CLAIMS + what in self._troubles:
+                continue
+            for level in census.levels:
+                backlog = handler.levels.get(level.name, Backlog())
+                if not self.may_wait(handler_id, backlog) and self._has_room(level, settled):
+                    message = f"Workers are up, but do not start the {what}: {_waiting(backlog, 'delivery')}."
+                    cause = self._cause(Lane(handler_id, level.priority))
+                    found[handler_id, self._due_since(backlog)] = Problem("error", "stalled", f"{message} {cause}")
+                    break
+        return found
+
+    def _due_since(self, backlog: Backlog) -> object:
+        return self._census.at - timedelta(seconds=backlog.oldest_wait or 0)
+
+    def _longest_wait(self, handler_id: int) -> float:
+        return float(self._census.directory.by_id[handler_id].longest_wait or 0)
+
+    def _is_alive(self, process_id: int) -> bool:
+        process = self._census.known_processes.get(process_id)
+        return process is not None and self._census.silence_of(process) < OWNERLESS_AFTER
+
+    def _has_room(self, level: LevelStatus, workers: list[AnyRow]) -> bool:
+        """Whether a worker that takes this level is neither full nor working off a more urgent backlog."""
+        census = self._census
+        busy = {process_id for claims in census.claims.values() for process_id in claims}
+        moving = {level_name(row.level) for row in self._attempts if census.seconds_since(row.at) < STALLED_AFTER}
+        ahead = {
+            other.name
+            for other in census.levels
+            if other.priority < level.priority and other.backlog.running and other.backlog.waiting
+        } & moving
+        for worker in workers:
+            pool = {row.id for row in census.live if row.parent_id == worker.id} or {worker.id}
+            if level.name in levels_of(worker) and not pool <= busy and not ahead.intersection(levels_of(worker)):
+                return True
+        return False
+
+    def _cause(self, lane: Lane) -> str:
+        queue, age = f"events.{level_name(lane.level)}", wake_ups.ages(self._connection).get(lane)
+        if age is None:
+            return "No wake-up is on its way for it. Look at the workers' logs, or restart them."
+        if age < _WAKE_UP_IS_RESENT_WITHIN:
+            return (
+                f"Its wake-ups leave the queue {queue} and start nothing: its task is not registered in the worker "
+                "that takes them, or other tasks fill that worker's pool."
+            )
+        return (
+            f"Its wake-up was sent {span(age)} ago: the broker is down, no worker consumes the queue {queue}, "
+            "or other tasks fill the workers' pools."
+        )
+
+    def _ownerless(self) -> Iterator[Problem]:
+        for handler_id, handler in self._census.handlers.items():
+            claims = self._census.claims[handler_id].items()
+            if lost := sum(number for process_id, number in claims if not self._is_alive(process_id)):
+                message = (
+                    f"The {handler.kind} {handler.name} has {several(lost, 'delivery')} claimed by no live process"
+                )
+                yield Problem("error", "no-owner", f"{message}, and not freed yet. If this lasts, restart a worker.")
+
+    def _interrupted(self) -> Iterator[Problem]:
+        lately = {
+            row.handler_id
+            for row in self._attempts
+            if row.outcome in _INTERRUPTIONS and self._census.seconds_since(row.at) < _INTERRUPTED_WITHIN
+        }
+        for handler_id, handler in self._census.handlers.items():
+            if handler_id not in lately or handler.paused:
+                continue
+            details = {}
+            for subject in survey.soon_after_an_error(self._connection, handler_id, _MOST_LOOKED_INTO):
+                last = listing.latest_attempts(self._connection, handler_id, subject, _IN_A_ROW)
+                if sum(attempt.outcome in _INTERRUPTIONS for attempt in last) == _IN_A_ROW:
+                    details[delivery_id(handler_id, subject)] = last[-1].detail or ""
+            if details:
+                which, why = listed(list(details), 3), one_line(next(iter(details.values())))
+                message = f"The {handler.kind} {handler.name} is interrupted again and again ({which}): {why}"
+                yield Problem("error", "interrupted", message)
+
+
+def _waiting(backlog: Backlog, noun: str) -> str:
+    due = several(backlog.waiting, noun, at_least=backlog.capped)
+    return f"{due} due, the oldest for {span(backlog.oldest_wait or 0)}"
+
+
+def _trouble(what: str, reports: list[tuple[float, str, AnyRow]]) -> Problem:
+    seconds, error, process = max(reports, key=lambda report: report[0])
+    others = f" and {len(reports) - 1} more" if reports[1:] else ""
+    role = "pool process" if process.role == "child" else process.role
+    where, length, why = f"in the {role} {process.pid} on {process.host}{others}", span(seconds), one_line(error)
+    if what == "broker":
+        return Problem("error", "broker", f"The broker has been out of reach for {length}, {where}: {why}")
+    if what.startswith(_TIME_LIMIT):
+        handler = what.removeprefix(_TIME_LIMIT)
+        return Problem("error", "time-limit", f"A call of the {handler} is {length} past its time limit, {where}.")
+    if what.startswith(_CLAIMS):
+        handler = what.removeprefix(_CLAIMS)
+        return Problem("error", "claims", f"Claiming the work of the {handler} has failed for {length}, {where}: {why}")
+    return Problem("error", "background", f"The {what} has kept failing for {length}, {where}: {why}")

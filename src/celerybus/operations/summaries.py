@@ -1,0 +1,120 @@
+"""The notifications and loose ends of some subjects and of all that they caused."""
+
+from collections import defaultdict
+from collections.abc import Collection, Iterator, Sequence
+
+from celerybus.model.outcomes import Outcome
+from celerybus.operations import deliveries
+from celerybus.operations.chapters import EFFECTS, chapters
+from celerybus.operations.directory import Directory
+from celerybus.operations.values import Delivery, Line, Match, Story, Summary
+from celerybus.operations.words import listed, span
+from celerybus.store.operating import listing, subjects
+from celerybus.store.operating.access import current_time
+from celerybus.store.operating.paging import AnyRow
+from celerybus.store.tables import Kind
+
+MOST_SUBJECTS = 10_000
+MOST_LINES = 50
+
+_URGENCY = {
+    state: rank for rank, state in enumerate(("failed", "retrying", "blocked", "waiting", "running", "scheduled"))
+}
+
+Root = tuple[Kind, AnyRow, Match | None]
+Family = defaultdict[
+    Kind, dict[int, Match | None]
+]  # each subject by its kind and `seq`, with the match that it came of
+
+
+def summarize(directory: Directory, roots: Sequence[Root], retention: float) -> Summary:
+    family, ids, gaps = _family(directory, roots)
+    now = current_time(directory.connection)
+    if any((now - row.created_at).total_seconds() > retention for kind, row, _ in roots if kind is not Kind.CHANNEL):
+        gaps.append(f"Some of this is older than {span(retention)}, so what it caused may have been pruned.")
+    # A run that an event or tick started hands on that cause, and not its own id.
+    if outside := [
+        row.causation_id
+        for kind, row, _ in roots
+        if kind is Kind.WORKFLOW and row.causation_id and row.causation_id not in ids
+    ]:
+        gaps.append(f"What a run sends or emits is in the story of its cause: {listed(sorted(set(outside)), 3)}.")
+
+    loose: list[tuple[int, Kind, int, int]] = []
+    unsent, undelivered, batches = set(), [], set()
+    for kind, own in family.items():
+        states = _states(directory, kind, own)
+        open_ends = [(state, seq, handler_id) for (seq, handler_id), state in states.items() if state != Outcome.DONE]
+        if kind is Kind.CHANNEL:
+            unsent = {seq for _, seq, _ in open_ends}
+        else:
+            loose += [(_URGENCY.get(state, len(_URGENCY)), kind, -seq, owner) for state, seq, owner in open_ends]
+        if kind is Kind.SUBSCRIBER:
+            undelivered = sorted(own.keys() - {seq for seq, _ in states}, reverse=True)
+            batches = {
+                owner
+                for (_, owner), state in states.items()
+                if state == Outcome.DONE and directory.by_id[owner].batch_size
+            }
+    if batches:
+        names = listed(sorted(directory.name_of(each) for each in batches))
+        gaps.append(f"What a batch of {names} did without naming an event is in no event's story.")
+
+    mails = sorted(family[Kind.CHANNEL], key=lambda seq: (seq not in unsent, -seq))
+    return Summary(
+        _lines(directory, family, Kind.CHANNEL, mails[:MOST_LINES]),
+        list(
+            _loose_ends(directory, family, [(kind, -seq, owner) for _, kind, seq, owner in sorted(loose)[:MOST_LINES]])
+        ),
+        _lines(directory, family, Kind.SUBSCRIBER, undelivered[:MOST_LINES]),
+        len(mails[MOST_LINES:]),
+        len(loose[MOST_LINES:]) + len(undelivered[MOST_LINES:]),
+        gaps,
+    )
+
+
+def _family(directory: Directory, roots: Sequence[Root]) -> tuple[Family, set[str], list[str]]:
+    """A generation at a time. Also returns all their ids, and a gap if there were too many to follow."""
+    family: Family = defaultdict(dict)
+    seen: set[str] = set()
+    generation = list(roots)
+    while generation:
+        causes = {}
+        for kind, row, via in generation:
+            if row.id not in seen:
+                seen.add(row.id)
+                family[kind][row.seq] = via
+                if kind is not Kind.CHANNEL:
+                    causes[row.id] = via
+        if len(seen) > MOST_SUBJECTS:
+            return (
+                family,
+                seen,
+                [f"This caused more than {MOST_SUBJECTS:,} things, and only the nearest were looked at."],
+            )
+        generation = [
+            (kind, row, causes[row.causation_id])
+            for kind in (EFFECTS if causes else ())
+            for row in subjects.caused_by(directory.connection, kind, causes, MOST_SUBJECTS + 1)
+        ]
+    return family, seen, []
+
+
+def _states(directory: Directory, kind: Kind, seqs: Collection[int]) -> dict[deliveries.Place, str]:
+    connection, owners = directory.connection, directory.ids_of(kind)
+    unfinished = listing.unfinished(connection, owners, seqs)  # first, so that one which finishes meanwhile is seen
+    ended = {(row.subject, row.handler_id): row.outcome for row in listing.endings(connection, owners, seqs)}
+    return ended | {(row.subject, row.handler_id): row.standing for row in unfinished}
+
+
+def _lines(directory: Directory, family: Family, kind: Kind, seqs: list[int]) -> list[Line[Story]]:
+    told = chapters(directory, kind, seqs, history=False)
+    return [Line(told[seq], family[kind][seq]) for seq in seqs if seq in told]
+
+
+def _loose_ends(directory: Directory, family: Family, places: list[tuple[Kind, int, int]]) -> Iterator[Line[Delivery]]:
+    found: dict[deliveries.Place, Delivery] = {}
+    for kind in {kind for kind, _, _ in places}:
+        rows = subjects.load(directory.connection, kind, [seq for own, seq, _ in places if own is kind])
+        found |= deliveries.of_subjects(directory, kind, rows)
+    return (Line(found[seq, owner], family[kind][seq]) for kind, seq, owner in places if (seq, owner) in found)

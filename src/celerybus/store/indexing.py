@@ -1,0 +1,133 @@
+"""Gives events, notifications and runs their search terms, some seconds after they are stored.
+
+This is a worker's chore so that an emit pays nothing for it. A search reads what is not indexed yet by itself.
+"""
+
+import time
+from collections.abc import Collection
+from itertools import accumulate, takewhile
+from typing import Any
+
+from pydantic_core import from_json, to_json
+from sqlalchemy import BigInteger, Connection, Integer, Row, Select, delete, func, literal, select, update
+
+from celerybus.model.names import references_in
+from celerybus.store import locks, terms, writers
+from celerybus.store.database import Database
+from celerybus.store.sql import among, construct, upsert
+from celerybus.store.statements import spelt
+from celerybus.store.tables import SUBJECTS, Kind, indexed
+from celerybus.store.tables import terms as stored_terms
+from celerybus.store.terms import Term
+
+BATCH = 500
+PERIOD = 5.0
+_BYTES_AT_ONCE = 4_000_000
+_REST = 9  # times as long as a batch took, so that the work itself comes first
+
+# The columns that hold terms, the one that may be large first.
+COLUMNS = {
+    Kind.SUBSCRIBER: ("payload",),
+    Kind.CHANNEL: ("data", "recipient", "resource_id"),
+    Kind.WORKFLOW: ("arguments", "key"),
+}
+
+AnyRow = Row[*tuple[Any, ...]]
+
+_Size = construct("Size", Integer(), "length(CAST({0} AS blob))", "octet_length({0})")
+_ADD = spelt(
+    "INSERT INTO bus_terms (term, kind, subject) SELECT {term}, :kind, {subject} FROM {pairs} "
+    "WHERE true ON CONFLICT DO NOTHING",
+    term=("value->>0", "json_extract(value, '$[0]')"),
+    subject=("(value->>1)::bigint", "json_extract(value, '$[1]')"),
+    pairs=("json_array_elements(CAST(:pairs AS json))", "json_each(:pairs)"),
+)
+
+
+def terms_of(kind: Kind, row: AnyRow) -> list[Term]:
+    if kind is Kind.SUBSCRIBER:
+        return terms.of_stored(row.payload)
+    if kind is Kind.WORKFLOW:
+        return terms.of_field("key", row.key) + terms.of_stored(row.arguments, arguments=True)
+    in_data = [Term(each.term, f"data.{each.field}") for each in terms.of_stored(row.data)]
+    return terms.of_field("to", row.recipient) + terms.of_field("resource_id", row.resource_id) + in_data
+
+
+def read(connection: Connection, kind: Kind, seqs: Select[int]) -> list[AnyRow]:
+    """The first of these rows, in the query's order, that fit in memory together. At least one."""
+    table = SUBJECTS[kind]
+    sizes = connection.execute(seqs.add_columns(func.coalesce(_Size(table.c[COLUMNS[kind][0]]), 0))).all()
+    fitting = len(list(takewhile(lambda sum_: sum_ <= _BYTES_AT_ONCE, accumulate(size for _, size in sizes))))
+    order = {seq: number for number, (seq, _) in enumerate(sizes[: fitting or 1])}
+    query = select(table.c.seq, *(table.c[name] for name in COLUMNS[kind])).where(among(table.c.seq, order))
+    return sorted(connection.execute(query), key=lambda row: order[row.seq]) if order else []
+
+
+def as_stored(kind: Kind, term: str) -> str:
+    return f"{kind[0]}:{term}"
+
+
+def indexed_up_to(connection: Connection, kind: Kind) -> int:
+    return connection.scalar(select(indexed.c.up_to).where(indexed.c.kind == kind)) or 0
+
+
+def forget(connection: Connection, kind: Kind, seqs: Collection[int]) -> None:
+    """For pruning."""
+    connection.execute(delete(stored_terms).where(among(stored_terms.c.subject, seqs), stored_terms.c.kind == kind))
+
+
+class Indexer:
+    def __init__(self, database: Database) -> None:
+        self._database = database
+        self._settled = dict.fromkeys(COLUMNS, 0)  # no open transaction can add a row up to this `seq`
+        self._awaited: dict[Kind, tuple[int, frozenset[str]]] = {}  # the next such `seq`, once these have ended
+
+    def step(self) -> float:
+        """Index a batch of each kind. Returns how long to wait before the next."""
+        began = time.monotonic()
+        with self._database.transaction(writes=False) as connection:
+            behind = [kind for kind in COLUMNS if self._settle(connection, kind) > indexed_up_to(connection, kind)]
+        more = False
+        for kind in behind:
+            with self._database.transaction() as connection:
+                more |= _index_a_batch(connection, kind, self._settled[kind])
+        return _REST * (time.monotonic() - began) if more else PERIOD
+
+    def _settle(self, connection: Connection, kind: Kind) -> int:
+        """On PostgreSQL rows commit out of the order of their `seq`, and a late one must not be missed."""
+        table = SUBJECTS[kind]
+        last = connection.scalar(select(func.max(table.c.seq))) or 0
+        if last > self._settled[kind]:
+            open_now = writers.of(connection, table)
+            awaited, open_then = self._awaited.setdefault(kind, (last, open_now))
+            if not open_then & open_now:
+                self._settled[kind] = awaited if open_now else last
+                self._awaited[kind] = (last, open_now)
+        return self._settled[kind]
+
+
+def _index_a_batch(connection: Connection, kind: Kind, settled: int) -> bool:
+    """Returns whether more is left."""
+    locks.lock(connection, locks.PRUNING, shared=True)
+    connection.execute(upsert(connection, indexed).values(kind=kind, up_to=0).on_conflict_do_nothing())
+    this, seq = indexed.c.kind == kind, SUBJECTS[kind].c.seq
+    done = connection.scalar(select(indexed.c.up_to).where(this).with_for_update(skip_locked=True))
+    if done is None or done >= settled:  # another worker is at it
+        return False
+    following = select(seq).where(seq > literal(done, BigInteger), seq <= literal(settled, BigInteger))
+    rows = read(connection, kind, following.order_by(seq).limit(BATCH))
+    if pairs := [(as_stored(kind, term), row.seq) for row in rows for term in _new_terms(kind, row)]:
+        _ADD.count(connection, kind=kind.value, pairs=to_json(pairs).decode())
+    done = rows[-1].seq if rows else settled
+    connection.execute(update(indexed).where(this).values(up_to=done))
+    return bool(done < settled)
+
+
+def _new_terms(kind: Kind, row: AnyRow) -> set[str]:
+    """Without those that an index has had since the row was stored, which for the usual event is all of them."""
+    found = terms_of(kind, row)
+    if kind is Kind.SUBSCRIBER:
+        has = references_in(fields) if found and type(fields := from_json(row.payload)) is dict else []
+    else:
+        has = [row.key] if kind is Kind.WORKFLOW else [row.recipient, row.resource_id]
+    return {each.term for each in found}.difference(has)
