@@ -9,7 +9,8 @@ from sqlalchemy import Connection
 
 from celerybus.celery.attach import Attachment
 from celerybus.context import Context
-from celerybus.engine.handler import Handler, checked_hook
+from celerybus.engine.functions import checked_hook
+from celerybus.engine.handler import Handler
 from celerybus.engine.reporting import Failure
 from celerybus.events.batch import BatchContext, BatchSubscriber
 from celerybus.events.emit import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
@@ -62,7 +63,8 @@ class Bus:
         """Does no I/O. `session_factory` is the application's own sessionmaker, for `ctx.session`."""
         self.app = app
         self.runtime = runtime = Runtime(app, session_factory)
-        self._outbox = Writer(runtime)
+        self._writer = Writer(runtime.declared, runtime.transaction_for)
+        self._declared = runtime.declared
         self._attachment = Attachment(runtime)
         app.celerybus = self
 
@@ -73,7 +75,7 @@ class Bus:
         checked_name(name, "event")
 
         def declare(model: type[Model]) -> type[Model]:
-            self.runtime.catalog.declare(name, model, priority)
+            self._declared.catalog.declare(name, model, priority)
             return model
 
         return declare
@@ -86,7 +88,7 @@ class Bus:
     ) -> Callable[[AnySubscriber], AnySubscriber]: ...
     def subscriber(self, events: Any, /, **options: Any) -> Any:
         """Have `function(event, ctx)` called for an event, a name, a pattern such as "order.*", or a list."""
-        return self._adding(events, lambda function: Subscriber(function, self.runtime.catalog, events, options))
+        return self._adding(events, lambda function: Subscriber(function, self._declared, events, options))
 
     @overload
     def batch_subscriber(
@@ -104,12 +106,12 @@ class Bus:
     ) -> Callable[[AnyBatchSubscriber], AnyBatchSubscriber]: ...
     def batch_subscriber(self, events: Any, /, *, size: int = 500, wait: Duration = 0, **options: Any) -> Any:
         """Have `function(events, ctx)` called with up to `size` events, gathered for up to `wait`."""
-        catalog = self.runtime.catalog
-        return self._adding(events, lambda function: BatchSubscriber(function, catalog, events, size, wait, options))
+        declared = self._declared
+        return self._adding(events, lambda function: BatchSubscriber(function, declared, events, size, wait, options))
 
     def channel(self, name: str, /, **options: Unpack[LimitedOptions]) -> Callable[[AnyChannel], AnyChannel]:
         """Have `function(notification)` send a channel's notifications. It returns the provider's id."""
-        return self._adding(name, lambda function: Sender(name, function, options))
+        return self._adding(name, lambda function: Sender(name, function, self._declared, options))
 
     def add_channel(
         self, name: str, channel: Callable[[Notification], object], /, **options: Unpack[LimitedOptions]
@@ -118,7 +120,7 @@ class Bus:
 
     def job(self, cron: str | None = None, **options: Unpack[JobOptions]) -> Callable[[AnyJob], AnyJob]:
         """Have `function(ctx)` called at each tick of a cron line, or of the interval `every=`."""
-        return self._adding(cron, lambda function: Job(function, cron, options))
+        return self._adding(cron, lambda function: Job(function, self._declared, cron, options))
 
     @overload
     def workflow(self, function: AnyWorkflow, /) -> AnyWorkflow: ...
@@ -126,7 +128,7 @@ class Bus:
     def workflow(self, /, **options: Unpack[WorkflowOptions]) -> Callable[[AnyWorkflow], AnyWorkflow]: ...
     def workflow(self, function: Any = None, /, **options: Any) -> Any:
         """Make `function(run, ...)` a workflow, for `start`."""
-        add = self._adding(None, lambda function: Workflow(function, options))
+        add = self._adding(None, lambda function: Workflow(function, self._declared, options))
         return add if function is None else add(function)
 
     def _adding(self, first_argument: object, make: Callable[[Any], Handler]) -> Callable[[Function], Function]:
@@ -134,14 +136,14 @@ class Bus:
             raise BusError(f"The decorator on {first_argument.__name__} needs its arguments in parentheses.")
 
         def add(function: Function) -> Function:
-            self.runtime.handlers.add(make(function))
+            self._declared.handlers.add(make(function))
             return function
 
         return add
 
     def provide(self, service: Callable[..., T], factory: Callable[[], T]) -> None:
         """Say how to build what `ctx.resolve(service)` returns. It is built once in each process."""
-        self.runtime.services.provide(service, factory)
+        self._declared.services.provide(service, factory)
 
     def on_failure(self, hook: Hook) -> Hook:
         """Have `hook(failure)` called in the worker after each failed attempt."""
@@ -172,7 +174,7 @@ class Bus:
         **options: Unpack[EmitOptions],
     ) -> str:
         """Returns the event's id."""
-        return self._outbox.write(self._emits([(event, data)], options), session)[0]
+        return self._writer.write(self._emits([(event, data)], options), session)[0]
 
     async def aemit(
         self,
@@ -182,13 +184,13 @@ class Bus:
         session: AnyAsyncSession = None,
         **options: Unpack[EmitOptions],
     ) -> str:
-        return (await self._outbox.awrite(self._emits([(event, data)], options), session))[0]
+        return (await self._writer.awrite(self._emits([(event, data)], options), session))[0]
 
     def emit_many(
         self, events: Iterable[Emitted], *, session: SyncSession = None, **options: Unpack[EmitManyOptions]
     ) -> list[str]:
         """All or none, of declared events or (name, data) pairs."""
-        return self._outbox.write(self._emits(pairs(events, options), options), session)
+        return self._writer.write(self._emits(pairs(events, options), options), session)
 
     async def aemit_many(
         self,
@@ -197,13 +199,13 @@ class Bus:
         session: AnyAsyncSession = None,
         **options: Unpack[EmitManyOptions],
     ) -> list[str]:
-        return await self._outbox.awrite(self._emits(pairs(events, options), options), session)
+        return await self._writer.awrite(self._emits(pairs(events, options), options), session)
 
     def notify(self, *, session: SyncSession = None, **options: Unpack[NotifyOptions]) -> None:
-        self._outbox.write(self._notice(options), session)
+        self._writer.write(self._notice(options), session)
 
     async def anotify(self, *, session: AnyAsyncSession = None, **options: Unpack[NotifyOptions]) -> None:
-        await self._outbox.awrite(self._notice(options), session)
+        await self._writer.awrite(self._notice(options), session)
 
     if TYPE_CHECKING:
         start: Starts[SyncSession, str]
@@ -212,28 +214,28 @@ class Bus:
 
         def start(self, workflow, /, *args, session=None, **named):
             """Returns the new run's id, or that of the run which already has its key."""
-            return self._outbox.write(self._start(workflow, args, named), session)
+            return self._writer.write(self._start(workflow, args, named), session)
 
         async def astart(self, workflow, /, *args, session=None, **named):
-            return await self._outbox.awrite(self._start(workflow, args, named), session)
+            return await self._writer.awrite(self._start(workflow, args, named), session)
 
     def notifications(
         self, *, session: SyncSession = None, **filters: Unpack[NotificationFilters]
     ) -> list[Notification]:
         """The log's entries, newest first."""
-        return self._outbox.read(lambda connection: notices.search(connection, filters), session)
+        return self._writer.read(lambda connection: notices.search(connection, filters), session)
 
     async def anotifications(
         self, *, session: AnyAsyncSession = None, **filters: Unpack[NotificationFilters]
     ) -> list[Notification]:
-        return await self._outbox.aread(lambda connection: notices.search(connection, filters), session)
+        return await self._writer.aread(lambda connection: notices.search(connection, filters), session)
 
     def _emits(self, events: list[tuple[object, object]], options: Mapping[str, Any]) -> Emits:
-        return Emits(self.runtime.catalog, events, options, self._outbox.origin)
+        return Emits(self._declared.catalog, events, options, self._writer.origin)
 
     def _start(self, workflow: object, args: Sequence[object], named: Mapping[str, object]) -> Start:
-        return Start(self.runtime.handlers, workflow, args, named, self._outbox.origin)
+        return Start(self._declared.handlers, workflow, args, named, self._writer.origin)
 
     def _notice(self, options: NotifyOptions) -> Notice:
-        context = self._outbox.context
-        return Notice(self.runtime.handlers, options, context._origin_of_notice(options) if context else None)
+        context = self._writer.context
+        return Notice(self._declared.handlers, options, context._origin_of_notice(options) if context else None)

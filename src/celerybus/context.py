@@ -10,6 +10,8 @@ from pydantic import BaseModel
 from sqlalchemy import Connection
 from sqlalchemy.util import greenlet_spawn
 
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.declarations import Declarations
 from celerybus.events.emit import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
 from celerybus.model import tracing
 from celerybus.model.causes import Cause
@@ -17,16 +19,14 @@ from celerybus.model.errors import BusError
 from celerybus.notifications import notify as notices
 from celerybus.notifications.notification import Notification
 from celerybus.notifications.notify import Notice, NotificationFilters, NotifyOptions
-from celerybus.origins import Origin, Write
+from celerybus.origins import Origin
+from celerybus.transactions.base import HandlerTransaction, Write
 from celerybus.workflows.start import Start
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncSession
 
-    from celerybus.engine.attempt import Attempt
-    from celerybus.runtime import Runtime
     from celerybus.transactions.either_session import EitherSession
-    from celerybus.transactions.handler import Unit
 
 T = TypeVar("T")
 P = ParamSpec("P")
@@ -49,23 +49,23 @@ class Context:
 
     _place: tuple[object, ...] = ()  # the step or page
     _known_origin: Origin | None = None
-    _turn: asyncio.Lock | None = None
+    _one_at_a_time: asyncio.Lock | None = None
     _ended = False
 
-    def __init__(self, attempt: "Attempt") -> None:
-        self._attempt = attempt
+    def __init__(self, attempt: Attempt, declared: Declarations) -> None:
+        self._attempt, self._declared = attempt, declared
 
     @property
     def session(self) -> "EitherSession":
         """A `Session`, or in an `async def` handler an `AsyncSession`. `async_session` is the same, typed as that."""
-        session: EitherSession = self._unit().given
+        session: EitherSession = self._transaction().user_session
         return session
 
     @property
     def async_session(self) -> "AsyncSession":
         if not self._attempt.is_async:
             raise BusError("ctx.async_session is for `async def` handlers. Use ctx.session.")
-        session: AsyncSession = self._unit().given
+        session: AsyncSession = self._transaction().user_session
         return session
 
     @property
@@ -76,11 +76,11 @@ class Context:
     @property
     def idempotency_key(self) -> str:
         """For providers: the same on every attempt and replay."""
-        return f"{self._attempt.work.id}-{self._attempt.slice.handler.id}"
+        return f"{self._attempt.work.id}-{self._attempt.handler.id}"
 
     @property
     def log(self) -> "logging.LoggerAdapter[logging.Logger]":
-        handler = self._attempt.slice.handler
+        handler = self._attempt.handler
         fields = {
             handler.kind.value: handler.name,
             **handler.identify(self._attempt.work),
@@ -90,42 +90,42 @@ class Context:
 
     def resolve(self, service: Callable[..., T]) -> T:
         """What `bus.provide` gave a factory for, built once in each process."""
-        instance: T = self._runtime.services.resolve(service)
+        instance: T = self._declared.services.resolve(service)
         return instance
 
     def emit(self, event: BaseModel | str, data: Data | None = None, **options: Unpack[EmitOptions]) -> str:
-        return self._write(Emits(self._runtime.catalog, [(event, data)], options, self._origin))[0]
+        return self._write(Emits(self._declared.catalog, [(event, data)], options, self._origin))[0]
 
     async def aemit(self, event: BaseModel | str, data: Data | None = None, **options: Unpack[EmitOptions]) -> str:
-        return (await self._awrite(Emits(self._runtime.catalog, [(event, data)], options, self._origin)))[0]
+        return (await self._awrite(Emits(self._declared.catalog, [(event, data)], options, self._origin)))[0]
 
     def emit_many(self, events: Iterable[Emitted], **options: Unpack[EmitManyOptions]) -> list[str]:
-        return self._write(Emits(self._runtime.catalog, pairs(events, options), options, self._origin))
+        return self._write(Emits(self._declared.catalog, pairs(events, options), options, self._origin))
 
     async def aemit_many(self, events: Iterable[Emitted], **options: Unpack[EmitManyOptions]) -> list[str]:
-        return await self._awrite(Emits(self._runtime.catalog, pairs(events, options), options, self._origin))
+        return await self._awrite(Emits(self._declared.catalog, pairs(events, options), options, self._origin))
 
     def notify(self, **options: Unpack[NotifyOptions]) -> None:
-        self._write(Notice(self._runtime.handlers, options, self._origin_of_notice(options)))
+        self._write(Notice(self._declared.handlers, options, self._origin_of_notice(options)))
 
     async def anotify(self, **options: Unpack[NotifyOptions]) -> None:
-        await self._awrite(Notice(self._runtime.handlers, options, self._origin_of_notice(options)))
+        await self._awrite(Notice(self._declared.handlers, options, self._origin_of_notice(options)))
 
     def start(self, workflow: Callable[Concatenate[Any, P], object], /, *args: P.args, **named: P.kwargs) -> str:
         """Returns the new run's id, or that of the run which already has its key."""
-        return self._write(Start(self._runtime.handlers, workflow, args, named, self._origin))
+        return self._write(Start(self._declared.handlers, workflow, args, named, self._origin))
 
     async def astart(self, workflow: Callable[Concatenate[Any, P], object], /, *args: P.args, **named: P.kwargs) -> str:
-        return await self._awrite(Start(self._runtime.handlers, workflow, args, named, self._origin))
+        return await self._awrite(Start(self._declared.handlers, workflow, args, named, self._origin))
 
     def notifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:
         """The log's entries, newest first."""
         if self._attempt.is_async:
             raise BusError("In an async handler, use `await ctx.anotifications(...)`.")
-        return self._search(self._connection(), filters)
+        return self._transaction().run(lambda connection: notices.search(connection, filters))
 
     async def anotifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:
-        return await self._in_turn(lambda connection: self._search(connection, filters))
+        return await self._aread(lambda connection: notices.search(connection, filters))
 
     # The rest is for the engine.
 
@@ -133,20 +133,16 @@ class Context:
         """Call the user's function, with this as the context that `bus.emit` and its kin find."""
         token = current.set(self)
         try:
-            if tracing.is_on():
-                with self._span(function):
-                    result = self._attempt.call(function, *args)
-            else:
-                result = self._attempt.call(function, *args)
-            if (unit := self._attempt.unit) is not None:
-                unit.session.flush()  # now, so that what a flush listener emits joins the handler's transaction
-            return result
+            if not tracing.is_on():
+                return self._attempt.call(function, *args)
+            with self._span(function):
+                return self._attempt.call(function, *args)
         finally:
             self._ended = True
             current.reset(token)
 
     def _span(self, function: Callable[..., Any]) -> Any:
-        handler, together = self._attempt.slice.handler, self._attempt.batch or [self._attempt]
+        handler, together = self._attempt.handler, self._attempt.batch or [self._attempt]
         if self._place and handler.kind == "workflow":
             return tracing.stepping(getattr(getattr(function, "func", function), "__name__", handler.name))
         names = {getattr(each.work, "name", handler.name) for each in together}
@@ -159,50 +155,43 @@ class Context:
         )
 
     @property
-    def _runtime(self) -> "Runtime":
-        return self._attempt.slice.executor.runtime
-
-    @property
     def _origin(self) -> Origin:
         if self._known_origin is None:
             self._known_origin = self._origin_from(self._attempt)
         return self._known_origin
 
-    def _origin_from(self, attempt: "Attempt") -> Origin:
-        handler = attempt.slice.handler
+    def _origin_from(self, attempt: Attempt) -> Origin:
+        handler = attempt.handler
         return Origin(handler.cause_of(attempt.work), attempt.priority, (handler.id, *self._place))
 
     def _origin_of_notice(self, options: NotifyOptions) -> Origin:
         return self._origin
 
-    def _open(self) -> "Attempt":
+    def _open(self) -> Attempt:
         if self._ended:
             raise BusError("This ctx belongs to a handler or step that has ended.")
         return self._attempt
 
-    def _unit(self) -> "Unit":
-        unit = self._open().open_transaction()
-        unit.spans_commits = self._attempt.slice.handler.kind == "job"
-        return unit
-
-    def _connection(self) -> Connection:
-        return self._unit().joined()
-
-    def _search(self, connection: Connection, filters: NotificationFilters) -> list[Notification]:
-        return self._runtime.read(lambda on: notices.search(on, filters), connection)
+    def _transaction(self) -> HandlerTransaction:
+        transaction = self._open().open_transaction()
+        transaction.spans_commits = self._attempt.handler.kind == "job"
+        return transaction
 
     def _write(self, write: Write[T]) -> T:
         if not self._attempt.is_async:
-            return self._runtime.write(write.to, self._connection())
+            return self._transaction().write(write)
         answer = write.foreseen()
-        self._unit().defer(lambda connection: self._runtime.write(write.to, connection))
+        self._transaction().write_at_commit(write)
         return answer
 
     async def _awrite(self, write: Write[T]) -> T:
-        return await self._in_turn(lambda connection: self._runtime.write(write.to, connection))
+        return await self._in_turn(lambda transaction: transaction.write(write))
 
-    async def _in_turn(self, work: Callable[[Connection], T]) -> T:
+    async def _aread(self, query: Callable[[Connection], T]) -> T:
+        return await self._in_turn(lambda transaction: transaction.run(query))
+
+    async def _in_turn(self, work: Callable[[HandlerTransaction], T]) -> T:
         """A handler may gather several calls, and they share one connection."""
-        self._turn = self._turn or asyncio.Lock()
-        async with self._turn:
-            return await greenlet_spawn(lambda: work(self._connection()))
+        self._one_at_a_time = self._one_at_a_time or asyncio.Lock()
+        async with self._one_at_a_time:
+            return await greenlet_spawn(lambda: work(self._transaction()))

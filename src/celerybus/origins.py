@@ -1,9 +1,9 @@
-"""What the three kinds of write have in common."""
+"""Where an emit, a notification or a start comes from, which is what lets a replay recognize it."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any, Protocol, TypeVar
+from typing import Any
 
 from sqlalchemy import Connection
 
@@ -14,22 +14,11 @@ from celerybus.model.names import digest
 from celerybus.model.priorities import Priority
 from celerybus.store import naming
 from celerybus.store.naming import History, Named
-from celerybus.store.wake_ups import Lane
-
-Result_co = TypeVar("Result_co", covariant=True)
-
-
-class Write(Protocol[Result_co]):
-    def to(self, connection: Connection) -> tuple[Result_co, Lane | None]:
-        """Insert the rows. Returns the caller's answer, and the lane to wake after the commit."""
-
-    def foreseen(self) -> Result_co:
-        """The answer without asking the database, or a BusError if only the database knows it."""
 
 
 @dataclass(slots=True)
 class Origin:
-    """The unit of a handler's work from which a write comes. Application code has the empty origin."""
+    """The part of a handler's work from which a write comes. Application code has the empty origin."""
 
     cause: Cause = field(default_factory=Cause)
     priority: int = Priority.DEFAULT.value

@@ -1,45 +1,42 @@
-"""What the layers above share: the settings, the database and the handlers. Each is made on first use."""
+"""Makes the parts of a bus, each on first use, and gives each what it needs of the others."""
 
 import os
 import threading
 import time
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any
 from weakref import WeakSet
 
 from sqlalchemy import Connection, exc
 
 from celerybus.engine.background import log
+from celerybus.engine.declarations import Declarations
 from celerybus.engine.discovery import import_packages
-from celerybus.engine.handler import Registry
 from celerybus.engine.preemption import PreemptionFlags
-from celerybus.engine.services import Services
+from celerybus.engine.reporting import Failure, Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.errors import BusError
-from celerybus.model.events import Catalog
 from celerybus.model.settings import Settings
 from celerybus.schedules.ticker import start_ticking
 from celerybus.store import handlers, migrating, sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import Database
 from celerybus.store.outages import brief, is_outage, is_refusal
-from celerybus.store.wake_ups import Lane
+from celerybus.transactions.base import HandlerTransactions, Transaction
+from celerybus.transactions.caller import CallerTransaction, OwnTransaction
 
 if TYPE_CHECKING:
-    from celerybus.engine.reporting import Failure
+    from celerybus.engine.executor.executor import Executor
     from celerybus.transactions.sessions import Sessions
-
-T = TypeVar("T")
 
 
 class Runtime:
     def __init__(self, app: Any, session_factory: object = None) -> None:
         self.app = app
         self.session_factory = session_factory
-        self.catalog = Catalog()
-        self.handlers = Registry()
-        self.services = Services()
+        self.declared = Declarations()
+        self.catalog, self.handlers = self.declared.catalog, self.declared.handlers
         self.failure_hooks: list[Callable[[Failure], object]] = []
         self.migration_hooks: list[Callable[[Connection], object]] = []
         self._wake_up_sender: WakeUpSender | None = None
@@ -89,17 +86,26 @@ class Runtime:
                 )
         return self._wake_up_sender
 
-    def write(self, to: Callable[[Connection], tuple[T, Lane | None]], connection: Connection) -> T:
-        """Insert new work, and have it woken once its transaction commits."""
-        answer, lane = self.read(to, connection)
-        if lane is not None:
-            self.wake_up_sender.after_commit(connection, lane)
-        return answer
+    def transaction_for(self, session: object, *, writes: bool = True) -> Transaction:
+        """The session's, or with None one of the bus's own."""
+        if session is None:
+            return OwnTransaction(self.callers, self.wake_up_sender, writes=writes)
+        return CallerTransaction(self.callers, self.wake_up_sender, session)
 
-    def read(self, query: Callable[[Connection], T], connection: Connection) -> T:
-        """On a caller's or a handler's connection, whatever role and search path it has."""
-        with self.callers.as_the_bus(connection):
-            return query(connection)
+    def handler_transactions(self) -> HandlerTransactions:
+        from celerybus.transactions.session_transaction import SessionTransactions
+
+        return SessionTransactions(self.sessions, self.callers, self.wake_up_sender)
+
+    def reporter(self) -> Reporter:
+        return Reporter(self.database, self.failure_hooks)
+
+    def executor(self, **as_whose: Any) -> "Executor":
+        """For this process. It takes the options of an `Executor` that say whose process it is."""
+        from celerybus.engine.executor.executor import Executor
+
+        parts = self.database, self.handler_transactions(), self.wake_up_sender, self.preemption, self.reporter()
+        return Executor(*parts, async_connections=self.settings.async_connections, **as_whose)
 
     def discover(self) -> None:
         """Import `bus_packages` and check the handlers. Needs no server."""
@@ -146,7 +152,7 @@ class Runtime:
     def _after_fork(self) -> None:
         _inherited.append(self._wake_up_sender)
         self._wake_up_sender, self._making = None, threading.Lock()
-        self.services.forget_instances()
+        self.declared.services.forget_instances()
 
 
 _runtimes: WeakSet[Runtime] = WeakSet()

@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 from sqlalchemy import Connection
 
 from celerybus.context import Context, current
+from celerybus.engine.declarations import Declarations
 from celerybus.events.emit import Emits
 from celerybus.model.errors import BusError
-from celerybus.origins import Origin, Write
-from celerybus.runtime import Runtime
-from celerybus.store import events
+from celerybus.origins import Origin
+from celerybus.transactions.base import Transaction, Write
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
@@ -26,77 +26,57 @@ AnyAsyncSession: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncCo
 class Writer:
     """The caller's session if one is given; else the running handler's transaction; else one of its own."""
 
-    def __init__(self, runtime: Runtime) -> None:
-        self._runtime = runtime
+    def __init__(self, declared: Declarations, transaction_for: Callable[..., Transaction]) -> None:
+        """`transaction_for(session, writes=)` gives that session's transaction, or with None a new one."""
+        self._declared, self._transaction_for = declared, transaction_for
 
     @property
     def context(self) -> Context | None:
+        """That of the handler which is calling, if it is one of this bus."""
         context = current.get()
-        if context is None or context._ended or context._runtime is not self._runtime:
-            return None
-        return context
+        return context if context and not context._ended and context._declared is self._declared else None
 
     @property
     def origin(self) -> Origin | None:
         return context._origin if (context := self.context) else None
 
+    def _handler_for(self, session: object) -> Context | None:
+        """The calling handler, unless it has passed another session than its own."""
+        if (context := self.context) is None or session is None:
+            return context
+        transaction = context._attempt.transaction
+        return context if transaction and session is transaction.user_session else None
+
     def write(self, write: Write[T], session: SyncSession) -> T:
-        context = self.context
-        if context and (session is None or session is getattr(context._attempt.unit, "given", None)):
+        if context := self._handler_for(session):
             return context._write(write)
-        if session is not None:
-            return self._write_in(write, session)
-        if isinstance(write, Emits) and self._emitted_at_once(write):
-            return [event.id for event in write.new]
-        with self._runtime.callers.own_transaction() as connection:
-            answer, lane = write.to(connection)
-        if lane is not None:
-            self._runtime.wake_up_sender.later(lane)
-        return answer
+        return self._write_in(self._transaction_for(session), write)
 
-    def _write_in(self, write: Write[T], session: object) -> T:
-        runtime = self._runtime
-        connection = runtime.callers.connection_of(session)
-        if (
-            isinstance(write, Emits)
-            and self.context is None
-            and events.insert_for_caller(runtime.callers, connection, write.new)
-        ):
-            if (lane := write.lane) is not None:
-                runtime.wake_up_sender.after_commit(connection, lane)
+    def _write_in(self, transaction: Transaction, write: Write[T]) -> T:
+        # A handler's emit must first be checked for a loop.
+        if isinstance(write, Emits) and self.context is None and transaction.insert_quickly(write.new):
+            if write.new and (lane := write.lane) is not None:
+                transaction.wake_after_commit(lane)
             return [event.id for event in write.new]
-        return runtime.write(write.to, connection)
-
-    def _emitted_at_once(self, emits: Emits) -> bool:
-        if not emits.new:
-            return True
-        if events.insert_at_once(self._runtime.callers, emits.new) != len(emits.new):
-            return False
-        if (lane := emits.lane) is not None:
-            self._runtime.wake_up_sender.later(lane)
-        return True
+        return transaction.write(write)
 
     async def awrite(self, write: Write[T], session: AnyAsyncSession) -> T:
-        context = self.context
-        if context and (session is None or session is getattr(context._attempt.unit, "given", None)):
+        if context := self._handler_for(session):
             return await context._awrite(write)
         if session is not None:
-            return await _run_sync(session, lambda inner: self._write_in(write, inner))
+            return await _run_sync(session, lambda inner: self._write_in(self._transaction_for(inner), write))
         return await asyncio.to_thread(self.write, write, None)
 
     def read(self, query: Callable[[Connection], T], session: SyncSession) -> T:
-        if session is not None:
-            return self._runtime.read(query, self._runtime.callers.connection_of(session))
-        if (context := self.context) and not context._attempt.is_async:
-            return self._runtime.read(query, context._connection())
-        with self._runtime.callers.own_transaction(writes=False) as connection:
-            return query(connection)
+        if session is None and (context := self.context) and not context._attempt.is_async:
+            return context._transaction().run(query)
+        return self._transaction_for(session, writes=False).run(query)
 
     async def aread(self, query: Callable[[Connection], T], session: AnyAsyncSession) -> T:
         if session is not None:
             return await _run_sync(session, lambda inner: self.read(query, inner))
         if context := self.context:
-            return await context._in_turn(lambda connection: self._runtime.read(query, connection))
+            return await context._aread(query)
         return await asyncio.to_thread(self.read, query, None)
 
 

@@ -15,7 +15,7 @@ def test_a_heartbeat_waits_out_a_writer_and_leaves_its_connection_as_patient_as_
     writer.exec_driver_sql("BEGIN IMMEDIATE")
     threading.Timer(0.3, writer.close).start()
 
-    Heartbeat(database, this_process("worker")).require_fresh()
+    Heartbeat(database, this_process("worker")).fresh_id()
 
     assert embedded.count(tables.processes) == 1
     with database.transaction() as connection:

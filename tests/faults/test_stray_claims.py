@@ -23,6 +23,11 @@ def keyed(bus):
     bus.subscriber("work", name="keyed", key="id")(lambda event, ctx: None)
 
 
+def rescuer(runtime):
+    heartbeat = Heartbeat(runtime.database, this_process("worker"))
+    return Rescuer(runtime.database, runtime.handlers, runtime.reporter(), heartbeat)
+
+
 def claim(bus, token, process_id=1):
     handler = bus.runtime.handlers.get(Kind.SUBSCRIBER, "keyed")
     with bus.runtime.database.transaction() as connection:
@@ -54,7 +59,7 @@ def test_the_claims_of_a_process_that_has_no_row_are_freed_and_unblock_their_key
     fan(bus)
     assert len(claim(bus, token=7, process_id=404)[1]) == claimed(site) == 2
 
-    Rescuer(bus.runtime, Heartbeat(bus.runtime.database, this_process("worker"))).rescue_orphans()
+    rescuer(bus.runtime).rescue_orphans()
 
     assert claimed(site) == 0
     assert [(row.subject, row.strikes) for row in claim(bus, token=8)[1]] == [(1, 1), (3, 1)]
@@ -108,7 +113,7 @@ def test_a_line_whose_first_delivery_left_without_unblocking_it_goes_on(site):
     with site.engine.begin() as connection:
         connection.execute(delete(tables.deliveries).where(tables.deliveries.c.subject == 1))
 
-    Rescuer(bus.runtime, Heartbeat(bus.runtime.database, this_process("worker"))).unblock_stranded()
+    rescuer(bus.runtime).unblock_stranded()
 
     states = {each.subject: each.state for each in site.deliveries()}
     assert states == {2: "ready", 3: "blocked", 4: "ready", 5: "blocked"}

@@ -11,7 +11,6 @@ from celerybus import PermanentError
 from celerybus.engine import reporting
 from celerybus.store import loading
 from celerybus.store.sql import clock
-from celerybus.store.tables import Kind
 from celerybus.testing import TestBus
 from tests.operations.stand_ins import fan
 from tests.workflows.inline import inline  # noqa: F401
@@ -31,14 +30,8 @@ def test_a_retry_queues_behind_what_was_due_before_it(inline):
 
     bus.migrate()
     bus.emit_many([("send", {"to": to}) for to in ["dead"] * 5 + ["good"]])
-    fan(bus)
-    handler = bus.runtime.handlers.get(Kind.SUBSCRIBER, "send")
-    inline.deploy()
-    for _ in range(6):
-        claimed = inline._executor.claimer(handler).claim(100, 0.0, size=1)
-        claimed.run()
-        inline._executor.close(claimed)
-    assert calls == ["dead"] * 5 + ["good"]
+    inline.drain()
+    assert calls[:6] == ["dead"] * 5 + ["good"]
 
 
 def test_a_debounced_delivery_that_is_due_stays_due_through_further_events(inline):

@@ -14,13 +14,13 @@ from alembic import op
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
+from celerybus.transactions.handler import Unit
 from sqlalchemy import NullPool, create_engine, insert, inspect, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
 from celerybus import BusError, database_url, include_object
 from celerybus.store import pruning, revisions, schema, tables
 from celerybus.store.sql import clock
-from celerybus.transactions.handler import Unit
 from harness import PgBouncer
 from tests.conftest import server
 from tests.support.scenario import effects, make_bus, metadata, note, write

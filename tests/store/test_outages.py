@@ -6,11 +6,11 @@ from contextlib import closing
 
 import psycopg
 import pytest
+from celerybus.transactions.handler import Unit
 from sqlalchemy import create_engine, exc, text
 from sqlalchemy.orm import sessionmaker
 
 from celerybus import database_url
-from celerybus.transactions.handler import Unit
 from harness import Postgres
 from harness.proxy import Proxy
 from tests.conftest import server

@@ -4,13 +4,13 @@ import asyncio
 from contextlib import closing
 
 import pytest
+from celerybus.transactions.handler import Unit
 from sqlalchemy import create_engine, exc, insert, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
 from sqlalchemy.util import greenlet_spawn
 
 from celerybus import BusError
-from celerybus.transactions.handler import Unit
 from tests.support.scenario import effects
 
 WRITE = insert(effects).values(what="written")

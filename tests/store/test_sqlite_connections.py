@@ -5,11 +5,11 @@ import sqlite3
 from contextlib import closing
 
 import pytest
+from celerybus.transactions.handler import Unit
 from sqlalchemy import exc, text
 from sqlalchemy.util import greenlet_spawn
 
 from celerybus.store import sqlite
-from celerybus.transactions.handler import Unit
 
 WRITE = text("INSERT INTO effects (what) VALUES ('written')")
 

@@ -43,7 +43,7 @@ def test_every_engine_of_the_application_is_diverted_and_then_restored(site):
     assert site.effects() == store.written() == []
     assert site.rows(text("SELECT id FROM bus_events")) == []
     assert clock.offset == 0
-    assert isinstance(store.bus.runtime.services.resolve(Payments), Payments)
+    assert isinstance(store.bus.runtime.declared.services.resolve(Payments), Payments)
     with store.session.begin() as session:
         store.bus.emit("real", session=session)
     assert site.rows(text("SELECT name FROM bus_events")) == [("real",)]

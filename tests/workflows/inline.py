@@ -4,7 +4,6 @@ import pytest
 from sqlalchemy import select
 
 from celerybus.engine.attempt import ClaimLost
-from celerybus.engine.executor.executor import Executor
 from celerybus.operations import Operations, Replay, Selection
 from celerybus.store import deliveries, fan_out, pruning, tables
 from celerybus.store.cursors import START
@@ -36,7 +35,7 @@ class Inline:
     def deploy(self):
         if any(not handler.id for handler in self.bus.runtime.handlers):
             self.bus.migrate()
-        self._executor = self._executor or Executor(self.bus.runtime).start()
+        self._executor = self._executor or self.bus.runtime.executor().start()
 
     def redeploy(self):
         """Put a bus with no handlers in this one's place, as the next release of the application."""
@@ -77,7 +76,7 @@ class Inline:
     def _run(self, handler, lane):
         self._executor.run(handler, WakeUp(lane, 0))
         if handler.is_async:
-            assert self._executor.pump(handler).idle.wait(60)
+            assert self._executor.runner(handler).idle.wait(60)
 
     def cancel(self, run_id):
         self.operations.cancel(run_id)

@@ -29,7 +29,7 @@ class Tasks:
         self._other_tasks: set[str] = set()  # the application's own that are running
         self._executors: dict[int, Executor] = {}  # by process id
         self._starting = threading.Lock()
-        self._in_turn = False
+        self._in_task = False
 
     def register(self, *, in_every_app: bool = False) -> None:
         """A spawned process runs the tasks of a copy of the app, which has only those that are shared."""
@@ -89,12 +89,14 @@ class Tasks:
             if self.parent and self.parent.memory.ids_version != self._ids_version:
                 self._take_ids(self.parent)
             executor = self.executor()
-            self._in_turn = True
+            self._in_task = True
             try:
                 executor.run(handler, WakeUp(Lane(handler.id, level), token))
             finally:
-                self._in_turn = False
-            if executor.told_to_stop and not executor.preemption.stopping:  # the signal was for this child alone
+                self._in_task = False
+            if (
+                executor.host.told_to_stop and not self._runtime.preemption.stopping
+            ):  # the signal was for this child alone
                 signal.raise_signal(signal.SIGTERM)
 
         return wake_up
@@ -114,7 +116,7 @@ class Tasks:
         is_child = os.getpid() != parent.pid
         activity = parent.memory.activity_for(current_process_index(base=0) or 0 if is_child else 0)
         supervised = is_child and activity is not None
-        executor = Executor(self._runtime, parent_id=parent.process_id, activity=activity, is_replaceable=supervised)
+        executor = self._runtime.executor(parent_id=parent.process_id, activity=activity, is_replaceable=supervised)
         executor.activity.note_other_tasks(len(self._other_tasks))
         executor.start()
         if is_child:
@@ -127,8 +129,8 @@ class Tasks:
         exit_now = signal.getsignal(signal.SIGTERM)
 
         def on_sigterm(number: int, frame: Any) -> None:
-            executor.told_to_stop = True
-            if callable(exit_now) and (not self._in_turn or executor.preemption.aborted):
+            executor.host.told_to_stop = True
+            if callable(exit_now) and (not self._in_task or self._runtime.preemption.aborted):
                 exit_now(number, frame)
 
         signal.signal(signal.SIGTERM, on_sigterm)

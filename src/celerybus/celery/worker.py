@@ -101,6 +101,12 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         if is_default(conf, "broker_connection_max_retries"):
             conf.broker_connection_max_retries = None
 
+    def _on_subscriptions_checked(self, complete: bool) -> None:
+        if not complete:
+            self.runtime.record()
+        self._publish_ids()
+        self.runtime.wake_up_sender.forget_names()  # a deploy may have renamed some
+
     def _publish_ids(self) -> None:
         if (ids := [handler.id for handler in self._handlers]) != self._memory.ids:
             self._memory.publish_ids(ids)
@@ -108,29 +114,31 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def start(self, worker: Any) -> None:
         runtime = self.runtime
+        database, sender, retention = runtime.database, runtime.wake_up_sender, runtime.settings.retention
         self._start_supervision(worker)
-        fanner = FanOut(runtime)
-        dispatcher = Dispatcher(runtime, fanner.announce)
+        fan_out = FanOut(database, sender, runtime.preemption)
+        dispatcher = Dispatcher(database, sender, runtime.handlers, fan_out.announce)
         # The most urgent work is in the broker before the first message is taken.
-        fanner.backlog.step()
+        fan_out.backlog.step()
         dispatcher.background.step()
         _run_until(
             self._until_stop,
-            fanner.prompt,
-            fanner.backlog,
+            fan_out.prompt,
+            fan_out.backlog,
             dispatcher.background,
-            Subscriptions(runtime, self._publish_ids).background,
-            Pruner(runtime).background,
-            BackgroundLoop("expiry", lambda: 0.1 if expiry.expire(runtime.database) else expiry.PERIOD),
+            Subscriptions(database, runtime.handlers, retention, self._on_subscriptions_checked).background,
+            Pruner(database, retention).background,
+            BackgroundLoop("expiry", lambda: 0.1 if expiry.expire(database) else expiry.PERIOD),
+            BackgroundLoop("listener", Listener(runtime.app, fan_out.announce).listen),
             BackgroundLoop("search index", Indexer(runtime.database).step),
-            BackgroundLoop("listener", Listener(runtime.app, fanner.announce).listen),
         )
         if self._ticks:
             self._until_stop.callback(runtime.start_ticking())
 
     def _start_supervision(self, worker: Any) -> None:
         """It outlasts this step, since the pool stops later, and waits for handlers that may hang."""
-        rescuer = Rescuer(self.runtime, self._heartbeat, self._memory)
+        runtime = self.runtime
+        rescuer = Rescuer(runtime.database, runtime.handlers, runtime.reporter(), self._heartbeat, self._memory)
 
         def leave() -> None:
             with suppress(exc.SQLAlchemyError):

@@ -33,7 +33,7 @@ class CallSlot:
         self._token = 0
         self._retry: Retry | None = None
 
-    def hold(self, deadline: float, subject: int, claim: Claim, retry: Retry) -> None:
+    def show(self, deadline: float, subject: int, claim: Claim, retry: Retry) -> None:
         if retry is self._retry and claim.token == self._token:  # the next call of a slice, on the hot path
             self.cells[1], self.cells[0] = subject, deadline
             return

@@ -5,21 +5,20 @@ import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from inspect import isawaitable
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from sqlalchemy import Connection
 from sqlalchemy.util import await_
 
 from celerybus.engine.activity import CallSlot
+from celerybus.engine.definition import Definition
 from celerybus.engine.isolation import clean_context
 from celerybus.model.outcomes import Outcome
 from celerybus.store import settling
-from celerybus.transactions.handler import Unit
+from celerybus.transactions.base import HandlerTransaction
 
 if TYPE_CHECKING:
     from asyncio import Task
-
-    from celerybus.engine.executor.slice import Slice
 
 T = TypeVar("T")
 
@@ -29,13 +28,40 @@ class ClaimLost(BaseException):
 
 
 class GiveWay(BaseException):
-    """Between two units of work: hand the delivery back, to be resumed."""
+    """Raised between two steps or pages, to hand the delivery back so that it is resumed later."""
+
+
+class Host(Protocol):
+    """The process that an attempt runs in."""
+
+    pid: int
+
+    @property
+    def stopping(self) -> bool: ...
+    @property
+    def is_on_event_loop(self) -> bool: ...
+    def is_shutdown(self, error: BaseException) -> bool: ...
+    def begin_transaction(self, attempt: "Attempt") -> HandlerTransaction: ...
+    def run_on_event_loop(self, body: Callable[[], T], attempt: "Attempt") -> T: ...
+
+
+class Assignment(Protocol):
+    """What the attempts of one claim have in common."""
+
+    host: Host
+    claim: settling.Claim
+    size: int  # how many deliveries were claimed
+    slot: CallSlot | None  # where a call that is not async is shown to the supervisor
+
+    @property
+    def handler(self) -> Definition: ...
+    def must_give_way(self) -> bool: ...
 
 
 class Attempt:
     # What most attempts never change is kept on the class: making one is on the hot path.
     batch: "list[Attempt] | None" = None  # those that share its call and its fate, itself included
-    unit: Unit | None = None
+    transaction: HandlerTransaction | None = None
     task: "Task[Any] | None" = None
     started = 0.0
     deadline = math.inf
@@ -43,9 +69,10 @@ class Attempt:
     is_in_announced_step = False  # so if it never returns, that step's outcome is unknown
     timed_out = False
     outage = False
-    dead_backend: int | None = None
-    _borrows_loop = False  # its unit is async, though it is called from a sync slice
+    lost_backend: int | None = None
+    _borrows_loop = False  # its transaction is async, though its slice is not
 
+    # How it ended.
     duration = 0.0
     outcome = Outcome.DONE
     detail: str | None = None
@@ -55,8 +82,10 @@ class Attempt:
     doubtful = False
     recorded = False
 
-    def __init__(self, of: "Slice", row: Any, work: Any) -> None:
-        self.slice = of
+    def __init__(self, assignment: Assignment, row: Any, work: Any) -> None:
+        """`row` is the claimed delivery, and `work` what its handler has loaded for it."""
+        self.assignment = assignment
+        self.handler = handler = assignment.handler
         self.priority: int
         self.subject: int
         self.failures: int
@@ -66,61 +95,93 @@ class Attempt:
         self.priority, _, self.subject, self.failures, crashes, self.strikes, self.key, self.waited = row
         self.number: int = self.failures + crashes + 1
         self.work = work
-        self.retry = of.handler.retry
-        self.is_async = of.handler.is_async
+        self.retry = handler.retry
+        self.is_async = handler.is_async
 
     def again(self) -> "Attempt":
         """The same attempt, as if it had not started."""
         crashes = self.number - self.failures - 1
         row = self.priority, None, self.subject, self.failures, crashes, self.strikes, self.key, self.waited
-        return Attempt(self.slice, row, self.work)
+        return Attempt(self.assignment, row, self.work)
+
+    @property
+    def host(self) -> Host:
+        return self.assignment.host
+
+    # Calling
 
     def call(self, function: Callable[..., Any], *args: object) -> Any:
         """Call the user's function, `def` or `async def`."""
         result = function(*args)
-        if result is None or not isawaitable(result):
-            return result
-        return await_(result) if self.is_async else self._await_on_loop(result)
+        if result is not None and isawaitable(result):
+            if not self.is_async:
+                return self._await_on_loop(result)
+            result = await_(result)
+        return result if self.transaction is None else self._flushed(result)
+
+    def _flushed(self, result: T) -> T:
+        """Now, so that what a flush listener emits joins the handler's transaction."""
+        if self.transaction is not None:
+            self.transaction.flush()
+        return result
 
     def _await_on_loop(self, result: Awaitable[T]) -> T:
         """For a plain function that turns out to wrap an async one."""
+        self.is_async = self._borrows_loop = self.transaction is None
+        return self.host.run_on_event_loop(lambda: self._flushed(await_(result)), self)
 
-        def wait() -> T:
-            value = await_(result)
-            if self.unit is not None:
-                self.unit.session.flush()
-            return value
+    def give_way(self, *, to_urgent_work: bool) -> None:
+        """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""
+        if self.host.stopping or (to_urgent_work and self.assignment.must_give_way()):
+            raise GiveWay
 
-        self.is_async = self._borrows_loop = self.unit is None
-        return self.slice.executor.loop.run(wait, self)
+    # Its transaction
 
-    def _with_unit(self, work: Callable[[], T]) -> T:
-        on_loop = self._borrows_loop and not self.slice.executor.loop.is_current
-        return self.slice.executor.loop.run(work, self) if on_loop else work()
-
-    def open_transaction(self) -> Unit:
-        if self.unit is None:
-            self.unit = self.slice.executor.new_transaction(self)
-        return self.unit
+    def open_transaction(self) -> HandlerTransaction:
+        if self.transaction is None:
+            self.transaction = self.host.begin_transaction(self)
+        return self.transaction
 
     def close_transaction(self) -> None:
         """Rolls back whatever is not committed."""
-        unit, self.unit = self.unit, None
-        if unit is not None:
-            if unit.connection is not None and unit.connection.invalidated:
-                self.dead_backend = unit.connection.backend_pid
-            self.outage |= unit.broken
-            self._with_unit(unit.close)
+        transaction, self.transaction = self.transaction, None
+        if transaction is not None:
+            self._where_it_connects(lambda: self._close(transaction))
+
+    def _close(self, transaction: HandlerTransaction) -> None:
+        try:
+            self.lost_backend = transaction.lost_backend or self.lost_backend
+            self.outage |= transaction.met_an_outage
+        finally:
+            transaction.close()
+
+    def _where_it_connects(self, work: Callable[[], T]) -> T:
+        on_loop = self._borrows_loop and not self.host.is_on_event_loop
+        return self.host.run_on_event_loop(work, self) if on_loop else work()
+
+    def in_own_transaction(self, body: Callable[[], T], *, is_async: bool) -> T:
+        """Run a step of a sync handler in a transaction of its own, on the event loop if it is async."""
+
+        def run() -> T:
+            self.is_async = is_async
+            try:
+                return body()
+            finally:
+                self.close_transaction()
+                self.is_async = self._borrows_loop = False
+
+        self.close_transaction()
+        return self.host.run_on_event_loop(run, self) if is_async else clean_context().run(run)
 
     def checkpoint(self, write: Callable[[Connection], T], *, progressed: bool = True) -> T:
-        """Commit the unit so far together with `write`, and go on. Progress renews the retries and the time."""
+        """Commit the work so far together with `write`, and go on. Progress renews the retries and the time."""
 
         def fenced(connection: Connection) -> T:
-            if not settling.fence(connection, self.slice.held, self.subject, progressed=progressed):
+            if not settling.fence(connection, self.assignment.claim, self.subject, progressed=progressed):
                 raise ClaimLost
             return write(connection)
 
-        result = self._with_unit(lambda: self.open_transaction().commit(fenced))
+        result = self._where_it_connects(lambda: self.open_transaction().commit(fenced))
         if progressed:
             self.failures, self.number = 0, 1
             self.restart_time_limit()
@@ -134,6 +195,37 @@ class Attempt:
         finally:
             self.close_transaction()
 
+    def finish(self, last: Callable[[Connection], object] | None = None) -> None:
+        """Commit the handler's work together with the mark that this attempt, and its batch, has ended."""
+        self.duration = time.perf_counter() - self.started
+        transaction, together, assignment = self.open_transaction(), self.share_outcome(), self.assignment
+
+        def mark(connection: Connection) -> None:
+            how = {
+                "whole_claim": len(together) == assignment.size,
+                "may_commit": not last and transaction.has_no_more_to_say,
+            }
+            if not settling.settle_in_handler(connection, assignment.claim, together, **how):
+                raise ClaimLost
+            if last is not None:
+                last(connection)
+
+        self._where_it_connects(lambda: transaction.commit(mark))
+        for attempt in together:
+            attempt.recorded = True
+
+    def share_outcome(self) -> "list[Attempt]":
+        """Give the rest of its batch the same ending, and return them all."""
+        if self.batch is None:
+            return [self]
+        for other in self.batch:
+            other.duration, other.outcome, other.recorded = self.duration, self.outcome, self.recorded
+            if self.outcome is not Outcome.DONE:
+                other.detail, other.delay = self.detail, self.delay
+        return self.batch
+
+    # Its time limit
+
     def restart_time_limit(self) -> None:
         self.extend_time_limit()
         self.timed_out = False
@@ -143,13 +235,13 @@ class Attempt:
 
     def set_deadline(self, deadline: float) -> None:
         self.deadline = deadline
-        if (slot := self.slice.slot) is not None:
+        if (slot := self.assignment.slot) is not None:
             self.show_in(slot, deadline)
 
     def show_in(self, slot: CallSlot, deadline: float) -> None:
         """For the process's supervisor."""
         subject = 0 if self.batch and len(self.batch) > 1 else self.subject
-        slot.hold(deadline, subject, self.slice.held, self.retry)
+        slot.show(deadline, subject, self.assignment.claim, self.retry)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:
@@ -163,47 +255,3 @@ class Attempt:
             yield
         finally:
             self.set_deadline(time.perf_counter() + left)
-
-    def finish(self, last: Callable[[Connection], object] | None = None) -> None:
-        """Commit the unit together with the mark that this attempt, and its batch, has ended."""
-        self.duration = time.perf_counter() - self.started
-        unit, together = self.open_transaction(), self.share_outcome()
-
-        def mark(connection: Connection) -> None:
-            how = {"whole_claim": len(together) == self.slice.size, "may_commit": not last and unit.has_no_more_to_say}
-            if not settling.settle_in_handler(connection, self.slice.held, together, **how):
-                raise ClaimLost
-            if last is not None:
-                last(connection)
-
-        self._with_unit(lambda: unit.commit(mark))
-        for attempt in together:
-            attempt.recorded = True
-
-    def share_outcome(self) -> "list[Attempt]":
-        if self.batch is None:
-            return [self]
-        for other in self.batch:
-            other.duration, other.outcome, other.recorded = self.duration, self.outcome, self.recorded
-            if self.outcome is not Outcome.DONE:
-                other.detail, other.delay = self.detail, self.delay
-        return self.batch
-
-    def in_own_transaction(self, body: Callable[[], T], *, is_async: bool) -> T:
-        """Run a part of a sync handler in a unit of its own, on the event loop if it is async."""
-
-        def run() -> T:
-            self.is_async = is_async
-            try:
-                return body()
-            finally:
-                self.close_transaction()
-                self.is_async = self._borrows_loop = False
-
-        self.close_transaction()
-        return self.slice.executor.loop.run(run, self) if is_async else clean_context().run(run)
-
-    def give_way(self, *, to_urgent_work: bool) -> None:
-        """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""
-        if self.slice.executor.stopping or (to_urgent_work and self.slice.must_give_way()):
-            raise GiveWay

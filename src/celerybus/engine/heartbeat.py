@@ -22,9 +22,17 @@ def this_process(role: str, *, parent_id: int | None = None, queues: str | None 
 
 
 class Heartbeat:
-    def __init__(self, database: Database, process: Process, on_silence: Callable[[], None] = lambda: None) -> None:
-        """`on_silence` is called when the database has stopped answering on this process's connections."""
-        self._shared, self.process, self._on_silence = database, process, on_silence
+    def __init__(
+        self,
+        database: Database,
+        process: Process,
+        *,
+        on_silence: Callable[[], None] = lambda: None,
+        on_return: Callable[[], None] = lambda: None,
+    ) -> None:
+        """`on_silence` is called when the database has stopped answering, and `on_return` after any outage."""
+        self._shared, self.process = database, process
+        self._on_silence, self._on_return = on_silence, on_return
         # With a connection that nothing else borrows, it is sure to notice when all of them have frozen.
         self._database = database if database.is_sqlite else Database(database.url)
         self._last_beat = self._connected_since = -LEASE
@@ -36,19 +44,15 @@ class Heartbeat:
         return time.monotonic() - self._last_beat < LEASE / 2
 
     @property
-    def connected_since(self) -> float:
-        """Changes after each outage."""
-        return self._connected_since
-
-    @property
     def may_judge_others(self) -> bool:
         """After an outage everyone looks dead, until they have had a whole lease to say otherwise."""
         return self.is_fresh and time.monotonic() - self._connected_since > LEASE
 
-    def require_fresh(self) -> None:
-        """A process that others may take for dead must not claim."""
+    def fresh_id(self) -> int:
+        """The process's id, for a claim. One that others may be taking for dead beats first."""
         if not self.is_fresh:
             self._beat()
+        return self.process.id
 
     def _beat(self) -> float:
         began = time.monotonic()
@@ -67,6 +71,7 @@ class Heartbeat:
             raise
         if not self.is_fresh:
             self._connected_since = time.monotonic()
+            self._on_return()
         self._last_beat, self._after_silence = began, False
         return HEARTBEAT
 

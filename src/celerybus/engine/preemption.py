@@ -1,4 +1,4 @@
-"""Memory that a worker shares with its children, so that a slice learns for free when to give way."""
+"""Flags in shared memory, which tell a pool process at no cost that urgent work waits, or that it must stop."""
 
 import math
 import time
@@ -13,42 +13,43 @@ class PreemptionFlags:
     CELLS = _AWAITED + 1
 
     def __init__(self) -> None:
-        # For each level, when work that is more urgent was last announced.
-        self.rung_at = memoryview(bytearray(8 * self.CELLS)).cast("d")
+        # For each level, in their order: when work that is more urgent was last announced.
+        self.overtaken_at = memoryview(bytearray(8 * self.CELLS)).cast("d")
 
     def share(self, cells: "memoryview[float]") -> None:
-        self.rung_at = cells
+        self.overtaken_at = cells
 
-    def ring(self, level: int) -> None:
+    def announce(self, level: int) -> None:
+        """Work at this level is due, so slices at the less urgent levels give way."""
         if not self.stopping:
-            for place in range(LEVELS.index(level) + 1, len(LEVELS)):
-                self.rung_at[place] = time.monotonic()
+            for index in range(LEVELS.index(level) + 1, len(LEVELS)):
+                self.overtaken_at[index] = time.monotonic()
 
-    def ring_ahead(self, level: int) -> None:
-        """For work that is still being made ready, since slices take about as long to give way."""
-        self.rung_at[_AWAITED] = time.monotonic() + _LONGEST_WAIT
-        self.ring(level)
+    def announce_early(self, level: int) -> None:
+        """For events that are still being fanned out, since slices take about as long to give way."""
+        self.overtaken_at[_AWAITED] = time.monotonic() + _LONGEST_WAIT
+        self.announce(level)
 
     def wake_ups_are_out(self) -> None:
-        self.rung_at[_AWAITED] = 0.0
+        self.overtaken_at[_AWAITED] = 0.0
 
     def await_wake_ups(self) -> None:
-        """A process that gave way too early would only be handed less urgent work again."""
-        while time.monotonic() < self.rung_at[_AWAITED]:
+        """After an early announcement: a process that is free too soon would only be handed less urgent work again."""
+        while time.monotonic() < self.overtaken_at[_AWAITED]:
             time.sleep(_POLL)
 
     def stop(self) -> None:
-        for place in range(len(LEVELS)):
-            self.rung_at[place] = math.inf
+        for index in range(len(LEVELS)):
+            self.overtaken_at[index] = math.inf
 
     @property
     def stopping(self) -> bool:
-        return self.rung_at[0] == math.inf
+        return self.overtaken_at[0] == math.inf
 
     def abort(self) -> None:
-        """The worker is about to signal a child, and means it."""
-        self.rung_at[_ABORTED] = time.monotonic()
+        """The worker is about to signal a pool process, which must then end at once and not finish its call."""
+        self.overtaken_at[_ABORTED] = time.monotonic()
 
     @property
     def aborted(self) -> bool:
-        return time.monotonic() - self.rung_at[_ABORTED] < 2
+        return time.monotonic() - self.overtaken_at[_ABORTED] < 2

@@ -12,7 +12,7 @@ from operator import attrgetter
 from typing import Any
 
 from celerybus.engine.attempt import Attempt
-from celerybus.engine.handler import Handler
+from celerybus.engine.definition import Definition
 from celerybus.model.outcomes import Outcome
 from celerybus.model.priorities import level_of
 from celerybus.store import statistics
@@ -57,7 +57,7 @@ class Reporter:
         self._summing = threading.Lock()
         self._stuck: list[threading.Thread] = []
 
-    def ended(self, handler: Handler, attempts: Sequence[Attempt]) -> None:
+    def ended(self, handler: Definition, attempts: Sequence[Attempt]) -> None:
         self.count(handler.id, attempts)
         if not log.isEnabledFor(logging.INFO):
             done = Outcome.DONE
@@ -65,7 +65,7 @@ class Reporter:
         for attempt in attempts:
             self.tell(handler.kind, handler.name, _ids(handler, attempt), attempt)
 
-    def lost(self, handler: Handler, attempts: Sequence[Attempt]) -> None:
+    def lost(self, handler: Definition, attempts: Sequence[Attempt]) -> None:
         for attempt in attempts:
             fields = _fields(handler.kind, handler.name, _ids(handler, attempt), attempt) | {"outcome": "superseded"}
             why = "the delivery had been taken over or was already recorded, so this changed nothing"
@@ -139,7 +139,7 @@ def _call_hook(hook: Callable[[Failure], object], failure: Failure) -> None:
         log.error("The failure hook %r raised %s.", hook, type(error).__name__)
 
 
-def _ids(handler: Handler, attempt: Attempt) -> Mapping[str, str | None]:
+def _ids(handler: Definition, attempt: Attempt) -> Mapping[str, str | None]:
     return {} if attempt.work is None else handler.identify(attempt.work)
 
 

@@ -57,7 +57,7 @@ def verdict_on(attempt: Attempt, error: BaseException) -> Verdict:
 
 def _verdict_on_one(attempt: Attempt, error: BaseException) -> Verdict:
     retry = attempt.retry
-    if attempt.slice.executor.is_shutdown(error):
+    if attempt.host.is_shutdown(error):
         return Verdict(Outcome.INTERRUPTED)
     if attempt.timed_out:
         retried = retries_time_limits(retry.autoretry_for)
@@ -117,9 +117,7 @@ def judge(attempt: Attempt, error: BaseException) -> None:
     attempt.detail = describe(attempt, error)
     if attempt.part and attempt.outcome in (Outcome.RETRYING, Outcome.FAILED):
         attempt.detail = f"{attempt.part} failed: {attempt.detail}"
-    attempt.doubtful |= attempt.slice.handler.records_each and (
-        attempt.outcome is Outcome.INTERRUPTED or leaves_doubt(error)
-    )
+    attempt.doubtful |= attempt.handler.records_each and (attempt.outcome is Outcome.INTERRUPTED or leaves_doubt(error))
     if attempt.outcome not in (Outcome.SKIPPED, Outcome.POSTPONED):
         keep_traceback(attempt, error)
 
@@ -173,7 +171,7 @@ def _spellings(secret: str) -> list[str]:
 
 
 def _safe(attempt: Attempt, text: str) -> str:
-    handler = attempt.slice.handler
+    handler = attempt.handler
     secrets = {
         spelling
         for each in attempt.batch or [attempt]

@@ -46,7 +46,7 @@ class WakeUpSender:
     def publish(self, reserved: Iterable[WakeUp]) -> None:
         if by_level := sorted(reserved, key=lambda each: each.lane.level):
             self.publisher.wake([(*owner, each) for each in by_level if (owner := self._owner(each.lane.handler_id))])
-            self._preemption.ring(by_level[0].lane.level)
+            self._preemption.announce(by_level[0].lane.level)
 
     def _owner(self, handler_id: int) -> tuple[str, str] | None:
         if handler_id not in self._owners:

@@ -6,22 +6,22 @@ from dataclasses import replace
 from functools import cached_property
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection
-
 from celerybus.context import Context
 from celerybus.engine.attempt import Attempt
+from celerybus.engine.declarations import Declarations
 from celerybus.events.options import Wanted
 from celerybus.events.subscriber import Subscriber
 from celerybus.model import payloads
 from celerybus.model.durations import seconds
 from celerybus.model.errors import BusError
-from celerybus.model.events import Catalog, Event
+from celerybus.model.events import Event
 from celerybus.model.names import digest, key_from, references_in
 from celerybus.model.options import count
 from celerybus.model.outcomes import Skip
 from celerybus.notifications.notify import NotifyOptions
 from celerybus.origins import Origin
 from celerybus.store.handlers import Description
+from celerybus.transactions.base import HandlerTransaction
 
 T = TypeVar("T")
 
@@ -32,13 +32,13 @@ class BatchSubscriber(Subscriber):
     def __init__(
         self,
         function: Callable[..., Any],
-        catalog: Catalog,
+        declared: Declarations,
         wanted: Wanted | Sequence[Wanted],
         size: object,
         wait: object,
         options: Mapping[str, Any],
     ) -> None:
-        super().__init__(function, catalog, wanted, options)
+        super().__init__(function, declared, wanted, options)
         if count(size, "size") > MAX_SIZE:
             raise BusError(f"size must be at most {MAX_SIZE:,}, not {size}.")
         self.flow = replace(self.flow, batch_size=count(size, "size"), batch_wait=seconds(wait, "wait"))
@@ -47,7 +47,7 @@ class BatchSubscriber(Subscriber):
         return replace(super().describe(), batch_size=self.flow.batch_size)
 
     def run(self, attempt: Attempt) -> None:
-        context = BatchContext(attempt)
+        context = BatchContext(attempt, self._declared)
         if any(each.work is None for each in context._batch):
             raise Skip("one of its events has been pruned")
         context._call(self.function, [self.event_of(each) for each in context._batch], context)
@@ -59,7 +59,7 @@ class BatchContext(Context):
     @property
     def idempotency_key(self) -> str:
         """The same for the same events. A retry may be batched differently, so prefer each event's id."""
-        return f"{digest(*(each.work.id for each in self._batch))}-{self._attempt.slice.handler.id}"
+        return f"{digest(*(each.work.id for each in self._batch))}-{self._attempt.handler.id}"
 
     @property
     def _batch(self) -> list[Attempt]:
@@ -109,16 +109,16 @@ class _EventContext(Context):
     """Shares the batch's transaction, and ends with it."""
 
     def __init__(self, batch: BatchContext, event_id: str, origin: Origin) -> None:
-        super().__init__(batch._attempt)
+        super().__init__(batch._attempt, batch._declared)
         self._of, self._event_id, self._known_origin = batch, event_id, origin
 
     @property
     def idempotency_key(self) -> str:
         """The same for this event, however it is batched."""
-        return f"{self._event_id}-{self._attempt.slice.handler.id}"
+        return f"{self._event_id}-{self._attempt.handler.id}"
 
     def _open(self) -> Attempt:
         return self._of._open()
 
-    async def _in_turn(self, work: Callable[[Connection], T]) -> T:
+    async def _in_turn(self, work: Callable[[HandlerTransaction], T]) -> T:
         return await self._of._in_turn(work)

@@ -8,12 +8,14 @@ from sqlalchemy import Connection
 
 from celerybus.context import Context
 from celerybus.engine.attempt import Attempt
-from celerybus.engine.handler import Handler, check_signature
+from celerybus.engine.declarations import Declarations
+from celerybus.engine.functions import check_signature
+from celerybus.engine.handler import Handler
 from celerybus.events.options import SubscriberOptions, Wanted, debounce_of, key_fields
 from celerybus.model import payloads
 from celerybus.model.causes import Cause
 from celerybus.model.errors import BusError, did_you_mean
-from celerybus.model.events import Catalog, Event
+from celerybus.model.events import Event
 from celerybus.model.names import matches, specificity
 from celerybus.model.options import Common, Retry
 from celerybus.model.outcomes import PermanentError, RetryLater, Skip
@@ -30,15 +32,15 @@ class Subscriber(Handler):
     def __init__(
         self,
         function: Callable[..., Any],
-        catalog: Catalog,
+        declared: Declarations,
         wanted: Wanted | Sequence[Wanted],
         options: Mapping[str, Any],
     ) -> None:
         name = getattr(function, "__name__", None)
         super().__init__(function, Common.of(self.kind, name, options, SubscriberOptions.__annotations__))
         check_signature(function, str(self), "event", "ctx")
-        self._catalog = catalog
-        self.key_fields = key_fields(catalog, wanted, options)
+        self._declared, self._catalog = declared, declared.catalog
+        self.key_fields = key_fields(declared.catalog, wanted, options)
         self.patterns = tuple(self.key_fields)
         self._debounce = debounce_of(options)
         self.flow = replace(self.flow, keyed=any(field is not None for field in self.key_fields.values()))
@@ -72,7 +74,7 @@ class Subscriber(Handler):
         yield work.metadata or ""
 
     def run(self, attempt: Attempt) -> None:
-        context = Context(attempt)
+        context = Context(attempt, self._declared)
         context._call(self.function, self.event_of(attempt), context)
 
     def event_of(self, attempt: Attempt) -> Event[Any]:
@@ -106,7 +108,7 @@ class Subscriber(Handler):
 
     def _leave_to_others(self, attempt: Attempt, name: str) -> None:
         """In a deploy, another version of this subscriber may want events that this one does not."""
-        recorded = handlers.patterns_of(attempt.open_transaction().joined(), self.id)
+        recorded = attempt.open_transaction().run(lambda connection: handlers.patterns_of(connection, self.id))
         if any(matches(pattern, name) for pattern in recorded):
             raise RetryLater(_WHILE_DEPLOYING, f"another version of the subscriber wants {name}")
         raise Skip(f"it no longer subscribes to {name}")

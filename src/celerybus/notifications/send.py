@@ -8,7 +8,9 @@ from sqlalchemy import Connection
 
 from celerybus.context import Context
 from celerybus.engine.attempt import Attempt
-from celerybus.engine.handler import Handler, check_signature
+from celerybus.engine.declarations import Declarations
+from celerybus.engine.functions import check_signature
+from celerybus.engine.handler import Handler
 from celerybus.model.causes import Cause
 from celerybus.model.names import MAX_KEY, storable
 from celerybus.model.options import Common, LimitedOptions
@@ -23,9 +25,12 @@ class Sender(Handler):
     kind = Kind.CHANNEL
     records_each = True
 
-    def __init__(self, name: str, channel: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, name: str, channel: Callable[..., Any], declared: Declarations, options: Mapping[str, Any]
+    ) -> None:
         super().__init__(channel, Common.of(self.kind, name, options, LimitedOptions.__annotations__.keys() - {"name"}))
         check_signature(channel, str(self), "notification")
+        self._declared = declared
 
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
         return notifications.load(connection, subjects)
@@ -47,6 +52,6 @@ class Sender(Handler):
         if doubtful is None:
             raise Skip(EXPIRED)
         sending = replace(notification, status="sending", attempts=notification.attempts + 1, doubtful=doubtful)
-        provider_id = Context(attempt)._call(self.function, sending)
+        provider_id = Context(attempt, self._declared)._call(self.function, sending)
         attempt.doubtful = True  # should it fail from here on, the provider has it all the same
         attempt.detail = None if provider_id is None else storable(str(provider_id))[:MAX_KEY]

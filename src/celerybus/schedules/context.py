@@ -2,26 +2,28 @@
 
 from collections.abc import AsyncIterator, Iterator, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, TypeVarTuple, overload
+from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, TypeVarTuple, cast, overload
 
 from sqlalchemy import Row, Select
 from sqlalchemy.util import greenlet_spawn
 
 from celerybus.context import Context
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.declarations import Declarations
 from celerybus.model import payloads
 from celerybus.model.options import count
 from celerybus.store import ticks
 from celerybus.store.keyset import CannotWalk, Keyset, Position
 
 if TYPE_CHECKING:
-    from celerybus.engine.attempt import Attempt
+    from sqlalchemy.orm import Session
 
 T = TypeVar("T")
 U = TypeVar("U")
 Ts = TypeVarTuple("Ts")
 
 
-class Bookmark(NamedTuple):
+class Progress(NamedTuple):
     """How far earlier attempts have come."""
 
     walk: int  # which of the job's loops, from 1
@@ -39,13 +41,13 @@ class LoopsChanged(CannotWalk):
 
 
 class JobContext(Context):
-    def __init__(self, attempt: "Attempt") -> None:
-        super().__init__(attempt)
+    def __init__(self, attempt: Attempt, declared: Declarations) -> None:
+        super().__init__(attempt, declared)
         self._walks = 0
         self._walking: Pages[Any] | None = None
         stored = attempt.work.bookmark
-        self._bookmark = Bookmark(*payloads.decode(stored)) if stored else Bookmark(0, None, "", [])
-        self._rows = list(self._bookmark.rows)
+        self._earlier = Progress(*payloads.decode(stored)) if stored else Progress(0, None, "", [])
+        self._rows = list(self._earlier.rows)
 
     @property
     def scheduled_for(self) -> datetime:
@@ -64,9 +66,13 @@ class JobContext(Context):
         """
         return Pages(self, Keyset(query, key), count(size, "size"))
 
+    def _sync_session(self) -> "Session":
+        session = self._transaction().user_session
+        return cast("Session", session.sync_session if self._attempt.is_async else session)
+
     def _end(self) -> None:
         """A resumed job may return before it is back in the loop that it had reached."""
-        if self._walks < self._bookmark.walk:
+        if self._walks < self._earlier.walk:
             if self._walks:
                 raise LoopsChanged
             # It found nothing left to do, and what it did up to there is committed already.
@@ -101,21 +107,21 @@ class Pages(Generic[T]):
         context = self._context
         context._walks += 1
         context._walking, number, after = self, context._walks, None
-        self._number, bookmark = number, context._bookmark
-        if number <= bookmark.walk:
-            self._attempt.open_transaction().discard()  # what the job did before this point has been committed before
-            if number < bookmark.walk:
+        self._number, progress = number, context._earlier
+        if number <= progress.walk:
+            self._attempt.open_transaction().roll_back()  # what the job did before this point has been committed before
+            if number < progress.walk:
                 return
-            if bookmark.fingerprint != self._fingerprint:
+            if progress.fingerprint != self._fingerprint:
                 raise LoopsChanged
-            after = bookmark.after
+            after = progress.after
         else:
             context._rows.append(0)
             self._commit(number, None)
-        self._keyset.refuse_null_keys(context._open().open_transaction().session)
+        self._keyset.refuse_null_keys(context._sync_session())
 
         while True:
-            page, last = self._keyset.page(context._open().open_transaction().session, after, self._size)
+            page, last = self._keyset.page(context._sync_session(), after, self._size)
             context._place, context._known_origin = (number, after), None
             if last is None:
                 return
@@ -129,5 +135,5 @@ class Pages(Generic[T]):
             self._attempt.give_way(to_urgent_work=False)
 
     def _commit(self, number: int, after: Position | None) -> None:
-        bookmark = payloads.encode([number, after, self._fingerprint, self._context._rows], "The page's key")
-        self._attempt.checkpoint(lambda connection: ticks.save_bookmark(connection, self._attempt.subject, bookmark))
+        progress = payloads.encode([number, after, self._fingerprint, self._context._rows], "The page's key")
+        self._attempt.checkpoint(lambda connection: ticks.save_bookmark(connection, self._attempt.subject, progress))

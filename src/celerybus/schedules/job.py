@@ -9,7 +9,9 @@ from pydantic_core import to_json
 from sqlalchemy import Connection
 
 from celerybus.engine.attempt import Attempt
-from celerybus.engine.handler import Handler, check_signature
+from celerybus.engine.declarations import Declarations
+from celerybus.engine.functions import check_signature
+from celerybus.engine.handler import Handler
 from celerybus.model import payloads
 from celerybus.model.durations import Duration
 from celerybus.model.errors import BusError
@@ -37,10 +39,13 @@ class JobOptions(NamedOptions, total=False):
 class Job(Handler):
     kind = Kind.JOB
 
-    def __init__(self, function: Callable[..., Any], cron: str | None, options: Mapping[str, Any]) -> None:
+    def __init__(
+        self, function: Callable[..., Any], declared: Declarations, cron: str | None, options: Mapping[str, Any]
+    ) -> None:
         name = getattr(function, "__name__", None)
         super().__init__(function, Common.of(self.kind, name, options, JobOptions.__annotations__))
         check_signature(function, str(self), "ctx")
+        self._declared = declared
         self.timetable = timetable(cron, options.get("every"), options.get("timezone", "UTC"))
         self.catch_up: CatchUp = options.get("catch_up", "latest")
         if self.catch_up not in get_args(CatchUp):
@@ -64,7 +69,7 @@ class Job(Handler):
         return {"tick_id": work.id, "scheduled_for": work.scheduled_for.isoformat()}
 
     def run(self, attempt: Attempt) -> None:
-        context = JobContext(attempt)
+        context = JobContext(attempt, self._declared)
         summary = context._call(self.function, context)
         context._end()
         if summary is not None:

@@ -75,7 +75,7 @@ class Crash:
     doubtful: bool = False
 
 
-_HELD = (
+_CLAIMED = (
     select(deliveries, handlers.c.kind, handlers.c.name)
     .join_from(deliveries, handlers, handlers.c.id == d.handler_id)
     .where(READY, d.process_id == bindparam("process"))
@@ -86,33 +86,33 @@ _HELD = (
 def rescue(connection: Connection, process_id: int, last: LastActivity | None = None) -> tuple[int, Crash | None]:
     """Free a dead process's deliveries. Returns their number, and the one that is charged, if it is known."""
     locks.lock(connection, locks.RESCUE)
-    held = connection.execute(_HELD, {"process": process_id}).all()
-    seen = [row for row in held if last and last.call and _is_in(last.call, row)]
-    guilty = seen if len(seen) == 1 else _guilty_by_elimination(held, was_watched=last is not None)
+    claimed = connection.execute(_CLAIMED, {"process": process_id}).all()
+    seen = [row for row in claimed if last and last.call and _is_in(last.call, row)]
+    guilty = seen if len(seen) == 1 else _guilty_by_elimination(claimed, was_watched=last is not None)
     crash = _charge(connection, guilty[0], last if guilty is seen else None) if guilty else None
 
     claims: defaultdict[settling.Claim, dict[int, str | None]] = defaultdict(dict)
-    for row in held:
+    for row in claimed:
         claims[settling.Claim(Kind(row.kind), row.handler_id, row.claim)][row.subject] = row.key
     for claim, subjects in claims.items():
         settling.give_back(connection, claim, subjects)
     struck: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
-    for row in seen or held:
+    for row in seen or claimed:
         struck[row.handler_id, row.strikes + 1].append(row.subject)
     for (handler_id, strikes), these in struck.items():
         settling.set_strikes(connection, handler_id, these, strikes)
     leave(connection, [process_id])
-    return len(held), crash
+    return len(claimed), crash
 
 
 def _is_in(call: Call, row: Any) -> bool:
     return bool(row.claim == call.token and call.subject in (0, row.subject))
 
 
-def _guilty_by_elimination(held: Sequence[Any], *, was_watched: bool) -> list[Any]:
-    if len(held) == 1 and not was_watched:
-        return list(held)
-    suspects = [row for row in held if row.strikes >= SUSPECT]
+def _guilty_by_elimination(claimed: Sequence[Any], *, was_watched: bool) -> list[Any]:
+    if len(claimed) == 1 and not was_watched:
+        return list(claimed)
+    suspects = [row for row in claimed if row.strikes >= SUSPECT]
     return suspects if len(suspects) == 1 and suspects[0].strikes >= _BEYOND_DOUBT else []
 
 

@@ -15,11 +15,11 @@ class ScanCursor:
     """Lets a scan skip the dead index entries that finished work leaves at the head of a queue.
 
     They pile up until the next vacuum, or for as long as any transaction is open. Rows do appear behind a
-    bookmark, so it is only a hint: it expires, sooner where a scan from the start is cheap.
+    cursor, so it is only a hint: it expires, sooner where a scan from the start is cheap.
     """
 
     def __init__(self, margin: float = 5000) -> None:
-        """Rows that commit late are looked for as far as `margin` behind the bookmark."""
+        """Rows that commit late are looked for as far as `margin` behind the cursor."""
         self._margin = margin
         self._position: Position = START
         self._from: Position = START
@@ -61,7 +61,7 @@ class ScanCursor:
             return True
         if (last or not expected) and self._stay_near(last):
             return False
-        return self._from != START  # such a scan knows nothing of what lies before the bookmark
+        return self._from != START  # such a scan knows nothing of what lies before the cursor
 
     def _stay_near(self, last: Position | None) -> bool:
         """Where a scan from the start would take most of the time."""

@@ -14,15 +14,15 @@ from celerybus.store.tables import handlers, places
 p = places.c
 
 _COUNTED = Statement(select(func.count()).where(d.handler_id == bindparam("handler"), d.counted.is_not(None)))
-_STILL_HELD = (
+_STILL_CLAIMED = (
     select(d.subject)
     .where(d.handler_id == p.handler_id, d.subject.between(p.first_subject, p.last_subject), d.claim == p.token)
     .limit(1)
     .scalar_subquery()
 )
-_FREE_PLACES = Statement(delete(places).where(p.handler_id == bindparam("handler"), _STILL_HELD.is_(None)))
-_PLACES = Statement(select(func.count()).where(p.handler_id == bindparam("handler")))
-_HOLD = upserting(
+_FREE_SLOTS = Statement(delete(places).where(p.handler_id == bindparam("handler"), _STILL_CLAIMED.is_(None)))
+_SLOTS = Statement(select(func.count()).where(p.handler_id == bindparam("handler")))
+_TAKE = upserting(
     places,
     lambda insert: insert.on_conflict_do_update(
         index_elements=["handler_id", "token"],
@@ -40,13 +40,13 @@ _MOST_ENTRIES = 100
 def running(connection: Connection, handler_id: int, *, one_by_one: bool) -> int:
     """How many calls are under way. A claim whose deliveries run one by one is a single call at a time."""
     if one_by_one:
-        _FREE_PLACES.send(connection, handler=handler_id)
-    return int((_PLACES if one_by_one else _COUNTED).scalar(connection, handler=handler_id))
+        _FREE_SLOTS.send(connection, handler=handler_id)
+    return int((_SLOTS if one_by_one else _COUNTED).scalar(connection, handler=handler_id))
 
 
-def hold_place(connection: Connection, handler_id: int, token: int, subjects: Collection[int]) -> None:
-    """For as long as the claim holds any of the subjects. This needs no lock."""
-    _HOLD.send(connection, handler_id=handler_id, token=token, first_subject=min(subjects), last_subject=max(subjects))
+def take_slot(connection: Connection, handler_id: int, token: int, subjects: Collection[int]) -> None:
+    """The claim keeps the slot for as long as it has any of the subjects. This needs no lock."""
+    _TAKE.send(connection, handler_id=handler_id, token=token, first_subject=min(subjects), last_subject=max(subjects))
 
 
 class Window:

@@ -57,43 +57,43 @@ _DEFER = Statement(
 )
 
 
-def settle(connection: Connection, held: Claim, endings: Sequence[Ending], *, whole_claim: bool = False) -> set[int]:
+def settle(connection: Connection, claim: Claim, endings: Sequence[Ending], *, whole_claim: bool = False) -> set[int]:
     """Returns the subjects that the claim still held; the other endings change nothing."""
     lines = {ending.key for ending in endings if ending.key is not None}
     if lines:
-        locks.lock(connection, held.handler_id, shared=True)
-    plain = _plain(held, endings)
+        locks.lock(connection, claim.handler_id, shared=True)
+    plain = _plain(claim, endings)
     lost = set()
     if len(plain) < len(endings):
         for ending in endings:
-            if not _plain(held, [ending]) and not _settle_one(connection, held, ending):
+            if not _plain(claim, [ending]) and not _settle_one(connection, claim, ending):
                 lost.add(ending.subject)
     if plain:
-        lost |= successes.record(connection, held.handler_id, held.token, plain, whole_claim=whole_claim)
-    keys.unblock(connection, held.handler_id, lines)
+        lost |= successes.record(connection, claim.handler_id, claim.token, plain, whole_claim=whole_claim)
+    keys.unblock(connection, claim.handler_id, lines)
     return {ending.subject for ending in endings} - lost
 
 
-def _plain(held: Claim, endings: Sequence[Ending]) -> list[Ending]:
+def _plain(claim: Claim, endings: Sequence[Ending]) -> list[Ending]:
     done = Outcome.DONE
     return (
-        [each for each in endings if each.outcome is done and each.number == 1] if held.kind is Kind.SUBSCRIBER else []
+        [each for each in endings if each.outcome is done and each.number == 1] if claim.kind is Kind.SUBSCRIBER else []
     )
 
 
 def settle_in_handler(
-    connection: Connection, held: Claim, endings: Sequence[Ending], *, whole_claim: bool, may_commit: bool
+    connection: Connection, claim: Claim, endings: Sequence[Ending], *, whole_claim: bool, may_commit: bool
 ) -> bool:
     """In a handler's own transaction. False if the claim is lost, and the transaction must be rolled back."""
     first = endings[0]
-    alone = len(endings) == 1 and first.key is None and _plain(held, endings)
+    alone = len(endings) == 1 and first.key is None and _plain(claim, endings)
     if may_commit and alone and connection.dialect.driver.startswith("psycopg"):
-        return successes.mark_and_commit(connection, held.handler_id, held.token, first)
-    return len(settle(connection, held, endings, whole_claim=whole_claim)) == len(endings)
+        return successes.mark_and_commit(connection, claim.handler_id, claim.token, first)
+    return len(settle(connection, claim, endings, whole_claim=whole_claim)) == len(endings)
 
 
-def _settle_one(connection: Connection, held: Claim, ending: Ending) -> bool:
-    this = {"handler": held.handler_id, "token": held.token, "this": ending.subject}
+def _settle_one(connection: Connection, claim: Claim, ending: Ending) -> bool:
+    this = {"handler": claim.handler_id, "token": claim.token, "this": ending.subject}
     outcome = ending.outcome
     if outcome in FINAL:
         changed = _REMOVE_ONE.count(connection, **this)
@@ -112,7 +112,7 @@ def _settle_one(connection: Connection, held: Claim, ending: Ending) -> bool:
         return False
     _ADD_ATTEMPT.send(
         connection,
-        handler_id=held.handler_id,
+        handler_id=claim.handler_id,
         subject=ending.subject,
         number=ending.number,
         duration=ending.duration,
@@ -120,35 +120,35 @@ def _settle_one(connection: Connection, held: Claim, ending: Ending) -> bool:
         detail=ending.detail,
         traceback=ending.traceback,
     )
-    progress.reflect(connection, held.kind, [ending.subject], outcome, ending.detail, doubtful=ending.doubtful)
+    progress.reflect(connection, claim.kind, [ending.subject], outcome, ending.detail, doubtful=ending.doubtful)
     return True
 
 
 _TOUCH = Statement(update(deliveries).where(_ONE).values(claim=d.claim))
 _START_AFRESH = Statement(update(deliveries).where(_ONE).values(failures=0, crashes=0, strikes=0, error=None))
 _GIVE_BACK = Statement(update(deliveries).where(_MANY).values(RELEASED))
-_STILL_HELD = Statement(select(d.subject, d.key).where(_FENCE))
+_STILL_CLAIMED = Statement(select(d.subject, d.key).where(_FENCE))
 
 
-def fence(connection: Connection, held: Claim, subject: int, *, progressed: bool) -> bool:
+def fence(connection: Connection, claim: Claim, subject: int, *, progressed: bool) -> bool:
     """Whether the claim still holds, and will until this transaction ends. Progress renews the retries."""
-    this = {"handler": held.handler_id, "token": held.token, "this": subject}
+    this = {"handler": claim.handler_id, "token": claim.token, "this": subject}
     return bool((_START_AFRESH if progressed else _TOUCH).count(connection, **this))
 
 
-def give_back(connection: Connection, held: Claim, keys_by_subject: Mapping[int, str | None]) -> None:
+def give_back(connection: Connection, claim: Claim, keys_by_subject: Mapping[int, str | None]) -> None:
     """Release deliveries at no cost in attempts."""
     lines = {key for key in keys_by_subject.values() if key is not None}
     if lines:
-        locks.lock(connection, held.handler_id, shared=True)
-    _GIVE_BACK.send(connection, handler=held.handler_id, token=held.token, subjects=list(keys_by_subject))
-    keys.unblock(connection, held.handler_id, lines)
+        locks.lock(connection, claim.handler_id, shared=True)
+    _GIVE_BACK.send(connection, handler=claim.handler_id, token=claim.token, subjects=list(keys_by_subject))
+    keys.unblock(connection, claim.handler_id, lines)
 
 
-def give_back_all(connection: Connection, held: Claim) -> None:
+def give_back_all(connection: Connection, claim: Claim) -> None:
     """Whatever a claim may still hold."""
-    if rows := _STILL_HELD.rows(connection, handler=held.handler_id, token=held.token):
-        give_back(connection, held, dict(rows))
+    if rows := _STILL_CLAIMED.rows(connection, handler=claim.handler_id, token=claim.token):
+        give_back(connection, claim, dict(rows))
 
 
 def set_strikes(connection: Connection, handler_id: int, subjects: Collection[int], strikes: int) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from sqlalchemy.util import await_
 
 from celerybus.channels.templates import Rendered, Templates
-from celerybus.engine.handler import is_async
+from celerybus.engine.functions import is_async
 from celerybus.notifications.notification import Notification
 
 

@@ -9,7 +9,7 @@ from celerybus.engine.attempt import Attempt, GiveWay
 from celerybus.store import for_tests
 from celerybus.store.runs import StepStatus
 from celerybus.store.tables import Kind
-from celerybus.transactions.handler import Unit
+from celerybus.transactions.base import HandlerTransaction
 
 T = TypeVar("T")
 
@@ -19,10 +19,10 @@ class Crashes:
         self.planned: list[tuple[str, bool]] = []  # a step's name, and whether it commits first
         self.has_struck = False
 
-    def armed(self, unit: Unit, attempt: Attempt) -> Unit:
-        if not self.planned or attempt.slice.handler.kind is not Kind.WORKFLOW:
-            return unit
-        commit = unit.commit
+    def armed(self, transaction: HandlerTransaction, attempt: Attempt) -> HandlerTransaction:
+        if not self.planned or attempt.handler.kind is not Kind.WORKFLOW:
+            return transaction
+        commit = transaction.commit
 
         def crashing(mark: Callable[[Connection], T]) -> T:
             def watched(connection: Connection) -> T:
@@ -38,8 +38,8 @@ class Crashes:
                 raise GiveWay
             return result
 
-        unit.commit = crashing  # type: ignore[method-assign]
-        return unit
+        transaction.commit = crashing  # type: ignore[method-assign]
+        return transaction
 
     def _strike(self, step: str) -> None:
         if plan := next((plan for plan in self.planned if plan[0] == step), None):

@@ -39,14 +39,15 @@ class Sandbox:
         try:
             self.database = database = self._open(place, loop)
             services = Services()
-            services.factories.update(runtime.services.factories)
+            services.factories.update(runtime.declared.services.factories)
             callers = TestCallers(database, Diversion(runtime, database, undo))
             undo.enter_context(patch.object(clock, "offset", 0.0))
-            undo.enter_context(patch.dict(vars(runtime), database=database, callers=callers, services=services))
+            undo.enter_context(patch.dict(vars(runtime), database=database, callers=callers))
+            undo.enter_context(patch.object(runtime.declared, "services", services))
             vars(runtime).pop("sessions", None)
             runtime._wake_up_sender = wake_up_sender = SilentSender(runtime)
             self.worker = Worker(runtime, wake_up_sender)
-            undo.callback(self.worker.test_loop.close)
+            undo.callback(self.worker.host.close)
             self.take_in_handlers()
         except BaseException:
             self.close()

@@ -36,7 +36,7 @@ def _awaitable(
     method: Callable[Concatenate["TestBus", P], T],
 ) -> Callable[Concatenate["TestBus", P], Coroutine[Any, Any, T]]:
     async def awaitable(self: "TestBus", /, *args: P.args, **options: P.kwargs) -> T:
-        loop = self._sandbox.worker.test_loop
+        loop = self._sandbox.worker.host
         loop.awaiting = asyncio.get_running_loop()
         try:
             return await asyncio.to_thread(method, self, *args, **options)

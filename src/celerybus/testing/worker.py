@@ -1,32 +1,26 @@
 """A worker with no broker and no threads: the engine's own claims and slices, one delivery at a time."""
 
-import asyncio
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from collections.abc import Collection, Sequence
+from functools import partial
 
 from sqlalchemy import Connection
-from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import greenlet_spawn
 
-from celerybus.engine.attempt import Attempt
-from celerybus.engine.executor.executor import Executor
+from celerybus.engine.executor.claimer import Claimer
+from celerybus.engine.executor.open_slices import OpenSlices
+from celerybus.engine.executor.quarantine import Quarantine
+from celerybus.engine.executor.recorder import Recorder
+from celerybus.engine.executor.sync_runner import run_in_turn
 from celerybus.engine.handler import Handler
-from celerybus.engine.heartbeat import Heartbeat
-from celerybus.engine.isolation import clean_context
 from celerybus.engine.reporting import Failure, Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.errors import BusError
-from celerybus.model.raised import is_a
 from celerybus.runtime import Runtime
 from celerybus.store import crashes, deliveries, fan_out
 from celerybus.store.cursors import START
-from celerybus.store.wake_ups import Lane, WakeUp
+from celerybus.store.wake_ups import Lane, WakeUp, new_token
 from celerybus.testing.crashes import Crashes
-from celerybus.transactions.handler import Unit
-
-T = TypeVar("T")
+from celerybus.testing.host import TestHost, off_any_loop
 
 _MOST_ATTEMPTS = 200  # at one delivery, with no time passing
 
@@ -50,72 +44,29 @@ class SilentSender(WakeUpSender):
             self.held_back[lane] = delay
 
 
-class Loop:
-    """Runs async handlers on the loop of the test that awaits them, or else on one that lasts as long as the test."""
+class Worker:
+    """It has no watchdog, since a time limit would interrupt a debugger, and no heartbeat, since it is alone."""
 
-    def __init__(self, engine: AsyncEngine) -> None:
-        self.engine = engine
-        self.awaiting: asyncio.AbstractEventLoop | None = None
-        self._own = asyncio.Runner(loop_factory=asyncio.new_event_loop)
-
-    @property
-    def is_current(self) -> bool:
-        return asyncio._get_running_loop() is not None
-
-    def share_for(self, attempt: Attempt) -> None:
-        """One call runs at a time, so none waits for a connection."""
-
-    def run(self, body: Callable[[], T], attempt: Attempt | None = None) -> T:
-        if self.awaiting is not None:
-            return asyncio.run_coroutine_threadsafe(greenlet_spawn(body), self.awaiting).result()
-        return _off_any_loop(lambda: self._own.run(greenlet_spawn(body), context=clean_context()))
-
-    def close(self) -> None:
-        _off_any_loop(self._own.close)
-
-
-def _off_any_loop(work: Callable[[], T]) -> T:
-    if asyncio._get_running_loop() is None:
-        return work()
-    with ThreadPoolExecutor(1) as thread:
-        return thread.submit(work).result()
-
-
-class _NoHeartbeat(Heartbeat):
-    """No other process is there to take this one for dead."""
-
-    def require_fresh(self) -> None: ...
-
-
-class Worker(Executor):
-    def __init__(self, runtime: Runtime, wake_up_sender: SilentSender) -> None:
-        super().__init__(runtime)
-        self.watchdog.stop()  # a time limit would interrupt a debugger
-        self.heartbeat = _NoHeartbeat(self.database, self.process)
-        self.held_back = wake_up_sender.held_back
+    def __init__(self, runtime: Runtime, sender: SilentSender) -> None:
+        self.runtime, self.database, self.held_back = runtime, runtime.database, sender.held_back
         self.failures: list[Failure] = []
         self.crashes = Crashes()
-        self.test_loop = Loop(runtime.database.async_engine(1))
+        self.host = TestHost(runtime.handler_transactions(), self.database.async_engine(1), self.crashes)
+        self._id, self._sender = new_token(), sender
+        self._slices = OpenSlices(Quarantine(has_process_to_spare=False))
+        self._recorder = Recorder(self.database, self._id, self._slices, sender, runtime.reporter())
+        self._recorder.rides_out_outages = False  # a test must fail, not wait for ever
+        self._claimers: dict[Handler, Claimer] = {}
 
-    @property
-    def loop(self) -> Any:
-        return self.test_loop
-
-    def is_shutdown(self, error: BaseException) -> bool:
-        """Ctrl-C ends the test."""
-        return is_a(error, KeyboardInterrupt)
-
-    def new_transaction(self, attempt: Attempt) -> Unit:
-        return self.crashes.armed(super().new_transaction(attempt), attempt)
-
-    def persistently(self, work: Callable[[Connection], T]) -> T:
-        """A test must fail, not wait for ever."""
-        with self.database.transaction() as connection:
-            return work(connection)
+    def _claimer(self, handler: Handler) -> Claimer:
+        if handler not in self._claimers:
+            parts = self.host, self.database, self._slices, self._sender, self.runtime.preemption
+            self._claimers[handler] = Claimer(handler, *parts, owner=lambda: self._id)
+        return self._claimers[handler]
 
     def drain(self) -> bool:
         """Run all that is due, most important first. Returns False if a crash cut that short."""
-        self.reporter = Reporter(self.database, [*self.runtime.failure_hooks, self.failures.append])
+        self._recorder.reporter = Reporter(self.database, [*self.runtime.failure_hooks, self.failures.append])
         by_id = {handler.id: handler for handler in self.runtime.handlers}
         turns: Counter[Lane] = Counter()
         attempts: Counter[tuple[Handler, int]] = Counter()
@@ -138,17 +89,19 @@ class Worker(Executor):
 
     def _run_slice(self, handler: Handler, lane: Lane, attempts: Counter[tuple[Handler, int]]) -> bool:
         """Returns whether anything changed."""
-        claimed = self.claimer(handler).claim(lane.level, 0.0, size=1)
+        claimed = self._claimer(handler).claim(lane.level, 0.0, size=1)
         attempts.update(tried := [(handler, attempt.subject) for attempt in claimed.waiting])
         try:
             if any(attempts[each] > _MOST_ATTEMPTS for each in tried):
                 raise BusError(f"The {handler} was tried {_MOST_ATTEMPTS} times with no delay, and is not done.")
+            run = partial(run_in_turn, claimed, self._recorder)
             if handler.is_async:
-                self.loop.run(claimed.run)
+                self.host.run_on_event_loop(run)
             else:
-                _off_any_loop(claimed.run)  # a sync handler may call asyncio.run()
+                off_any_loop(run)  # a sync handler may call asyncio.run()
         finally:
             if self.crashes.has_struck:
-                self.persistently(lambda connection: crashes.rescue(connection, self.process.id))
-            self.close(claimed)
+                with self.database.transaction() as connection:
+                    crashes.rescue(connection, self._id)
+            self._recorder.close(claimed)
         return bool(claimed.size) or (claimed.more and lane not in self.held_back)

@@ -72,49 +72,51 @@ class Sessions:
 class _OnHeldConnection(Session):
     """Connects only when it first runs a statement, so a handler that never does costs no transaction."""
 
-    unit: Any
+    owner: Any  # the handler's transaction
     _routes: Routes
-    _last_routed: Any = None  # the bind whose schema_translate_map is on the connection, if not the unit's engine
+    _last_routed: Any = (
+        None  # the bind whose schema_translate_map is on the connection, if not the transaction's own engine
+    )
 
     def close(self) -> None:
         """Closing rolls back without telling listeners, and an async handler's unwritten emits must go too."""
-        if self.unit is not None and self.unit._deferred:
+        if self.owner is not None and self.owner.has_deferred_writes:
             self.expunge_all()
             self.rollback()
         super().close()
 
     def get_bind(self, *args: Any, **kwargs: Any) -> Any:
-        self._require_unit()
+        self._require_owner()
         return self._joining(super().get_bind(*args, **kwargs))
 
     def connection(self, bind_arguments: Any = None, *args: Any, **kwargs: Any) -> Connection:
         """A bind that is given here would not pass through `get_bind`."""
         if bind_arguments and bind_arguments.get("bind") is not None:
-            self._require_unit()
+            self._require_owner()
             bind_arguments = {**bind_arguments, "bind": self._joining(bind_arguments["bind"])}
         return super().connection(bind_arguments, *args, **kwargs)
 
-    def _require_unit(self) -> None:
-        if self.unit is None:
+    def _require_owner(self) -> None:
+        if self.owner is None:
             raise BusError("This ctx.session belongs to a handler or step that has ended.")
 
     def _joining(self, bind: Any) -> Any:
         """What reaches the bus's database by any engine is in the handler's transaction, or else may only read."""
-        unit = self.unit
-        if bind is unit.engine and self._last_routed is None:
-            return unit.connect()
-        if bind is unit.connection or bind in unit.readers.values():
+        owner = self.owner
+        if bind is owner.engine and self._last_routed is None:
+            return owner.connect()
+        if bind is owner.connection or bind in owner.readers.values():
             return bind
         engine = getattr(bind, "sync_engine", bind).engine
-        match Route.JOINS if bind is unit.engine else self._routes.of(engine):
+        match Route.JOINS if bind is owner.engine else self._routes.of(engine):
             case Route.JOINS:
-                connection = unit.connect()
-                if _schemas_of(bind) != _schemas_of(self._last_routed or unit.engine):
+                connection = owner.connect()
+                if _schemas_of(bind) != _schemas_of(self._last_routed or owner.engine):
                     connection.execution_options(schema_translate_map=_schemas_of(bind))
-                self._last_routed = None if bind is unit.engine else bind
+                self._last_routed = None if bind is owner.engine else bind
                 return connection
             case Route.READS:
-                return unit.readers.get(engine) or unit.readers.setdefault(engine, read_only_connection(engine))
+                return owner.readers.get(engine) or owner.readers.setdefault(engine, read_only_connection(engine))
         return bind
 
 

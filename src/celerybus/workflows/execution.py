@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from celerybus.engine.attempt import Attempt
+from celerybus.engine.declarations import Declarations
 from celerybus.events.emit import Emits
 from celerybus.model.outcomes import RetryLater
 from celerybus.store import runs
@@ -26,12 +27,12 @@ class _Leave(BaseException):
 
 
 class Execution:
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(self, attempt: Attempt, declared: Declarations) -> None:
+        self._attempt, self._declared = attempt, declared
         self._journal = Journal(attempt)
         self.run_id = self._journal.run.id
         self.retry = attempt.retry
-        self._body = BodyContext(attempt)
+        self._body = BodyContext(attempt, declared)
         self._finished: list[tuple[Step, Entry]] = []
         self._emits: list[Emits] = []
         self._left_with: BaseException | None = None
@@ -43,7 +44,7 @@ class Execution:
             return
         except MustUndo:
             pass  # undone outside this block, so that a compensation's traceback is its own
-        undo(self._attempt, self._journal, self._finished)
+        undo(self._attempt, self._declared, self._journal, self._finished)
 
     def _call(self, workflow: Callable[[], object]) -> None:
         try:
@@ -92,7 +93,7 @@ class Execution:
 
         def forward() -> tuple[Entry, Any]:
             nonlocal had_returned
-            context = StepContext(self._attempt, entry.key)
+            context = StepContext(self._attempt, self._declared, entry.key)
             result = context._call(step.function, context, *step.args)
             had_returned = True
             with for_a_fix():
@@ -121,7 +122,7 @@ class Execution:
         raise RetryLater(left, "sleeping")
 
     def emit_on_success(self, event: object, data: object, options: Mapping[str, Any]) -> None:
-        self._emits.append(Emits(self._body._runtime.catalog, [(event, data)], options, self._body._origin))
+        self._emits.append(Emits(self._declared.catalog, [(event, data)], options, self._body._origin))
 
     def _succeed(self) -> None:
         journal = self._journal
@@ -133,6 +134,6 @@ class Execution:
             journal.look_for_cancel(connection)
             journal.stop_if_undoing()
             for emits in self._emits:
-                self._body._runtime.write(emits.to, connection)
+                self._attempt.open_transaction().write(emits)
 
         self._attempt.finish(release)

@@ -83,12 +83,12 @@ class Journal:
 
     def changed(self, how: str) -> NeedsAFix:
         return NeedsAFix(
-            f"The {self._attempt.slice.handler} has changed under this unfinished run: {how}. "
+            f"The {self._attempt.handler} has changed under this unfinished run: {how}. "
             "Restore the code and retry the run; give a changed workflow a new name."
         )
 
     def commit(self, entry: Entry, *, progressed: bool = True) -> None:
-        """Commit the open unit together with the entry."""
+        """Commit the open transaction together with the entry."""
         number = self._attempt.number
         write = self._then_look(lambda connection: self.write(connection, entry))
         self.undo_reason = self._attempt.checkpoint(write, progressed=progressed)
@@ -96,7 +96,7 @@ class Journal:
         self.has_progressed |= progressed
         log.info(
             "workflow=%s run_id=%s step=%s attempt=%d status=%s",
-            *(self._attempt.slice.handler.name, self.run.id, entry.record.name, number, entry.record.status),
+            *(self._attempt.handler.name, self.run.id, entry.record.name, number, entry.record.status),
         )
 
     def commit_alone(self, entry: Entry, *, progressed: bool = True) -> None:
@@ -106,7 +106,7 @@ class Journal:
             self._attempt.close_transaction()
 
     def note(self, write: Callable[[Connection], object], *, progressed: bool) -> None:
-        """Roll the open unit back, and commit `write`."""
+        """Roll the open transaction back, and commit `write`."""
         self.undo_reason = self._attempt.note(self._then_look(write), progressed=progressed)
 
     def write(self, connection: Connection, entry: Entry) -> None:

@@ -1,12 +1,12 @@
 """What a workflow is given."""
 
-import inspect
 from collections.abc import Awaitable, Callable, Mapping
 from typing import Any, Literal, TypeVar, TypeVarTuple, Unpack, get_args, overload
 
 from pydantic import BaseModel
 
 from celerybus.context import Context
+from celerybus.engine.functions import check_signature
 from celerybus.events.emit import Data, EmitOptions
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
@@ -78,9 +78,10 @@ class Run:
             raise BusError(f"on_unknown must be 'compensate' or 'hold', not {on_unknown!r}.")
         given_name = options.get("name")
         name = storable(str(given_name or name_of(function)))
-        _check_call(function, f"step {name}", f"ctx and {len(args)} more", len(args) + 1)
+        numbered = (f"argument {number}" for number in range(1, len(args) + 1))
+        check_signature(function, f"step {name}", "ctx", *numbered, inside_wrappers=False)
         if compensate is not None:  # found now, and not on the day that it is needed
-            _check_call(compensate, f"compensation of {name}", "ctx and the step's result", 2)
+            check_signature(compensate, f"compensation of {name}", "ctx", "the step's result", inside_wrappers=False)
         retry = self._execution.retry.overridden(options)
         holds, minds_doubt = on_unknown == "hold", compensate is not None or "on_unknown" in options
         return Step(name, function, args, compensate, retry, holds, bool(given_name), minds_doubt=minds_doubt)
@@ -96,12 +97,3 @@ class Run:
         """Emit when the run succeeds, and never if it does not."""
         with self._execution.called(), for_a_fix():
             self._execution.emit_on_success(event, data, options)
-
-
-def _check_call(function: Any, what: str, takes: str, arguments: int) -> None:
-    if inspect.isgeneratorfunction(function) or inspect.isasyncgenfunction(function):
-        raise BusError(f"The {what} must not be a generator: its body would never run.")
-    try:
-        inspect.signature(function, follow_wrapped=False).bind(*range(arguments))
-    except TypeError as error:
-        raise BusError(f"The {what} is called with {takes}: {error}.") from None

@@ -6,7 +6,8 @@ from typing import Any, NoReturn, TypeVar
 
 from celerybus.context import Context
 from celerybus.engine.attempt import Attempt
-from celerybus.engine.handler import is_async
+from celerybus.engine.declarations import Declarations
+from celerybus.engine.functions import is_async
 from celerybus.model import payloads
 from celerybus.model.options import Retry
 from celerybus.store.runs import StoredStep
@@ -49,8 +50,8 @@ class Step:
 
 
 class StepContext(Context):
-    def __init__(self, attempt: Attempt, place: str) -> None:
-        super().__init__(attempt)
+    def __init__(self, attempt: Attempt, declared: Declarations, place: str) -> None:
+        super().__init__(attempt, declared)
         self._place = (place,)
 
     @property

@@ -6,6 +6,7 @@ from typing import Any
 
 from celerybus.engine import verdicts
 from celerybus.engine.attempt import Attempt
+from celerybus.engine.declarations import Declarations
 from celerybus.model import payloads
 from celerybus.model.outcomes import Outcome, Skip
 from celerybus.model.raised import is_a
@@ -17,19 +18,20 @@ from celerybus.workflows.step import Step, StepContext
 SKIPPED = "skipped: "  # begins the reason of a run that is undone without having failed
 
 
-def undo(attempt: Attempt, journal: Journal, finished: Sequence[tuple[Step, Entry]]) -> None:
+def undo(attempt: Attempt, declared: Declarations, journal: Journal, finished: Sequence[tuple[Step, Entry]]) -> None:
     attempt.close_transaction()
     attempt.is_in_announced_step = False
-    attempt.retry = attempt.slice.handler.retry
+    attempt.retry = attempt.handler.retry
     reason = journal.undo_reason or ""
     if any(record.status == StepStatus.SLEEPING for record in journal.run.steps.values()):
         attempt.note(lambda connection: runs.begin_undo(connection, journal.run.seq, reason))
     for step, entry in reversed(finished):
         if step.compensate is not None and entry.record.status == StepStatus.DONE:
             result = step.result_of(entry.record)  # the workflow may have changed the one that it was given
+            context = StepContext(attempt, declared, f"{entry.key}-undo")
             attempt.part = f"undoing {step.name}"
             step.in_transaction(
-                attempt, step.compensate, partial(_compensate, attempt, journal, step.compensate, entry, result)
+                attempt, step.compensate, partial(_compensate, context, journal, step.compensate, entry, result)
             )
 
     attempt.part = None
@@ -43,8 +45,10 @@ def undo(attempt: Attempt, journal: Journal, finished: Sequence[tuple[Step, Entr
     attempt.finish()
 
 
-def _compensate(attempt: Attempt, journal: Journal, function: Callable[..., Any], entry: Entry, result: object) -> None:
-    context = StepContext(attempt, f"{entry.key}-undo")
+def _compensate(
+    context: StepContext, journal: Journal, function: Callable[..., Any], entry: Entry, result: object
+) -> None:
+    attempt = context._attempt
     try:
         context._call(function, context, result)
     except BaseException as error:

@@ -11,6 +11,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from celerybus.engine.attempt import Attempt
+from celerybus.engine.declarations import Declarations
 from celerybus.model import payloads
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.model.names import checked_key
@@ -35,7 +36,7 @@ class WorkflowOptions(LimitedOptions, total=False):
 class Workflow(Startable):
     kind = Kind.WORKFLOW
 
-    def __init__(self, function: Callable[..., Any], options: Mapping[str, Any]) -> None:
+    def __init__(self, function: Callable[..., Any], declared: Declarations, options: Mapping[str, Any]) -> None:
         name = getattr(function, "__name__", None)
         super().__init__(function, Common.of(self.kind, name, options, WorkflowOptions.__annotations__))
         if self.is_async or inspect.isgeneratorfunction(function):
@@ -43,6 +44,7 @@ class Workflow(Startable):
         parameters = list(inspect.signature(function).parameters.values())
         if not parameters:
             raise BusError(f"The {self} must take the run as its first parameter.")
+        self._declared = declared
         self._signature = inspect.Signature(parameters[1:])
         self._defaults = {parameter.name: parameter.default for parameter in parameters[1:]}
         self._key: str | None = options.get("key")
@@ -130,5 +132,5 @@ class Workflow(Startable):
 
     def run(self, attempt: Attempt) -> None:
         bound = self._unpack(attempt.work)
-        execution = Execution(attempt)
+        execution = Execution(attempt, self._declared)
         execution.run(lambda: self.function(Run(execution), *bound.args, **bound.kwargs))

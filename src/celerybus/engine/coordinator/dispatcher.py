@@ -3,18 +3,17 @@
 import time
 from collections import Counter
 from collections.abc import Callable
-from typing import TYPE_CHECKING
 
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop
+from celerybus.engine.handler import Registry
+from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import Priority
 from celerybus.store import deliveries, wake_ups
+from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane
 
-if TYPE_CHECKING:
-    from celerybus.runtime import Runtime
-
-SWEEP_PERIOD = 0.25
+_PERIOD = 0.25
 
 # Younger than this, a wake-up may just be on its way into or out of the broker.
 _OVERDUE_WAKE_UP = 1.0
@@ -24,12 +23,15 @@ _LONGEST_PAUSE = 2.0
 
 
 class Dispatcher:
-    def __init__(self, runtime: "Runtime", announce: Callable[[int], None]) -> None:
-        self._runtime, self._database, self._wake_up_sender = runtime, runtime.database, runtime.wake_up_sender
+    def __init__(
+        self, database: Database, sender: WakeUpSender, handlers: Registry, announce: Callable[[int], None]
+    ) -> None:
+        """`announce` is told when events wait to be fanned out."""
+        self._database, self._wake_up_sender, self._handlers = database, sender, handlers
         self._announce = announce
-        self.background = BackgroundLoop("dispatcher", self._sweep)
+        self.background = BackgroundLoop("dispatcher", self._dispatch)
 
-    def _sweep(self) -> float:
+    def _dispatch(self) -> float:
         began = time.monotonic()
         survey, unwoken, on_their_way = self._look()
         looking_took = time.monotonic() - began
@@ -43,7 +45,7 @@ class Dispatcher:
         self._replace_lost(on_their_way)
 
         # Looking gets slow where an open transaction keeps dead rows, and must not crowd out the work.
-        pause = min(max(SWEEP_PERIOD, 20 * looking_took), _LONGEST_PAUSE)
+        pause = min(max(_PERIOD, 20 * looking_took), _LONGEST_PAUSE)
         if survey.next_due_in is not None:
             pause = min(pause, max(survey.next_due_in, _SHORTEST_PAUSE, 5 * looking_took))
         return pause
@@ -53,7 +55,7 @@ class Dispatcher:
             survey = deliveries.survey(connection)
             if not survey.deliveries_wait:
                 return survey, set(), {}
-            known = {handler.id for handler in self._runtime.handlers}
+            known = {handler.id for handler in self._handlers}
             ages = {lane: age for lane, age in wake_ups.ages(connection).items() if lane.handler_id in known}
             return survey, deliveries.due_lanes(connection, known, woken_too=False), ages
 

@@ -1,15 +1,14 @@
-"""In a worker's main process: fans new events out. It holds no place in the pool, so it goes on while all are busy."""
+"""In a worker's main process: fans new events out. It runs outside the pool, so busy handlers never delay it."""
 
 import time
-from typing import TYPE_CHECKING
 
 from celerybus.engine.background import BackgroundLoop
+from celerybus.engine.preemption import PreemptionFlags
+from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import Priority
 from celerybus.store import fan_out, tuning, wake_ups
 from celerybus.store.cursors import START, Position, ScanCursor
-
-if TYPE_CHECKING:
-    from celerybus.runtime import Runtime
+from celerybus.store.database import Database
 
 _FIRST_BATCH, _SMALLEST_BATCH, _LARGEST_BATCH = 100, 10, 2000
 _BATCH_SECONDS = 0.2
@@ -21,18 +20,14 @@ _MAKE_WAY_FOR, _MAKING_WAY_SECONDS = 1.0, 0.005
 class FanOut:
     """Two threads, so that an urgent event never waits for a batch of the backlog.
 
-    What they share are only hints: whatever both miss, the dispatcher announces again.
+    What they share are only hints: if both miss an event, the dispatcher announces it again.
     """
 
-    def __init__(self, runtime: "Runtime") -> None:
-        self._database, self._wake_up_sender, self._preemption = (
-            runtime.database,
-            runtime.wake_up_sender,
-            runtime.preemption,
-        )
+    def __init__(self, database: Database, sender: WakeUpSender, preemption: PreemptionFlags) -> None:
+        self._database, self._wake_up_sender, self._preemption = database, sender, preemption
         self._announced: set[int] = set()
-        self._woke: dict[int, int] = {}  # for each level of events, the most urgent that its last ones woke
-        self._bookmark = ScanCursor()
+        self._woke: dict[int, int] = {}  # for each level of events, the most urgent level that its latest ones woke
+        self._cursor = ScanCursor()
         self._backlog_from: int | None = None  # the priority that the backlog has reached, while there is one
         self._size = _FIRST_BATCH
         self._batch_seconds = _BATCH_SECONDS_ON_SQLITE if self._database.is_sqlite else _BATCH_SECONDS
@@ -42,7 +37,7 @@ class FanOut:
 
     def announce(self, level: int) -> None:
         """There are new events, at this level or more urgent ones."""
-        self._preemption.ring_ahead(self._woke.get(level, level))
+        self._preemption.announce_early(self._woke.get(level, level))
         self._announced.add(level)
         self.prompt.poke()
 
@@ -63,14 +58,14 @@ class FanOut:
             self._overtaken_at = time.monotonic()
         if fanned.last:
             self._backlog_from = fanned.last[0]
-            self._bookmark.rewind()
+            self._cursor.rewind()
             self.backlog.poke()
 
     def _work_off_backlog(self) -> float | None:
         began = time.monotonic()
-        fanned = self._fan_out(self._bookmark.begin(), Priority.LOWEST, self._size)
+        fanned = self._fan_out(self._cursor.begin(), Priority.LOWEST, self._size)
         useful = self._size * len(fanned.lanes) * _DELIVERING_EACH
-        again = self._bookmark.end(fanned.last, full=fanned.last is not None, expected=False, useful=useful)
+        again = self._cursor.end(fanned.last, full=fanned.last is not None, expected=False, useful=useful)
         if fanned.last is None:
             self._backlog_from, self._size = None, _FIRST_BATCH
             return 0.0 if again else None
@@ -90,5 +85,5 @@ class FanOut:
             fanned = fan_out.next_batch(connection, after, up_to, size)
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._wake_up_sender.publish(reserved)
-        self._preemption.ring(fanned.level)  # also for a lane whose wake-up was already waiting
+        self._preemption.announce(fanned.level)  # also for a lane whose wake-up was already waiting
         return fanned

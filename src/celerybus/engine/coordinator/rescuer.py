@@ -1,34 +1,35 @@
 """In a worker's main process: frees the claims of processes that are dead."""
 
 import time
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sqlalchemy import Connection
 
 from celerybus.engine.background import BackgroundLoop, log, pause_after_scan
 from celerybus.engine.coordinator.supervisor import is_gone, is_working
+from celerybus.engine.handler import Registry
 from celerybus.engine.heartbeat import Heartbeat
 from celerybus.engine.reporting import Reporter
 from celerybus.engine.shared_memory import SharedMemory
 from celerybus.store import crashes, keys, locks, processes, terminating
 from celerybus.store.crashes import Crash, LastActivity
+from celerybus.store.database import Database
 from celerybus.store.processes import LEASE
-
-if TYPE_CHECKING:
-    from celerybus.runtime import Runtime
 
 _RESCUE_PERIOD = 0.5
 
 
 class Rescuer:
-    def __init__(self, runtime: "Runtime", heartbeat: Heartbeat, memory: SharedMemory | None = None) -> None:
-        self._handlers, self._database, self._heartbeat, self._memory = (
-            runtime.handlers,
-            runtime.database,
-            heartbeat,
-            memory,
-        )
-        self._reporter = Reporter(runtime.database, runtime.failure_hooks)
+    def __init__(
+        self,
+        database: Database,
+        handlers: Registry,
+        reporter: Reporter,
+        heartbeat: Heartbeat,
+        memory: SharedMemory | None = None,
+    ) -> None:
+        self._database, self._handlers, self._reporter = database, handlers, reporter
+        self._heartbeat, self._memory = heartbeat, memory
         self._orphans_due = 0.0
         self.background = BackgroundLoop("rescue", self._step)
 

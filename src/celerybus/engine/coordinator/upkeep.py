@@ -2,15 +2,13 @@
 
 import time
 from collections.abc import Callable, Iterator
-from typing import TYPE_CHECKING
 
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop, log
+from celerybus.engine.handler import Registry
 from celerybus.store import handlers, pruning
+from celerybus.store.database import Database
 from celerybus.store.outages import brief
-
-if TYPE_CHECKING:
-    from celerybus.runtime import Runtime
 
 CONFIRM_PERIOD = 10.0
 
@@ -19,30 +17,27 @@ _AFTER_FAILED_PRUNING = 10.0
 
 
 class Subscriptions:
-    def __init__(self, runtime: "Runtime", on_confirmed: Callable[[], None]) -> None:
-        self._runtime, self._on_confirmed = runtime, on_confirmed
+    def __init__(
+        self, database: Database, known: Registry, retention: float, on_checked: Callable[[bool], None]
+    ) -> None:
+        """`on_checked` is told whether the database still has all of the worker's handlers on record."""
+        self._database, self._known, self._retention, self._on_checked = database, known, retention, on_checked
         self.background = BackgroundLoop("check of the subscriptions", self._confirm, first_after=CONFIRM_PERIOD)
 
     def _confirm(self) -> float:
-        runtime = self._runtime
-        live = {handler.id: handler.patterns for handler in runtime.handlers}
-        with runtime.database.transaction() as connection:
+        live = {handler.id: handler.patterns for handler in self._known}
+        with self._database.transaction() as connection:
             complete = handlers.confirm(connection, live)
-            ended = handlers.retire_missing(
-                connection, unseen_for=3 * CONFIRM_PERIOD, retention=runtime.settings.retention
-            )
-        if not complete:
-            runtime.record()
-        self._on_confirmed()
-        runtime.wake_up_sender.forget_names()  # a deploy may have renamed some
+            ended = handlers.retire_missing(connection, unseen_for=3 * CONFIRM_PERIOD, retention=self._retention)
+        self._on_checked(complete)
         for name, pattern in ended:
             log.warning("The subscription of %s to %s has ended: no worker has it any more.", name, pattern)
         return CONFIRM_PERIOD
 
 
 class Pruner:
-    def __init__(self, runtime: "Runtime") -> None:
-        self._database, self._retention = runtime.database, runtime.settings.retention
+    def __init__(self, database: Database, retention: float) -> None:
+        self._database, self._retention = database, retention
         self._period = min(max(self._retention / 2, 1), _LONGEST_PRUNE_PERIOD)
         self._pass: Iterator[object] | None = None
         self.background = BackgroundLoop("pruner", self._prune_a_batch, first_after=min(self._period, _FIRST_PRUNING))

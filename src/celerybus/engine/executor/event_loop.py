@@ -19,6 +19,7 @@ from celerybus.store.database import Database
 
 T = TypeVar("T")
 
+_IDLE = 3.0
 _BLOCKING = 0.25  # seconds without an await
 
 # Tasks inherit it, so those that a handler starts count as its own.
@@ -53,10 +54,14 @@ class _WatchedLoop(asyncio.SelectorEventLoop):
             self.inside = None
 
 
+class _Connections(asyncio.Semaphore):
+    in_use = 0
+
+
 class ConnectionShare:
     """An attempt's turn at the process's connections. The wait for one does not count against its time limit."""
 
-    def __init__(self, attempt: Attempt, of_handler: asyncio.Semaphore, of_process: asyncio.Semaphore) -> None:
+    def __init__(self, attempt: Attempt, of_handler: asyncio.Semaphore, of_process: _Connections) -> None:
         self._attempt, self._of_handler, self._of_process = attempt, of_handler, of_process
 
     async def acquire(self) -> None:
@@ -67,16 +72,18 @@ class ConnectionShare:
             except BaseException:
                 self._of_handler.release()
                 raise
+        self._of_process.in_use += 1
 
     def release(self) -> None:
+        self._of_process.in_use -= 1
         self._of_process.release()
         self._of_handler.release()
 
 
-class Loop:
+class EventLoop:
     def __init__(self, database: Database, connections: int, activity: Activity) -> None:
         self.engine = database.async_engine(connections)
-        self._connections = asyncio.Semaphore(connections)
+        self._connections = _Connections(connections)
         # No handler gets all the connections, so one that hangs while it holds them hurts only itself.
         self._shares: defaultdict[int, asyncio.Semaphore] = defaultdict(
             lambda: asyncio.Semaphore(max(1, connections * 2 // 5))
@@ -84,6 +91,7 @@ class Loop:
         self._activity = activity
         self._calls: set[Attempt] = set()
         self._closing = False
+        self._used_at: float | None = None  # when a connection was last wanted, if any may be open
         self._loop = _WatchedLoop(activity)
         self._thread = threading.Thread(target=self._keep_running, name="celerybus event loop", daemon=True)
         self._thread.start()
@@ -99,17 +107,18 @@ class Loop:
         return threading.current_thread() is self._thread
 
     def share_for(self, attempt: Attempt) -> ConnectionShare:
-        return ConnectionShare(attempt, self._shares[attempt.slice.handler.id], self._connections)
+        self._used_at = time.monotonic()
+        return ConnectionShare(attempt, self._shares[attempt.handler.id], self._connections)
 
     def call(self, function: Callable[[], object]) -> None:
         self._loop.call_soon_threadsafe(function, context=Context())
 
-    def start(self, attempt: Attempt, call: Coroutine[Any, Any, None], on_end: Callable[[Attempt], None]) -> None:
+    def start(self, attempt: Attempt, call: Coroutine[Any, Any, None], on_end: Callable[[], None]) -> None:
         """On the loop: begin an async handler's call, in a context of its own."""
 
         def ended(_task: object) -> None:
             self._count(attempt, -1)
-            on_end(attempt)
+            on_end()
 
         context = Context()
         context.run(_attempt.set, attempt)
@@ -178,6 +187,16 @@ class Loop:
 
     def drop_connections(self) -> Future[None]:
         return asyncio.run_coroutine_threadsafe(self.engine.dispose(), self._loop)
+
+    def drop_idle_connections(self) -> None:
+        """Every process may have run a burst of async calls, and a server takes only so many connections."""
+        if self._used_at is not None and time.monotonic() - self._used_at > _IDLE:
+            self.call(self._drop_unless_in_use)
+
+    def _drop_unless_in_use(self) -> None:
+        if not self._connections.in_use:
+            self._used_at = None
+            self.drop_connections()
 
     def close(self) -> None:
         self.drop_connections().result(timeout=5)

@@ -1,34 +1,52 @@
-"""A turn: what a sync handler's Celery task does with one wake-up."""
+"""Runs a sync handler's deliveries, one after another, in the Celery task that its wake-up started."""
 
 import time
-from typing import TYPE_CHECKING
 
-from celerybus.engine.handler import Handler
+from celerybus.engine.activity import Activity
+from celerybus.engine.executor.claimer import Claimer
+from celerybus.engine.executor.recorder import Recorder
+from celerybus.engine.executor.slice import Slice, drain
+from celerybus.engine.isolation import clean_context
+from celerybus.engine.preemption import PreemptionFlags
 from celerybus.store.wake_ups import WakeUp
 
-if TYPE_CHECKING:
-    from celerybus.engine.executor.executor import Executor
-
-TURN_SECONDS = 0.2
+TASK_SECONDS = 0.2  # then other handlers of the same level get the process
 
 
-def take_turn(executor: "Executor", handler: Handler, wake_up: WakeUp) -> None:
-    """Run slices until the lane is empty, more important work waits, or others should have their turn."""
-    began = time.monotonic()
-    claimer = executor.claimer(handler)
-    answering: WakeUp | None = wake_up
-    while True:
-        current = claimer.claim(wake_up.lane.level, began, answering=answering)
-        answering = None
-        current.slot = executor.activity.take_slot()
-        try:
-            current.run()
-            over = current.must_give_way() or executor.stopping or time.monotonic() - began > TURN_SECONDS
-            current.wakes_the_rest = over
-        finally:
-            executor.activity.return_slot(current.slot)
-            executor.close(current)
-        if current.must_give_way():
-            executor.preemption.await_wake_ups()
-        if over or not current.has_more:
+class SyncRunner:
+    def __init__(self, claimer: Claimer, recorder: Recorder, activity: Activity, preemption: PreemptionFlags) -> None:
+        self._claimer, self._recorder, self._activity, self._preemption = claimer, recorder, activity, preemption
+
+    def wake(self, wake_up: WakeUp) -> None:
+        """Run slices until the lane is empty, more urgent work waits, or the task has had its time."""
+        began = time.monotonic()
+        answering: WakeUp | None = wake_up
+        while True:
+            current = self._claimer.claim(wake_up.lane.level, began, answering=answering)
+            answering = None
+            current.slot = self._activity.take_slot()
+            try:
+                run_in_turn(current, self._recorder)
+                over = current.must_give_way() or current.host.stopping or time.monotonic() - began > TASK_SECONDS
+                current.wakes_the_rest = over
+            finally:
+                self._activity.return_slot(current.slot)
+                self._recorder.close(current)
+            if current.must_give_way():
+                self._preemption.await_wake_ups()
+            if over or not current.has_more:
+                return
+
+
+def run_in_turn(current: Slice, recorder: Recorder) -> None:
+    """Until more urgent work waits. The first delivery always runs."""
+    handler = current.handler
+    for attempt in drain(current.waiting):
+        if handler.is_async:  # its task has a context of its own
+            current.execute(attempt)
+        else:
+            clean_context().run(current.execute, attempt)
+        if handler.records_each:
+            recorder.record(current)
+        if current.must_give_way() and (attempt.batch is None or current.may_leave_batch):
             return

@@ -1,64 +1,80 @@
-"""One transaction of a handler: all that it does through `ctx` commits with the engine's mark, or not at all."""
+"""A handler's transaction on SQLAlchemy: a session whose commits are held back until the engine's own."""
 
 import asyncio
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, event, exc
+from sqlalchemy.ext.asyncio import AsyncEngine
+from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import await_
 
 from celerybus.store import outages
+from celerybus.store.callers import Callers
 from celerybus.store.held import HeldConnection
-
-if TYPE_CHECKING:
-    from sqlalchemy.ext.asyncio import AsyncEngine
-    from sqlalchemy.orm import Session, SessionTransaction
-
-    from celerybus.transactions.sessions import Sessions
+from celerybus.store.wake_ups import Lane
+from celerybus.transactions.base import ConnectionShare, HandlerTransaction, WakeUps, Write
+from celerybus.transactions.sessions import Sessions
 
 T = TypeVar("T")
-Write = Callable[[Connection], Any]
 
 _PAUSES_WHEN_CROWDED = (0.05, 0.1, 0.2, 0.4, 0.75, 1.0, 1.0, 1.5)
 _MOST_DEAD = 100  # connections tried in a row: more than a pool holds
 
 
-class Share(Protocol):
-    """A handler's allowance of the process's connections."""
+class SessionTransactions:
+    def __init__(self, sessions: Sessions, callers: Callers, wake_ups: WakeUps) -> None:
+        self._parts = sessions, callers, wake_ups
 
-    async def acquire(self) -> object: ...
-    def release(self) -> None: ...
+    def begin(self) -> HandlerTransaction:
+        return OnSession(*self._parts)
+
+    def begin_async(self, engine: AsyncEngine, share: ConnectionShare | None) -> HandlerTransaction:
+        return OnSession(*self._parts, engine, share)
+
+    def drop_connections(self) -> None:
+        self._parts[0].engine.dispose()
 
 
-class Unit:
-    spans_commits = False  # the handler goes on after a commit, and what it has set on the connection must stay
-
+class OnSession(HandlerTransaction):
     def __init__(
         self,
-        sessions: "Sessions",
-        async_engine: "AsyncEngine | None" = None,
-        share: Share | None = None,
+        sessions: Sessions,
+        callers: Callers,
+        wake_ups: WakeUps,
+        async_engine: AsyncEngine | None = None,
+        share: ConnectionShare | None = None,
     ) -> None:
-        """An async unit waits for its handler's `share` of the process's connections."""
+        """An async one waits for its handler's `share` of the process's connections."""
+        self._callers, self._wake_ups = callers, wake_ups
+        self._is_marking = False
         given: Any = sessions.open_async(async_engine) if async_engine else sessions.open()
-        self.given = given
+        self._given = given
         self.session: Session = given.sync_session if async_engine else given
         self.engine: Engine = async_engine.sync_engine if async_engine else sessions.engine
-        self.session.unit = self
+        self.session.owner = self
         self.connection: HeldConnection | None = None
         self.readers: dict[Engine, Connection] = {}  # on engines that cannot join the transaction
         self._database = sessions.database
         self._share = share
         self._connecting = asyncio.Lock() if async_engine else None
-        self._deferred: list[tuple[SessionTransaction, Write]] | None = None
+        self._deferred: list[tuple[SessionTransaction, Write[object]]] | None = None
         self._refusal: tuple[exc.SQLAlchemyError, float] | None = None  # why and when it could not connect
         self._judged: tuple[object, bool] = (None, False)
 
     @property
-    def broken(self) -> bool:
-        """Whether an outage of the whole database let the handler down, whatever error that turned into."""
+    def user_session(self) -> Any:
+        return self._given
+
+    @property
+    def lost_backend(self) -> int | None:
+        connection = self.connection
+        return connection.backend_pid if connection is not None and connection.invalidated else None
+
+    @property
+    def met_an_outage(self) -> bool:
         trouble = self._refusal or (self.connection and self.connection.trouble)
         if trouble and trouble is not self._judged[0]:
             self._judged = (trouble, False)
@@ -86,7 +102,6 @@ class Unit:
 
     @property
     def has_no_more_to_say(self) -> bool:
-        """Whether committing the session will run no further statement, so that the mark can carry the COMMIT."""
         return not self.session.dispatch.before_commit and not self.session.in_nested_transaction()
 
     def connect(self) -> HeldConnection:
@@ -150,20 +165,34 @@ class Unit:
         if held is not None:
             held.release()
 
-    def joined(self) -> Connection:
+    def _joined(self) -> Connection:
         """The connection, inside whatever savepoint the handler has open."""
         return self.session.connection(bind_arguments={"bind": self.connect()})
 
-    def defer(self, write: Write) -> None:
-        """For an async handler's calls that are not awaited: write at the commit, unless rolled back first."""
+    def run(self, work: Callable[[Connection], T]) -> T:
+        connection = self.connect() if self._is_marking else self._joined()
+        with self._callers.as_the_bus(connection):
+            return work(connection)
+
+    def wake_after_commit(self, lane: Lane) -> None:
+        self._wake_ups.after_commit(self.connect(), lane)
+
+    def flush(self) -> None:
+        self.session.flush()
+
+    @property
+    def has_deferred_writes(self) -> bool:
+        return bool(self._deferred)
+
+    def write_at_commit(self, write: Write[object]) -> None:
         if self._deferred is None:
             self._deferred = []
             event.listen(self.session, "after_soft_rollback", self._forget)
         within = self.session.get_nested_transaction() or self.session.get_transaction() or self.session.begin()
         self._deferred.append((within, write))
 
-    def _forget(self, _session: object, undone: "SessionTransaction") -> None:
-        def survives(within: "SessionTransaction | None") -> bool:
+    def _forget(self, _session: object, undone: SessionTransaction) -> None:
+        def survives(within: SessionTransaction | None) -> bool:
             return within is None or (within is not undone and survives(within.parent))
 
         self._deferred = [(within, write) for within, write in self._deferred or () if survives(within)]
@@ -173,12 +202,16 @@ class Unit:
         connection = self.connect()
         connection.require_unlost()
         if self._deferred or not connection.in_transaction():
-            self.joined()
+            self._joined()
         connection.make_writable(self._end_savepoints)
         with connection.as_the_bus(before_commit=True):
-            while self._deferred:
-                self._deferred.pop(0)[1](connection)
-            result = mark(connection)
+            self._is_marking = True
+            try:
+                while self._deferred:
+                    self.write(self._deferred.pop(0)[1])
+                result = mark(connection)
+            finally:
+                self._is_marking = False
         connection.holding = False
         try:
             self.session.commit()
@@ -192,7 +225,15 @@ class Unit:
         while savepoint := self.session.get_nested_transaction():
             savepoint.commit()
 
-    def discard(self) -> None:
+    def cancel_statement(self) -> None:
+        if connection := self.connection:
+            connection.cancel_statement()
+
+    def cut(self) -> None:
+        if connection := self.connection:
+            connection.cut()
+
+    def roll_back(self) -> None:
         if self.connection is not None:
             self.connection.remember_settings()
         self.session.rollback()
@@ -210,7 +251,7 @@ class Unit:
                     self.session.close()
         finally:
             # Ends the reference cycle, and tells a session that outlives its handler.
-            self.session.unit = None  # type: ignore[attr-defined]
+            self.session.owner = None  # type: ignore[attr-defined]
             if self._share and self.connection is not None:
                 self._share.release()
             for reader in self.readers.values():

@@ -1,0 +1,62 @@
+"""What the engine knows of a subscriber, channel, job or workflow, apart from how to call it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Collection, Iterator, Sequence
+from typing import Any, ClassVar
+
+from sqlalchemy import Connection
+
+from celerybus.engine.functions import is_async
+from celerybus.model.causes import Cause
+from celerybus.model.options import Common, Retry
+from celerybus.store.handlers import Description
+from celerybus.store.tables import Kind
+
+
+class Definition(ABC):
+    kind: ClassVar[Kind]
+    records_each: ClassVar[bool] = False  # whether an attempt's end is recorded before the next one starts
+
+    patterns: Collection[str] = ()
+
+    def __init__(self, function: Callable[..., Any], options: Common) -> None:
+        self.function = function
+        self.options = options
+        self.name = options.name
+        self.flow = options.flow
+        self.is_async = is_async(function)
+        # Set when the handlers are recorded:
+        self.id = 0
+        self.retry = Retry()
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.name}"
+
+    @property
+    def runs_one_by_one(self) -> bool:
+        """Whether a slice's calls are made in turn, not side by side."""
+        return not self.is_async or self.flow.batch_size is not None
+
+    def prepare(self, default: Retry) -> None:
+        """Called once all packages are imported. Raises a BusError for a mistake that must stop the start."""
+        self.retry = default.overridden(self.options.retry)
+
+    def describe(self) -> Description:
+        longest_wait = max(self.flow.rate.period if self.flow.rate else 0, self.flow.batch_wait) or None
+        return Description(self.kind, self.name, self.options.aliases, self.options.priority, longest_wait=longest_wait)
+
+    @abstractmethod
+    def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
+        """What the handler needs of each subject, with the subject first. It becomes `attempt.work`."""
+
+    @abstractmethod
+    def identify(self, work: Any) -> dict[str, str | None]:
+        """The ids for an attempt's log line, `event_id` among them."""
+
+    def cause_of(self, work: Any) -> Cause:
+        """What led to this work, for whatever it goes on to emit, send or start."""
+        return Cause.load(work.cause)
+
+    def stored_texts(self, work: Any) -> Iterator[str]:
+        """The payloads whose secrets must be kept out of errors."""
+        yield from ()

@@ -1,0 +1,50 @@
+"""Decides how many deliveries a handler's next claim asks for."""
+
+from celerybus.model.options import Flow
+
+SLICE_SECONDS = 0.04
+LARGEST_SLICE = 2000
+
+_FASTEST_GROWTH = 100
+_ANY_NUMBER = 2**20
+
+
+class ClaimSizer:
+    """A slice aims to take about 40 ms: long enough to be worth a claim, and short enough for others to wait."""
+
+    def __init__(self, flow: Flow) -> None:
+        self._flow = flow
+        self._by_time = 1
+        self._by_bytes = _ANY_NUMBER
+        self._batch_size = flow.batch_size or 0
+        self.seconds_each: float | None = None
+        self.one_at_a_time = False  # while deliveries that were in a crash are at the head of the queue
+
+    def size(self, wanted: int | None = None) -> int:
+        """An async handler says how many it wants, by the room that it has."""
+        flow = self._flow
+        size = min(self._batch_size or wanted or (1 if self.one_at_a_time else self._by_time), 2 * self._by_bytes)
+        if flow.rate and not flow.batch_size:  # a delivery that is given back has still spent its share of the rate
+            size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
+        return size
+
+    def note_times(self, calls: int, seconds: float) -> None:
+        """The size shrinks at once when calls get slower, and grows by degrees."""
+        if calls:
+            latest = seconds / calls
+            self.seconds_each = max(latest, ((self.seconds_each or latest) + latest) / 2, 1e-6)
+            fitting = int(SLICE_SECONDS / self.seconds_each)
+            self._by_time = max(1, min(fitting, max(self._by_time, calls * _FASTEST_GROWTH), LARGEST_SLICE))
+
+    def note_bytes(self, claimed: int, fitting: int) -> None:
+        """Of so many deliveries, only so many had payloads that fit in memory together."""
+        self._by_bytes = fitting if fitting < claimed else min(2 * self._by_bytes, _ANY_NUMBER)
+
+    def resize_batches(self, to: int | None) -> None:
+        """While a failing batch is searched under a rate limit. None restores the full size."""
+        self._batch_size = to or self._flow.batch_size or 0
+
+    def note_batch(self, size: int) -> None:
+        """Batches that were made smaller grow back by a quarter each time."""
+        if self._batch_size >= size > 0 and (full := self._flow.batch_size):
+            self._batch_size = min(full, self._batch_size + self._batch_size // 4 + 1)

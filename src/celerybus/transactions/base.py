@@ -1,0 +1,126 @@
+"""What an emit joins, and what a handler works in. The engine and the features know transactions only by these."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+
+from sqlalchemy import Connection
+
+from celerybus.store.events import NewEvent
+from celerybus.store.wake_ups import Lane
+
+if TYPE_CHECKING:
+    from sqlalchemy.ext.asyncio import AsyncEngine
+
+T = TypeVar("T")
+Result_co = TypeVar("Result_co", covariant=True)
+
+
+class Write(Protocol[Result_co]):
+    """An emit, a notification or the start of a run, checked and ready to be stored."""
+
+    def to(self, connection: Connection) -> tuple[Result_co, Lane | None]:
+        """Insert the rows. Returns the caller's answer, and the lane to wake after the commit."""
+
+    def foreseen(self) -> Result_co:
+        """The answer without asking the database, or a BusError if only the database knows it."""
+
+
+class WakeUps(Protocol):
+    """How a transaction tells workers of the work that it has added."""
+
+    def later(self, lane: Lane, delay: float = 0.0) -> None: ...
+    def after_commit(self, connection: Connection, lane: Lane) -> None: ...
+
+
+class Transaction(ABC):
+    @abstractmethod
+    def run(self, work: Callable[[Connection], T]) -> T:
+        """Run statements on the bus's tables, whatever role and search path the transaction's owner has set."""
+
+    @abstractmethod
+    def wake_after_commit(self, lane: Lane) -> None: ...
+
+    def write(self, write: Write[T]) -> T:
+        answer, lane = self.run(write.to)
+        if lane is not None:
+            self.wake_after_commit(lane)
+        return answer
+
+    def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
+        """Store the events in one round trip, if this transaction can. After False it is safe to `write` them."""
+        return False
+
+
+class HandlerTransaction(Transaction):
+    """All that a handler does in it commits with the engine's mark, or not at all. It connects only when it must."""
+
+    spans_commits = False  # the handler goes on after a commit, and what it has set on the connection must stay
+
+    @property
+    @abstractmethod
+    def user_session(self) -> Any:
+        """What the handler gets as `ctx.session`."""
+
+    @property
+    @abstractmethod
+    def touched(self) -> bool:
+        """Whether there may be something to commit. If not, the mark can be made together with others."""
+
+    @property
+    @abstractmethod
+    def met_an_outage(self) -> bool:
+        """Whether an outage of the whole database let the handler down, whatever error that turned into."""
+
+    @property
+    @abstractmethod
+    def lost_backend(self) -> int | None:
+        """The server's process for a connection that was lost. It may not know yet, and still hold its locks."""
+
+    @property
+    @abstractmethod
+    def has_no_more_to_say(self) -> bool:
+        """Whether committing will run no further statement, so that the mark can carry the COMMIT."""
+
+    @abstractmethod
+    def flush(self) -> None:
+        """Send the changes that the handler's session has kept in memory."""
+
+    @abstractmethod
+    def write_at_commit(self, write: Write[object]) -> None:
+        """For an async handler's calls that are not awaited. A rollback before then takes the write along."""
+
+    @abstractmethod
+    def commit(self, mark: Callable[[Connection], T]) -> T:
+        """Run `mark`, and commit. The transaction may be used again afterwards."""
+
+    @abstractmethod
+    def roll_back(self) -> None:
+        """Undo everything since the last `commit`, what the handler believes it has committed too."""
+
+    @abstractmethod
+    def close(self) -> None:
+        """Roll back what is not committed, and give the connection up."""
+
+    @abstractmethod
+    def cancel_statement(self) -> None:
+        """From any thread."""
+
+    @abstractmethod
+    def cut(self) -> None:
+        """From any thread: make the database end the transaction, and free its locks."""
+
+
+class ConnectionShare(Protocol):
+    """An async handler's allowance of its process's connections."""
+
+    async def acquire(self) -> object: ...
+    def release(self) -> None: ...
+
+
+class HandlerTransactions(Protocol):
+    """Makes the transactions of one process's handlers."""
+
+    def begin(self) -> HandlerTransaction: ...
+    def begin_async(self, engine: "AsyncEngine", share: ConnectionShare | None) -> HandlerTransaction: ...
+    def drop_connections(self) -> None: ...

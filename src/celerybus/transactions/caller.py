@@ -1,0 +1,49 @@
+"""The transactions of application code: the one that it passes as `session=`, or else one made for a single call."""
+
+from collections.abc import Callable, Sequence
+from typing import TypeVar
+
+from sqlalchemy import Connection
+
+from celerybus.store import events
+from celerybus.store.callers import Callers
+from celerybus.store.events import NewEvent
+from celerybus.store.wake_ups import Lane
+from celerybus.transactions.base import Transaction, WakeUps
+
+T = TypeVar("T")
+
+
+class CallerTransaction(Transaction):
+    """That of a SQLAlchemy session or connection. Its owner commits it."""
+
+    def __init__(self, callers: Callers, wake_ups: WakeUps, session: object) -> None:
+        self._callers, self._wake_ups = callers, wake_ups
+        self._connection = callers.connection_of(session)
+
+    def run(self, work: Callable[[Connection], T]) -> T:
+        with self._callers.as_the_bus(self._connection):
+            return work(self._connection)
+
+    def wake_after_commit(self, lane: Lane) -> None:
+        self._wake_ups.after_commit(self._connection, lane)
+
+    def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
+        return events.insert_for_caller(self._callers, self._connection, new)
+
+
+class OwnTransaction(Transaction):
+    """For a call that was given no session: what it runs is committed at once."""
+
+    def __init__(self, callers: Callers, wake_ups: WakeUps, *, writes: bool = True) -> None:
+        self._callers, self._wake_ups, self._writes = callers, wake_ups, writes
+
+    def run(self, work: Callable[[Connection], T]) -> T:
+        with self._callers.own_transaction(writes=self._writes) as connection:
+            return work(connection)
+
+    def wake_after_commit(self, lane: Lane) -> None:
+        self._wake_ups.later(lane)
+
+    def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
+        return not new or events.insert_at_once(self._callers, new) == len(new)
