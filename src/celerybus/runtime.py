@@ -19,7 +19,8 @@ from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.errors import BusError
 from celerybus.model.settings import Settings
 from celerybus.schedules.ticker import start_ticking
-from celerybus.store import handlers, migrating, sqlite
+from celerybus.store import handlers, migrating
+from celerybus.store.backends.sqlite import connections as sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import Database
 from celerybus.store.outages import brief, is_outage, is_refusal

@@ -5,7 +5,8 @@ import threading
 from sqlalchemy import text
 
 from celerybus.engine.heartbeat import Heartbeat, this_process
-from celerybus.store import sqlite, tables
+from celerybus.store import tables
+from celerybus.store.backends.sqlite import connections as sqlite
 from tests.faults.workload import steady
 
 

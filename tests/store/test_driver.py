@@ -7,7 +7,7 @@ import pytest
 from sqlalchemy import exc, text
 
 from celerybus import BusError
-from celerybus.store.statements import Statement, spelt
+from celerybus.store.backends.statements import Statement, spelt
 from tests.support.scenario import effects
 
 ADD = spelt("INSERT INTO effects (what) VALUES (:what)")

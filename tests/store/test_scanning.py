@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from celerybus.store.scanning import effects_of
+from celerybus.store.backends.scanning import effects_of
 
 HARMLESS = {
     True: [

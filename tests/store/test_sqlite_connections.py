@@ -9,7 +9,7 @@ from celerybus.transactions.handler import Unit
 from sqlalchemy import exc, text
 from sqlalchemy.util import greenlet_spawn
 
-from celerybus.store import sqlite
+from celerybus.store.backends.sqlite import connections as sqlite
 
 WRITE = text("INSERT INTO effects (what) VALUES ('written')")
 

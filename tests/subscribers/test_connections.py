@@ -4,7 +4,8 @@ import pytest
 from sqlalchemy import select, text
 
 from celerybus.operations import Operations
-from celerybus.store import tables, terminating
+from celerybus.store import tables
+from celerybus.store.backends.postgresql import terminating
 from tests.subscribers.statements import FORMS, ROUTES, begin, cleared, deployed, run, seen
 
 WRITE = "INSERT INTO public.effects (what) VALUES ('written')"

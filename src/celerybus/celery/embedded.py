@@ -11,7 +11,7 @@ from kombu.transport import sqlalchemy as stock
 from kombu.utils.json import dumps, loads
 
 from celerybus.celery.queues import by_level
-from celerybus.store.broker_queue import BrokerQueue
+from celerybus.store.backends.sqlite.broker_queue import BrokerQueue
 from celerybus.store.outages import is_outage
 
 _MORE_MAY_WAIT, _BUSY_POLL, _IDLE_POLL = 0.001, 0.003, 0.04

@@ -10,7 +10,8 @@ from sqlalchemy import exc
 
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop
-from celerybus.store import processes, terminating
+from celerybus.store import processes
+from celerybus.store.backends.postgresql import terminating
 from celerybus.store.database import Database
 from celerybus.store.outages import is_silence
 from celerybus.store.processes import HEARTBEAT, LEASE, Process

@@ -8,9 +8,11 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import URL, Connection, Engine, exc
 
 from celerybus.model.errors import BusError
-from celerybus.store import schema, scope, sqlite
+from celerybus.store import schema
+from celerybus.store.backends.handler_connection import HandlerConnection
+from celerybus.store.backends.postgresql import scope
+from celerybus.store.backends.sqlite import connections as sqlite
 from celerybus.store.database import Database
-from celerybus.store.held import HeldConnection
 from celerybus.store.outages import brief, is_outage
 
 
@@ -38,7 +40,7 @@ class Callers:
 
     def as_the_bus(self, connection: Connection) -> AbstractContextManager[object]:
         """For our statements on a caller's or a handler's connection."""
-        if isinstance(connection, HeldConnection):
+        if isinstance(connection, HandlerConnection):
             return connection.as_the_bus()
         if self.database.is_sqlite:
             return scope.untranslated(connection)
@@ -86,7 +88,7 @@ class Callers:
             return sqlite.file_of(connection) == ours.database
         if ours.host and _address(ours) == _address(theirs):
             return True
-        from celerybus.store import postgres
+        from celerybus.store.backends.postgresql import connections as postgres
 
         # Two routes, such as a pooler and a direct one, may lead to one database.
         with self.database.transaction() as own:

@@ -8,10 +8,10 @@ from sqlalchemy import BigInteger, Connection, Float, Integer, bindparam, exists
 
 from celerybus.model.options import Flow
 from celerybus.store import fan_out, keys, limits
+from celerybus.store.backends.statements import Statement
 from celerybus.store.cursors import START, Position
 from celerybus.store.deliveries import QUEUE_ORDER, READY, RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import construct, seconds_since, taken_by
-from celerybus.store.statements import Statement
 from celerybus.store.tables import deliveries, handlers
 from celerybus.store.wake_ups import Lane
 

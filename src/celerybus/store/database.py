@@ -9,7 +9,9 @@ from typing import TYPE_CHECKING
 
 from sqlalchemy import Connection, Engine, PoolProxiedConnection, exc
 
-from celerybus.store import outages, scope, sqlite, tuning
+from celerybus.store import outages
+from celerybus.store.backends.postgresql import scope, tuning
+from celerybus.store.backends.sqlite import connections as sqlite
 from celerybus.store.outages import brief as brief
 from celerybus.store.outages import is_outage as is_outage
 from celerybus.store.sql import quoted_text
@@ -18,7 +20,7 @@ from celerybus.store.urls import read_url
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
-    from celerybus.store.held import HeldConnection
+    from celerybus.store.backends.handler_connection import HandlerConnection
 
 PATIENCE = 15.0
 _PROBE_PATIENCE = 5.0
@@ -61,7 +63,7 @@ class Database:
     def engine(self) -> Engine:
         if self.is_sqlite:
             return sqlite.engine(self.url)
-        from celerybus.store import postgres
+        from celerybus.store.backends.postgresql import connections as postgres
 
         # Never waits for a connection: a heartbeat must not queue behind handlers.
         return postgres.engine(self.url, max_overflow=-1)
@@ -69,7 +71,7 @@ class Database:
     @cached_property
     def autocommit(self) -> Engine:
         """PostgreSQL only: for a single statement, which then takes a single round trip."""
-        from celerybus.store import postgres
+        from celerybus.store.backends.postgresql import connections as postgres
 
         return postgres.engine(self.url, isolation_level="AUTOCOMMIT", pool_reset_on_return=None, max_overflow=5)
 
@@ -87,7 +89,7 @@ class Database:
     def async_engine(self, connections: int) -> "AsyncEngine":
         if self.is_sqlite:
             return sqlite.async_engine(self.url, connections)
-        from celerybus.store import postgres
+        from celerybus.store.backends.postgresql import connections as postgres
 
         return postgres.async_engine(self.url, connections)
 
@@ -98,7 +100,7 @@ class Database:
             with self.unhurried(writes=writes) as connection:
                 yield connection
         else:
-            from celerybus.store import postgres
+            from celerybus.store.backends.postgresql import connections as postgres
 
             opening = (tuning.OWN_TRANSACTION, *self.choose_schema)
             with self.engine.connect() as connection, postgres.own_transaction(connection, opening, patience):
@@ -112,21 +114,21 @@ class Database:
                 connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
                 yield connection
         else:
-            from celerybus.store import postgres
+            from celerybus.store.backends.postgresql import connections as postgres
 
             opening = (tuning.UNHURRIED, *self.choose_schema)
             with self.engine.connect() as connection, postgres.own_transaction(connection, opening, None):
                 yield connection
 
-    def hold(self, engine: Engine) -> "HeldConnection":
+    def handler_connection(self, engine: Engine) -> "HandlerConnection":
         """A connection for a handler, from this or another engine on the database."""
         if self.is_sqlite:
-            from celerybus.store.held_sqlite import HeldOnSqlite
+            from celerybus.store.backends.sqlite.handler_connection import SqliteHandlerConnection
 
-            return HeldOnSqlite(engine, self)
-        from celerybus.store.held_postgres import HeldOnPostgres
+            return SqliteHandlerConnection(engine, self)
+        from celerybus.store.backends.postgresql.handler_connection import PostgresHandlerConnection
 
-        return HeldOnPostgres(engine, self)
+        return PostgresHandlerConnection(engine, self)
 
     def takes_writes(self, server_life: str | None = None) -> bool:
         """Asks on a new connection. With `server_life`, it must also be that server, not restarted since."""
@@ -135,7 +137,7 @@ class Database:
                 with self.engine.connect() as connection:
                     sqlite.try_to_write(connection)
                 return True
-            from celerybus.store import postgres
+            from celerybus.store.backends.postgresql import connections as postgres
 
             with closing(Database(self.url)) as fresh, fresh.transaction(patience=_PROBE_PATIENCE) as connection:
                 return postgres.takes_writes(connection, server_life)
@@ -146,14 +148,14 @@ class Database:
         """Whether any part of this process, such as its heartbeat, has failed to connect since that monotonic time."""
         if self.is_sqlite:
             return False
-        from celerybus.store import postgres
+        from celerybus.store.backends.postgresql import connections as postgres
 
         return postgres.unreachable_at.get(self.url, -math.inf) >= since
 
     def introduce(self, process_id: int) -> None:
         """Name this process's connections from now on, so that another can end them if it freezes."""
         if not self.is_sqlite:
-            from celerybus.store import postgres
+            from celerybus.store.backends.postgresql import connections as postgres
 
             postgres.process_id = process_id
             self.engine.dispose()
@@ -161,7 +163,8 @@ class Database:
     def adopt(self, engine: Engine) -> None:
         """Prepare an application's engine for handlers."""
         if not self.is_sqlite:
-            from celerybus.store import postgres, resets
+            from celerybus.store.backends.postgresql import connections as postgres
+            from celerybus.store.backends.postgresql import resets
 
             postgres.name_connections(engine)
             resets.watch(engine)

@@ -10,10 +10,10 @@ from sqlalchemy import Connection, bindparam, select, update
 from celerybus.model.outcomes import Outcome
 from celerybus.model.priorities import level_of
 from celerybus.store import locks, settling
+from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import THESE, UNCLAIMED, d
 from celerybus.store.keys import in_line
 from celerybus.store.sql import now, one_of
-from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, State, deliveries
 from celerybus.store.wake_ups import Lane
 

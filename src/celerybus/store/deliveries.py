@@ -20,8 +20,8 @@ from sqlalchemy import (
 )
 
 from celerybus.model.priorities import LEVELS, level_of
+from celerybus.store.backends.statements import Statement, spelt
 from celerybus.store.sql import Numbers, among, constant, construct, now, seconds_since, taken_by
-from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import State, deliveries, handlers, outbox, wake_ups
 from celerybus.store.wake_ups import Lane
 

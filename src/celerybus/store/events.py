@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 from pydantic_core import to_json
 from sqlalchemy import Connection, exc, func, select
 
-from celerybus.store import scope, sqlite
+from celerybus.store.backends.handler_connection import HandlerConnection
+from celerybus.store.backends.postgresql import scope
+from celerybus.store.backends.sqlite import connections as sqlite
+from celerybus.store.backends.statements import Statement, spelt
 from celerybus.store.callers import Callers
 from celerybus.store.database import PATIENCE
-from celerybus.store.held import HeldConnection
 from celerybus.store.sql import NOW, clock, is_sqlite
-from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import events
 
 CHUNK = 500
@@ -98,7 +99,7 @@ def insert_for_caller(callers: Callers, connection: Connection, new: Sequence[Ne
         return False
     if (
         not callers.takes_shortcuts
-        or isinstance(connection, HeldConnection)
+        or isinstance(connection, HandlerConnection)
         or scope.commits_each_statement(connection)
     ):
         return False
@@ -110,7 +111,7 @@ def insert_for_caller(callers: Callers, connection: Connection, new: Sequence[Ne
 
 def _insert_on_sqlite(connection: Connection, new: Sequence[NewEvent]) -> int:
     run = connection.exec_driver_sql
-    alone = sqlite.commits_each_statement(connection) and not isinstance(connection, HeldConnection)
+    alone = sqlite.commits_each_statement(connection) and not isinstance(connection, HandlerConnection)
     try:
         if alone:
             run("BEGIN IMMEDIATE")

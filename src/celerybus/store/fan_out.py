@@ -11,9 +11,9 @@ from celerybus.model import payloads
 from celerybus.model.names import digest, key_from, matches, specificity
 from celerybus.model.priorities import Priority, delivery_priority, level_of
 from celerybus.store import debouncing, deliveries, loading
+from celerybus.store.backends.statements import Statement
 from celerybus.store.cursors import Position
 from celerybus.store.sql import among, now, one_of, taken_by, upsert
-from celerybus.store.statements import Statement
 from celerybus.store.tables import handlers, outbox, subscriptions, unwanted
 from celerybus.store.wake_ups import Lane
 

@@ -9,8 +9,8 @@ from typing import Any
 from sqlalchemy import Connection, bindparam, select
 
 from celerybus.model.causes import Cause
+from celerybus.store.backends.statements import Statement
 from celerybus.store.sql import one_of
-from celerybus.store.statements import Statement
 from celerybus.store.tables import notifications, runs
 from celerybus.store.tables._subjects import FIRST_EVENT, LINEAGE_OF_RUN
 

@@ -13,9 +13,9 @@ from sqlalchemy import BigInteger, Connection, Integer, Row, Select, delete, fun
 
 from celerybus.model.names import references_in
 from celerybus.store import locks, terms, writers
+from celerybus.store.backends.statements import spelt
 from celerybus.store.database import Database
 from celerybus.store.sql import among, construct, upsert
-from celerybus.store.statements import spelt
 from celerybus.store.tables import SUBJECTS, Kind, indexed
 from celerybus.store.tables import terms as stored_terms
 from celerybus.store.terms import Term

@@ -15,9 +15,9 @@ from typing import Any
 from pydantic_core import to_json
 from sqlalchemy import ColumnElement, Connection, Integer, and_, bindparam, func, literal_column, select, update
 
+from celerybus.store.backends.statements import Statement, spelt
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import constant, one_of
-from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import State, deliveries
 
 

@@ -6,9 +6,9 @@ from collections.abc import Collection
 from sqlalchemy import Connection, bindparam, delete, func, select, update
 
 from celerybus.model.options import Rate
+from celerybus.store.backends.statements import Statement, upserting
 from celerybus.store.deliveries import d
 from celerybus.store.sql import now
-from celerybus.store.statements import Statement, upserting
 from celerybus.store.tables import handlers, places
 
 p = places.c

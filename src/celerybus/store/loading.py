@@ -5,8 +5,8 @@ from typing import Any
 
 from sqlalchemy import ColumnElement, Connection, Integer, bindparam, func, literal_column, select
 
+from celerybus.store.backends.statements import Statement
 from celerybus.store.sql import among, construct
-from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, events, notifications, runs, steps
 
 CLAIM_BYTES = 32 * 2**20

@@ -2,8 +2,8 @@
 
 from sqlalchemy import Connection, text
 
+from celerybus.store.backends.statements import Statement
 from celerybus.store.sql import is_sqlite
-from celerybus.store.statements import Statement
 
 _SPACE = 0x62757321  # "bus!", to stay clear of the application's own advisory locks
 _EXCLUSIVE = Statement(text(f"SELECT pg_advisory_xact_lock({_SPACE}, :id)"))

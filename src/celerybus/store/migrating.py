@@ -11,7 +11,9 @@ from typing import TypeVar
 from sqlalchemy import Connection, exc
 
 from celerybus.model.errors import BusError
-from celerybus.store import outages, schema, scope, sqlite
+from celerybus.store import outages, schema
+from celerybus.store.backends.postgresql import scope
+from celerybus.store.backends.sqlite import connections as sqlite
 from celerybus.store.callers import Callers
 from celerybus.store.database import Database
 from celerybus.store.sql import quoted_name, quoted_text

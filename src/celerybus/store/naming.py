@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, delete, insert, select, update
 
+from celerybus.store.backends.statements import Statement
 from celerybus.store.sql import among, upsert
-from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, handlers, names
 
 n = names.c

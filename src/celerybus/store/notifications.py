@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Float, Row, bindparam, select, true, union_all, update
 
 from celerybus.store import deliveries
+from celerybus.store.backends.statements import Statement, upserting
 from celerybus.store.sql import among, now, one_of
-from celerybus.store.statements import Statement, upserting
 from celerybus.store.tables import notifications
 from celerybus.store.wake_ups import Lane
 

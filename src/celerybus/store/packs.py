@@ -11,8 +11,8 @@ from typing import Any, NamedTuple
 from pydantic_core import from_json, to_json
 from sqlalchemy import ColumnElement, Connection, Text, cast, delete, insert, select
 
+from celerybus.store.backends.statements import spelt
 from celerybus.store.sql import among
-from celerybus.store.statements import spelt
 from celerybus.store.tables import attempts, packs
 
 BLOCK = 128

@@ -8,7 +8,8 @@ from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, exc, exists, select, update
 
-from celerybus.store import settling, sqlite
+from celerybus.store import settling
+from celerybus.store.backends.sqlite import connections as sqlite
 from celerybus.store.database import Database
 from celerybus.store.deliveries import READY, d
 from celerybus.store.sql import among, now, seconds_since, upsert

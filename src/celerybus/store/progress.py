@@ -7,9 +7,9 @@ from typing import Any
 from sqlalchemy import Connection, Text, bindparam, case, select, update
 
 from celerybus.model.outcomes import FINAL, Outcome
+from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import SCHEDULED, d
 from celerybus.store.sql import among, now
-from celerybus.store.statements import Statement
 from celerybus.store.tables import SUBJECTS, Kind, State, deliveries, notifications, runs, steps
 
 EXPIRED = "expired before it could be sent"

@@ -10,7 +10,7 @@ from weakref import WeakKeyDictionary
 from sqlalchemy import Connection, Dialect, Engine, event
 
 from celerybus.model.errors import BusError
-from celerybus.store import resets
+from celerybus.store.backends.postgresql import resets
 from celerybus.store.callers import Callers
 from celerybus.store.database import Database
 

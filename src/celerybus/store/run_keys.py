@@ -4,8 +4,8 @@ from collections.abc import Collection, Mapping
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
+from celerybus.store.backends.statements import upserting
 from celerybus.store.sql import now, one_of
-from celerybus.store.statements import upserting
 from celerybus.store.tables import run_keys
 
 k = run_keys.c

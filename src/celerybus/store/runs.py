@@ -7,9 +7,9 @@ from typing import NamedTuple
 from sqlalchemy import Connection, Float, bindparam, delete, func, select, update
 
 from celerybus.store import deliveries, tables
+from celerybus.store.backends.statements import Statement, upserting
 from celerybus.store.deliveries import UNCLAIMED, d
 from celerybus.store.sql import among, now, seconds_since
-from celerybus.store.statements import Statement, upserting
 from celerybus.store.tables import State, runs, steps
 from celerybus.store.wake_ups import Lane
 

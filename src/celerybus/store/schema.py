@@ -5,7 +5,8 @@ import random
 from sqlalchemy import Connection, exc, text
 
 from celerybus.model.errors import BusError
-from celerybus.store import locks, outages, revisions, scope, tables
+from celerybus.store import locks, outages, revisions, tables
+from celerybus.store.backends.postgresql import scope
 from celerybus.store.database import Database
 from celerybus.store.revisions import VERSION_TABLE as VERSION_TABLE
 from celerybus.store.sql import is_sqlite, quoted_name

@@ -7,9 +7,9 @@ from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, inse
 
 from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import keys, locks, progress, successes
+from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import among, now
-from celerybus.store.statements import Statement
 from celerybus.store.tables import Kind, State, attempts, deliveries
 
 

@@ -8,14 +8,14 @@ from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, delete, exc, text
 
 from celerybus.store import packs
+from celerybus.store.backends.statements import Statement, own_driver, spelt
 from celerybus.store.deliveries import THESE, d
 from celerybus.store.packs import BLOCK, FEWEST
 from celerybus.store.sql import NOW, clock
-from celerybus.store.statements import Statement, own_driver, spelt
 from celerybus.store.tables import deliveries
 
 if TYPE_CHECKING:
-    from celerybus.store.held_postgres import HeldOnPostgres
+    from celerybus.store.backends.postgresql.handler_connection import PostgresHandlerConnection
 
 _SPARSEST = 30
 
@@ -81,7 +81,7 @@ _NOT_NULL_VIOLATION = "23502"
 
 def mark_and_commit(connection: Connection, handler_id: int, token: int, success: Success) -> bool:
     """One success and the handler's COMMIT in a single round trip, on psycopg. False if the claim is lost."""
-    held = cast("HeldOnPostgres", connection)
+    held = cast("PostgresHandlerConnection", connection)
     try:
         if own_driver(connection):
             _MARK.send(connection, handler=handler_id, token=token, subject=success.subject, duration=success.duration)

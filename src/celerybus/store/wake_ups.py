@@ -7,8 +7,8 @@ from typing import NamedTuple
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, delete, select, update
 
+from celerybus.store.backends.statements import Statement, spelt
 from celerybus.store.sql import now, seconds_since
-from celerybus.store.statements import Statement, spelt
 from celerybus.store.tables import wake_ups
 
 

@@ -10,10 +10,11 @@ from typing import Any
 from sqlalchemy import Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
-from celerybus.store import schema, scope
-from celerybus.store.borrowed import Borrowed, Lender
+from celerybus.store import schema
+from celerybus.store.backends.borrowed import Borrowed, Lender
+from celerybus.store.backends.handler_connection import HandlerConnection
+from celerybus.store.backends.postgresql import scope
 from celerybus.store.database import Database
-from celerybus.store.held import HeldConnection
 
 _MARK = "celerybus test database"
 
@@ -83,12 +84,12 @@ class BorrowedDatabase(Database):
     def adopt(self, engine: Engine) -> None:
         """There is only the test's connection."""
 
-    def hold(self, engine: Engine) -> HeldConnection:
+    def handler_connection(self, engine: Engine) -> HandlerConnection:
         if self.is_sqlite:
-            return super().hold(engine)
-        from celerybus.store.held_borrowed import HeldInTest
+            return super().handler_connection(engine)
+        from celerybus.store.backends.postgresql.borrowed import BorrowedHandlerConnection
 
-        return HeldInTest(engine, self)
+        return BorrowedHandlerConnection(engine, self)
 
     def takes_writes(self, server_life: str | None = None) -> bool:
         return True

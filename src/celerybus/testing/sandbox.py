@@ -14,7 +14,7 @@ from celerybus.engine.services import Services
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.notifications.notification import Notification
 from celerybus.runtime import Runtime
-from celerybus.store.borrowed import Lender
+from celerybus.store.backends.borrowed import Lender
 from celerybus.store.database import Database
 from celerybus.store.sql import clock
 from celerybus.store.tables import Kind

@@ -12,8 +12,8 @@ from sqlalchemy.orm import Session, SessionTransaction
 from sqlalchemy.util import await_
 
 from celerybus.store import outages
+from celerybus.store.backends.handler_connection import HandlerConnection
 from celerybus.store.callers import Callers
-from celerybus.store.held import HeldConnection
 from celerybus.store.wake_ups import Lane
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, WakeUps, Write
 from celerybus.transactions.sessions import Sessions
@@ -55,7 +55,7 @@ class OnSession(HandlerTransaction):
         self.session: Session = given.sync_session if async_engine else given
         self.engine: Engine = async_engine.sync_engine if async_engine else sessions.engine
         self.session.owner = self
-        self.connection: HeldConnection | None = None
+        self.connection: HandlerConnection | None = None
         self.readers: dict[Engine, Connection] = {}  # on engines that cannot join the transaction
         self._database = sessions.database
         self._share = share
@@ -104,7 +104,7 @@ class OnSession(HandlerTransaction):
     def has_no_more_to_say(self) -> bool:
         return not self.session.dispatch.before_commit and not self.session.in_nested_transaction()
 
-    def connect(self) -> HeldConnection:
+    def connect(self) -> HandlerConnection:
         if self.connection is not None:
             self.connection.wait_for_turn()
         if self._connecting and (self.connection is None or self._connecting.locked()):
@@ -115,7 +115,7 @@ class OnSession(HandlerTransaction):
                 self._connecting.release()
         return self._connect()
 
-    def _connect(self) -> HeldConnection:
+    def _connect(self) -> HandlerConnection:
         if self.connection is None:
             if self._share:
                 await_(self._share.acquire())
@@ -131,7 +131,7 @@ class OnSession(HandlerTransaction):
         self.connection.spans_commits = self.spans_commits
         return self.connection
 
-    def _spare_connection(self) -> HeldConnection:
+    def _spare_connection(self) -> HandlerConnection:
         """A server that has none to spare mostly has one a moment later."""
         for pause in _PAUSES_WHEN_CROWDED:
             try:
@@ -145,11 +145,11 @@ class OnSession(HandlerTransaction):
                 time.sleep(pause)
         return self._live_connection()
 
-    def _live_connection(self) -> HeldConnection:
+    def _live_connection(self) -> HandlerConnection:
         for _ in range(_MOST_DEAD):
             try:
                 # It is in `self.connection` meanwhile, so that it can be cut if the server is silent.
-                held = self.connection = self._database.hold(self.engine)
+                held = self.connection = self._database.handler_connection(self.engine)
                 if held.is_alive():
                     held.start()
                     return held

@@ -45,7 +45,7 @@ class Sessions:
         if self.engine is not database.engine:
             database.adopt(forks.renew_after_fork(self.engine))
         self.database = database
-        self._class = type("Session", (_OnHeldConnection, base), {"_routes": Routes(callers, self.engine)})
+        self._class = type("Session", (_OnHandlerConnection, base), {"_routes": Routes(callers, self.engine)})
         self._elsewhere = {key: engine for key, engine in binds.items() if engine not in ours}
         self._here = [key for key in binds if key not in self._elsewhere]
         self._default = None if default in ours else default
@@ -69,7 +69,7 @@ class Sessions:
         return self._async_class(sync_session_class=self._class, **options, info=dict(self._info))
 
 
-class _OnHeldConnection(Session):
+class _OnHandlerConnection(Session):
     """Connects only when it first runs a statement, so a handler that never does costs no transaction."""
 
     owner: Any  # the handler's transaction

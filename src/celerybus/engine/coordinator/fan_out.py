@@ -6,7 +6,8 @@ from celerybus.engine.background import BackgroundLoop
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import Priority
-from celerybus.store import fan_out, tuning, wake_ups
+from celerybus.store import fan_out, wake_ups
+from celerybus.store.backends.postgresql import tuning
 from celerybus.store.cursors import START, Position, ScanCursor
 from celerybus.store.database import Database
 

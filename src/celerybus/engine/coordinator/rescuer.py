@@ -11,7 +11,8 @@ from celerybus.engine.handler import Registry
 from celerybus.engine.heartbeat import Heartbeat
 from celerybus.engine.reporting import Reporter
 from celerybus.engine.shared_memory import SharedMemory
-from celerybus.store import crashes, keys, locks, processes, terminating
+from celerybus.store import crashes, keys, locks, processes
+from celerybus.store.backends.postgresql import terminating
 from celerybus.store.crashes import Crash, LastActivity
 from celerybus.store.database import Database
 from celerybus.store.processes import LEASE

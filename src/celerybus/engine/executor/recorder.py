@@ -11,7 +11,8 @@ from celerybus.engine.executor.open_slices import OpenSlices
 from celerybus.engine.executor.slice import Slice, drain
 from celerybus.engine.reporting import Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
-from celerybus.store import keys, limits, locks, settling, terminating, wake_ups
+from celerybus.store import keys, limits, locks, settling, wake_ups
+from celerybus.store.backends.postgresql import terminating
 from celerybus.store.database import Database
 from celerybus.store.outages import is_outage
 from celerybus.store.wake_ups import WakeUp

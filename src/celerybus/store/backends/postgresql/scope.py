@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, exc
 
-from celerybus.store import tuning
+from celerybus.store.backends.postgresql import tuning
+from celerybus.store.backends.statements import is_idle, run_plain
 from celerybus.store.sql import quoted_name, quoted_text
-from celerybus.store.statements import is_idle, run_plain
 
 _ASIDE = "celerybus.settings_aside"
 

@@ -12,7 +12,7 @@ from sqlalchemy.util import await_, greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
 
 from celerybus.model.errors import BusError
-from celerybus.store import sqlite
+from celerybus.store.backends.sqlite import connections as sqlite
 from celerybus.store.sql import is_sqlite
 
 T = TypeVar("T")

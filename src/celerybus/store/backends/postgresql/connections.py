@@ -12,10 +12,11 @@ from typing import TYPE_CHECKING, Any, cast
 import psycopg
 from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, exc
 
-from celerybus.store import forks, outages, resets, terminating
-from celerybus.store.driver import TRUSTED_FOR, Driver, Unanswered
+from celerybus.store import forks, outages
+from celerybus.store.backends.postgresql import resets, terminating
+from celerybus.store.backends.postgresql.driver import TRUSTED_FOR, Driver, Unanswered
+from celerybus.store.backends.statements import guarded, is_idle
 from celerybus.store.sql import quoted_name
-from celerybus.store.statements import guarded, is_idle
 from celerybus.store.urls import SCHEMA_OPTIONS
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ from typing import Any
 
 from sqlalchemy import MetaData, make_url
 
-from celerybus.store import sqlite
+from celerybus.store.backends.sqlite import connections
 from celerybus.store.urls import sqlite_file
 
 
@@ -14,7 +14,7 @@ class BrokerQueue:
 
     def __init__(self, url: str, tables: MetaData, queues: str, messages: str) -> None:
         given = make_url(url)
-        self.engine = sqlite.engine(given.set(database=sqlite_file(given)))
+        self.engine = connections.engine(given.set(database=sqlite_file(given)))
         quote = self.engine.dialect.identifier_preparer.quote
         self._queues, self._messages = quote(queues), quote(messages)
         self._waiting = f"FROM {self._messages} m JOIN {self._queues} q ON q.id = m.queue_id WHERE m.visible"

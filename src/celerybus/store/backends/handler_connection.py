@@ -1,4 +1,4 @@
-"""The connection that a handler works on. What differs by database is in `held_postgres` and `held_sqlite`."""
+"""The connection that a handler works on. Each backend has a subclass."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -9,9 +9,9 @@ from sqlalchemy import Connection, Engine, RootTransaction, exc
 from sqlalchemy.util import await_
 
 from celerybus.model.errors import BusError
+from celerybus.store.backends.postgresql.scope import untranslated
+from celerybus.store.backends.scanning import Effects, effects_of
 from celerybus.store.outages import brief
-from celerybus.store.scanning import Effects, effects_of
-from celerybus.store.scope import untranslated
 
 _AT_ONCE = nullcontext()
 _KEPT = "celerybus_kept"
@@ -20,7 +20,7 @@ _DRIVER_OPTIONS = ("autocommit", "isolation_level", "read_only", "readonly", "de
 _WITH_ITS_DELIVERY = "A handler's writes commit with its delivery, so it cannot"
 
 
-class HeldConnection(Connection):
+class HandlerConnection(Connection):
     """Holds back commits until the engine lets one through, together with its own mark.
 
     To the handler's code, commit and rollback behave as usual: a commit sets a savepoint, and a later rollback

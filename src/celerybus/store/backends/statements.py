@@ -12,7 +12,7 @@ from sqlalchemy.util import await_
 from celerybus.store.sql import CLOCK_OFFSET, NOW, clock, upsert_for
 
 if TYPE_CHECKING:
-    from celerybus.store.driver import Driver
+    from celerybus.store.backends.postgresql.driver import Driver
 
 
 class Statement:

@@ -8,17 +8,18 @@ from typing import Any
 
 from sqlalchemy import Engine, RootTransaction
 
-from celerybus.store import outages, sqlite
+from celerybus.store import outages
+from celerybus.store.backends.handler_connection import HandlerConnection
+from celerybus.store.backends.scanning import Effects
+from celerybus.store.backends.sqlite import connections
 from celerybus.store.database import Database
-from celerybus.store.held import HeldConnection
-from celerybus.store.scanning import Effects
 
 _PATIENT = "celerybus_patient"
 _LONGEST_CUT = 1.0
 _OF_THE_DISK = (sqlite3.SQLITE_FULL, sqlite3.SQLITE_IOERR, sqlite3.SQLITE_PROTOCOL)
 
 
-class HeldOnSqlite(HeldConnection):
+class SqliteHandlerConnection(HandlerConnection):
     _has_written = False
 
     def __init__(self, engine: Engine, database: Database) -> None:
@@ -32,10 +33,10 @@ class HeldOnSqlite(HeldConnection):
         super().start()
 
     def _be_patient(self) -> None:
-        self._run(f"PRAGMA busy_timeout = {sqlite.LOCK_WAIT * 1000:.0f}")
+        self._run(f"PRAGMA busy_timeout = {connections.LOCK_WAIT * 1000:.0f}")
 
     def _has_begun(self) -> bool:
-        return not self.invalidated and sqlite.in_transaction(self)
+        return not self.invalidated and connections.in_transaction(self)
 
     def _begin(self, transaction: RootTransaction) -> None:
         """An application's "begin" listener would start SQLite's transaction too early."""

@@ -8,18 +8,19 @@ from typing import Any
 from sqlalchemy import Engine, RootTransaction, exc
 
 from celerybus.model.errors import BusError
-from celerybus.store import outages, postgres, resets, terminating
+from celerybus.store import outages
+from celerybus.store.backends.handler_connection import HandlerConnection
+from celerybus.store.backends.postgresql import connections, resets, terminating
+from celerybus.store.backends.postgresql.scope import scope_of
+from celerybus.store.backends.scanning import Effects
+from celerybus.store.backends.statements import own_driver, plainly
 from celerybus.store.database import Database
-from celerybus.store.held import HeldConnection
-from celerybus.store.scanning import Effects
-from celerybus.store.scope import scope_of
 from celerybus.store.sql import quoted_name, quoted_text
-from celerybus.store.statements import own_driver, plainly
 
 _IS_READ_ONLY = "SELECT current_setting('transaction_read_only') = 'on', txid_current_if_assigned() IS NOT NULL"
 
 
-class HeldOnPostgres(HeldConnection):
+class PostgresHandlerConnection(HandlerConnection):
     _baseline: resets.Baseline | None = None
     _leave: str | None = None  # while the bus's settings are in force, the statement that brings the handler's back
     _is_open = False
@@ -36,7 +37,7 @@ class HeldOnPostgres(HeldConnection):
         super().__init__(engine)
 
     def is_alive(self) -> bool:
-        return postgres.is_alive(self.connection, self.dialect)
+        return connections.is_alive(self.connection, self.dialect)
 
     def start(self) -> None:
         pooled = self.connection
@@ -45,7 +46,7 @@ class HeldOnPostgres(HeldConnection):
         if getattr(pooled.dbapi_connection, "autocommit", False):
             self.execution_options(isolation_level="READ COMMITTED")
         super().start()
-        self._encoding = postgres.reported(self.driver, "client_encoding")
+        self._encoding = connections.reported(self.driver, "client_encoding")
 
     @property
     def _is_pooled(self) -> bool:
@@ -77,7 +78,7 @@ class HeldOnPostgres(HeldConnection):
     def _begin(self, transaction: RootTransaction) -> None:
         if not self._is_open:
             self._is_open = self._needs_reset = True
-            if self._is_pooled and (schema := self.info.get(postgres.DEFAULT_SCHEMA)):
+            if self._is_pooled and (schema := self.info.get(connections.DEFAULT_SCHEMA)):
                 self._send(f"SET LOCAL search_path TO {quoted_name(schema)}")
             self._send(*self._lasting.begin())
             self.send_unsent()
@@ -94,7 +95,7 @@ class HeldOnPostgres(HeldConnection):
 
     def _after(self, effects: Effects) -> None:
         """Others know this process's transactions by the connection's name, which a handler may have changed."""
-        if self._has_queried and not self._is_tagged and (tag := postgres.tag_if_renamed(self.driver)):
+        if self._has_queried and not self._is_tagged and (tag := connections.tag_if_renamed(self.driver)):
             self._run(terminating.tagging(tag))
             self._is_tagged = not self.in_nested_transaction() and not self._has_kept  # or a rollback may undo it
 
@@ -213,7 +214,7 @@ class HeldOnPostgres(HeldConnection):
 
     def _restore(self) -> None:
         super()._restore()
-        postgres.note_use(self.connection)
+        connections.note_use(self.connection)
 
     # Trouble
 
@@ -248,4 +249,4 @@ class HeldOnPostgres(HeldConnection):
     def cut(self) -> None:
         if not self.closed:
             self._was_cut = True
-            postgres.cut(self.driver)
+            connections.cut(self.driver)

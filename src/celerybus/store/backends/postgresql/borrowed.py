@@ -2,15 +2,15 @@
 
 from typing import Any
 
-from celerybus.store import resets
-from celerybus.store.held import HeldConnection
-from celerybus.store.held_postgres import HeldOnPostgres
-from celerybus.store.scanning import Effects
+from celerybus.store.backends.handler_connection import HandlerConnection
+from celerybus.store.backends.postgresql import resets
+from celerybus.store.backends.postgresql.handler_connection import PostgresHandlerConnection
+from celerybus.store.backends.scanning import Effects
 
 _SUSPECTS = ("role", "search_path")  # a function may set these without the statement naming them
 
 
-class HeldInTest(HeldOnPostgres):
+class BorrowedHandlerConnection(PostgresHandlerConnection):
     """A reset would also undo what the test has set, so only what the handler changes is put back."""
 
     def is_alive(self) -> bool:
@@ -20,7 +20,7 @@ class HeldInTest(HeldOnPostgres):
         self._tests_own: dict[str, str] = {}
         self._encoding = None
         self._borrowed: Any = self.connection.dbapi_connection
-        HeldConnection.start(self)
+        HandlerConnection.start(self)
 
     def _before(self, effects: Effects) -> None:
         super()._before(effects)

@@ -2,8 +2,8 @@
 
 from sqlalchemy import Connection, text
 
+from celerybus.store.backends.statements import Statement
 from celerybus.store.sql import is_sqlite
-from celerybus.store.statements import Statement
 
 
 def _set_local(**settings: str) -> str:
