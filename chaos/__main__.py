@@ -10,7 +10,8 @@ from typing import Any
 
 import click
 
-from chaos.run import Options, run
+from chaos.options import Options
+from chaos.run import run
 from harness import MissingProgram
 
 
@@ -19,9 +20,15 @@ from harness import MissingProgram
 @click.option("--faults", type=click.IntRange(1), default=Options.faults, help="About one every two seconds.")
 @click.option("--seed", default=Options.seed, help="Chooses the faults, their order and their lengths.")
 @click.option("--embedded", is_flag=True, help="On SQLite and the embedded broker, so with no server faults.")
+@click.option("--managed", is_flag=True, help="With a managed host's timeouts, role, schema and publication.")
+@click.option("--spare-servers", is_flag=True, help="Strike no server, so that every kill is held to 15 s.")
+@click.option("--start-method", type=click.Choice(["fork", "spawn"]), default=Options.start_method, help="The pool's.")
+@click.option("--break-retries", is_flag=True, help="Let some failures spend no retry. The audit must fail.")
 @click.option("--break-fence", is_flag=True, help="Let a worker commit after losing its claim. The audit must fail.")
 def main(**options: Any) -> None:
     """Kill, freeze and restart private processes while they work, then audit what they did."""
+    if options["embedded"] and options["managed"]:
+        raise click.UsageError("--managed is a kind of PostgreSQL server, and --embedded has none.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # so that its processes end with it
     folder, began = Path(tempfile.mkdtemp(prefix="chaos-")), time.monotonic()
 

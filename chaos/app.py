@@ -5,18 +5,20 @@ import os
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
 from celery import Celery
 from pydantic import BaseModel
-from sqlalchemy import insert
 
 from celerybus import Bus, Context, Event, JobContext, PermanentError, Priority, Run
 from celerybus.channels import SmtpChannel
-from chaos import books, sabotage
+from chaos import books, rogues, sabotage
+from chaos.releases import Growing, renamed
+from chaos.traces import call_out, effect
 
 app = Celery("chaos", broker=os.environ["CHAOS_BROKER_URL"])
 app.conf.bus_database_url = os.environ["CHAOS_DATABASE_URL"]
+if schema := os.environ.get("CHAOS_SCHEMA"):
+    app.conf.bus_schema = schema
 bus = Bus(app)
 bus.add_channel(
     "email",
@@ -24,14 +26,18 @@ bus.add_channel(
         os.environ["CHAOS_SMTP_URL"], sender="shop@example.com", templates=Path(__file__).with_name("templates")
     ),
 )
+rogues.subscribe(bus)
 if os.environ.get("CHAOS_BREAK_FENCE"):
     sabotage.break_fence()
+if os.environ.get("CHAOS_BREAK_RETRIES"):
+    sabotage.break_retries()
 
 
 @bus.event("order.placed")
-class OrderPlaced(BaseModel):
+class OrderPlaced(Growing):
     id: int
     customer: int
+    notes: str
 
 
 @bus.event("order.paid", priority=Priority.CRITICAL)
@@ -44,12 +50,19 @@ class OrderFulfilled(BaseModel):
     id: int
 
 
+class Order(Growing):
+    id: int
+
+
 class PlannedFailure(Exception):
     pass
 
 
-def _effect(what: str, *subjects: int) -> tuple[Any, list[dict[str, object]]]:
-    return insert(books.effects), [{"what": what, "subject": subject} for subject in subjects]
+def _begin(what: str, event: Event[OrderPlaced], key: str) -> int:
+    call_out(what, event.data.id, event.id, key)
+    if event.data.notes != books.notes_on(event.data.id):
+        raise PermanentError("The payload is not as it was sent.")
+    return event.data.id
 
 
 def _fail_as_planned(ctx: Context, order: int) -> None:
@@ -57,79 +70,94 @@ def _fail_as_planned(ctx: Context, order: int) -> None:
         raise PlannedFailure
 
 
-@bus.subscriber(OrderPlaced)
+@bus.subscriber(OrderPlaced, **renamed("take_payment"))
 def take_payment(event: Event[OrderPlaced], ctx: Context) -> None:
-    ctx.session.execute(*_effect("sync", event.data.id))
-    if books.is_paid(event.data.id):
-        ctx.emit(OrderPaid(id=event.data.id))
+    order = _begin("sync", event, ctx.idempotency_key)
+    ctx.session.execute(*effect("sync", order))
+    if books.is_paid(order):
+        ctx.emit(OrderPaid(id=order))
         ctx.session.commit()  # must not make the work above outlive a fault below
         time.sleep(0.02)
-    _fail_as_planned(ctx, event.data.id)
+    _fail_as_planned(ctx, order)
 
 
-@bus.subscriber(OrderPlaced)
+@bus.subscriber(OrderPlaced, **renamed("call_partner"))
 async def call_partner(event: Event[OrderPlaced], ctx: Context) -> None:
+    order = _begin("async", event, ctx.idempotency_key)
     await asyncio.sleep(0.25)  # so that every fault finds some under way, with no transaction open
-    await ctx.async_session.execute(*_effect("async", event.data.id))
-    _fail_as_planned(ctx, event.data.id)
+    await ctx.async_session.execute(*effect("async", order))
+    _fail_as_planned(ctx, order)
 
 
-@bus.subscriber(OrderPlaced, key="customer")
+@bus.subscriber(OrderPlaced, key="customer", **renamed("post_to_ledger"))
 def post_to_ledger(event: Event[OrderPlaced], ctx: Context) -> None:
-    ctx.session.execute(*_effect("keyed", event.data.id))
-    _fail_as_planned(ctx, event.data.id)
+    order = _begin("keyed", event, ctx.idempotency_key)
+    ctx.session.execute(*effect("keyed", order))
+    _fail_as_planned(ctx, order)
 
 
-@bus.batch_subscriber(OrderPlaced, size=100, wait=0.2)
+@bus.batch_subscriber(OrderPlaced, size=100, wait=0.2, **renamed("index_orders"))
 def index_orders(events: Sequence[Event[OrderPlaced]], ctx: Context) -> None:
-    ctx.session.execute(*_effect("batch", *(event.data.id for event in events)))
+    ctx.session.execute(*effect("batch", *(_begin("batch", event, event.id) for event in events)))
 
 
-@bus.subscriber(OrderPaid)
+@bus.subscriber(OrderPaid, **renamed("confirm"))
 def confirm(event: Event[OrderPaid], ctx: Context) -> None:
     order = event.data.id
+    call_out("confirm", order, event.id, ctx.idempotency_key)
     ctx.notify(to="ann@example.com", channel="email", template="receipt", data={"order": order}, resource_id=str(order))
-    ctx.start(fulfil, order)
+    ctx.start(fulfil, Order(id=order))
 
 
-@bus.subscriber(OrderFulfilled)
+@bus.subscriber(OrderFulfilled, **renamed("close_order"))
 def close_order(event: Event[OrderFulfilled], ctx: Context) -> None:
-    ctx.session.execute(*_effect("fulfilled", event.data.id))
+    call_out("fulfilled", event.data.id, event.id, ctx.idempotency_key)
+    ctx.session.execute(*effect("fulfilled", event.data.id))
+    ctx.start(fulfil, Order(id=event.data.id))  # must start nothing, whichever release began the first run
 
 
-def reserve(ctx: Context, order: int) -> int:
-    ctx.session.execute(*_effect("reserved", order))
+def _step(ctx: Context, what: str, order: Order) -> Order:
+    call_out(what, order.id, ctx.idempotency_key)
+    ctx.session.execute(*effect(what, order.id))
     return order
 
 
-def release(ctx: Context, order: int) -> None:
-    ctx.session.execute(*_effect("released", order))
+def reserve(ctx: Context, order: Order) -> Order:
+    return _step(ctx, "reserved", order)
 
 
-async def charge(ctx: Context, order: int) -> int:
+def release(ctx: Context, order: Order) -> None:
+    _step(ctx, "released", order)
+
+
+async def charge(ctx: Context, order: Order) -> Order:
+    call_out("charged", order.id, ctx.idempotency_key)
     await asyncio.sleep(0.02)
-    await ctx.async_session.execute(*_effect("charged", order))
+    await ctx.async_session.execute(*effect("charged", order.id))
     return order
 
 
-def refund(ctx: Context, order: int) -> None:
-    ctx.session.execute(*_effect("refunded", order))
+def refund(ctx: Context, order: Order) -> None:
+    _step(ctx, "refunded", order)
 
 
-def ship(ctx: Context, order: int) -> None:
-    ctx.session.execute(*_effect("shipped", order))
-    if books.cannot_ship(order):
+def ship(ctx: Context, order: Order) -> None:
+    _step(ctx, "shipped", order)
+    if books.cannot_ship(order.id):
         raise PermanentError("The order cannot be shipped.")
 
 
-@bus.workflow
-def fulfil(run: Run, order: int) -> None:
-    run.step(reserve, order, compensate=release)
-    run.step(charge, order, compensate=refund)
-    run.emit(OrderFulfilled(id=order))
+@bus.workflow(once=True, **renamed("fulfil"))
+def fulfil(run: Run, order: Order) -> None:
+    reserved = run.step(reserve, order, compensate=release)
+    run.step(charge, reserved, compensate=refund)
+    run.emit(OrderFulfilled(id=order.id))
+    run.sleep(3)  # so that every deploy finds some runs half done
     run.step(ship, order)
 
 
-@bus.job(every=1, catch_up="all")
+@bus.job(every=1, catch_up="all", **renamed("tick"))
 def tick(ctx: JobContext) -> None:
-    ctx.session.execute(*_effect("tick", int(ctx.scheduled_for.timestamp())))
+    second = int(ctx.scheduled_for.timestamp())
+    call_out("tick", second, ctx.idempotency_key)
+    ctx.session.execute(*effect("tick", second))

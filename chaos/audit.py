@@ -1,5 +1,6 @@
 """Compares what happened with what the committed orders say must have happened."""
 
+import time
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
@@ -11,7 +12,13 @@ from sqlalchemy import select
 from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import packs, tables
 from chaos import books
+from chaos.calls import Calls
 from chaos.stage import Stage
+from chaos.strikes import Strikes
+from chaos.traces import Call
+from harness import Mail
+
+_SPEND_AN_ATTEMPT = (Outcome.RETRYING, Outcome.CRASHED, Outcome.FAILED)
 
 
 @dataclass(frozen=True)
@@ -21,16 +28,20 @@ class Check:
 
 
 class Audit:
-    def __init__(self, stage: Stage) -> None:
-        self._stage = stage
-        self._customers = {row.id: row.customer for row in stage.rows(select(books.orders))}
+    def __init__(self, stage: Stage, calls: list[Call], strikes: Strikes) -> None:
+        self._stage, self._strikes = stage, strikes
+        self._calls, self._releases = Calls(calls, strikes, stage.options), {call.release for call in calls}
+        orders, managed = stage.rows(select(books.orders)), stage.options.managed
+        self._customers = {row.id: row.customer for row in orders}
+        self._fates = {(row.rogue, row.id): books.fate_of(row.rogue, managed=managed) for row in orders if row.rogue}
         self._paid = [order for order in self._customers if books.is_paid(order)]
         self._effects = [
             (row.what, row.subject) for row in stage.rows(select(books.effects).order_by(books.effects.c.seq))
         ]
         self._ticks = sorted(int(row[0].timestamp()) for row in stage.rows(select(tables.ticks.c.scheduled_for)))
         self._notifications = stage.rows(select(tables.notifications))
-        self._mails = Counter(mail.subject.removeprefix("Order ") for mail in stage.mail.messages)
+        self._remembered = [mail for mail in stage.mail.messages if not strikes.was_forgotten(mail.arrived_at)]
+        self._mails = Counter(map(_order_of, self._remembered))
         self._runs = Counter(row[0] for row in stage.rows(select(tables.runs.c.status)))
 
     def figures(self) -> dict[str, int]:
@@ -42,10 +53,15 @@ class Audit:
             "deliveries": count(tables.attempts, outcome.in_(FINAL)) + len(packed),
             "attempts that crashed": count(tables.attempts, outcome == Outcome.CRASHED),
             "attempts interrupted at no cost": count(tables.attempts, outcome == Outcome.INTERRUPTED),
+            "calls repeated after faults": self._calls.repeats(),
+            "deliveries to misbehaving handlers": len(self._fates),
+            "kinds of misbehaving handler": len({rogue for rogue, _ in self._fates}),
+            "large payloads": sum(bool(books.notes_on(order)) for order in self._customers),
+            "releases that did work": len(self._releases),
             "runs finished": self._runs["succeeded"],
             "runs undone": self._runs["compensated"],
             "ticks": len(self._ticks),
-            "mails": len(self._mails),
+            "mails": len(self._notifications),
             "mails marked doubtful": sum(row.doubtful for row in self._notifications),
             "mails resent": self._mails.total() - len(self._mails),
         }
@@ -61,9 +77,20 @@ class Audit:
             Check("each run finished or was wholly undone", self._broken_runs()),
             Check("each tick ran once", self._broken_ticks()),
             Check("each mail arrived once, but for doubtful resends", list(self._broken_mails())),
-            Check("no delivery failed or is left over", self._stage.rows(select(tables.deliveries))),
+            Check("no good handler's delivery failed, and none is left over", self._left_over()),
             Check("no outage was charged as a failure", self._unplanned_failures()),
+            Check("each misbehaving handler ended as it must, with its attempts recorded", self._broken_rogues()),
+            Check("no handler saw another's tenant", self._leaks()),
+            Check("no handler was called more often than retries and faults allow", list(self._calls.too_many())),
+            Check("each repeated call had the same key", list(self._calls.with_other_keys())),
         ]
+
+    def prune(self) -> Check:
+        time.sleep(1)
+        self._stage.command("prune", "--older-than", "1s", "--yes")
+        left = Counter(row[0] for row in self._stage.rows(select(tables.events.c.name)))
+        failed = [f"rogue.{rogue}" for (rogue, _), fate in self._fates.items() if fate.ending == "failed"]
+        return Check("pruning left only the events whose deliveries failed", _differences(failed, left))
 
     def _found(self, kinds: Collection[str]) -> Counter[tuple[str, int]]:
         return Counter(effect for effect in self._effects if effect[0] in kinds)
@@ -93,20 +120,61 @@ class Audit:
         logged = Counter((row.resource_id, row.status) for row in self._notifications)
         yield from _differences([(str(order), "sent") for order in self._paid], logged)
         doubtful = {row.resource_id for row in self._notifications if row.doubtful}
-        once = Counter({order: 1 if order in doubtful else times for order, times in self._mails.items()})
-        yield from _differences([str(order) for order in self._paid], once)
-        keys = {(mail.subject, str(mail.message["Message-ID"])) for mail in self._stage.mail.messages}
+        paid, arrived = {str(order) for order in self._paid}, set(map(_order_of, self._stage.mail.messages))
+        yield from (("missing", order) for order in paid - arrived)
+        for order, times in self._mails.items():
+            if order not in paid or (times > 1 and order not in doubtful):
+                yield "surplus", order
+        keys = {(mail.subject, str(mail.message["Message-ID"])) for mail in self._remembered}
         yield from (("another key", subject) for subject, ids in Counter(key[0] for key in keys).items() if ids > 1)
 
+    def _left_over(self) -> list[Any]:
+        d, h = tables.deliveries.c, tables.handlers.c
+        unplanned = (d.state != "failed") | h.name.not_in(books.ROGUES)
+        return self._stage.rows(select(h.name, d.subject, d.state, d.error).where(h.id == d.handler_id, unplanned))
+
     def _unplanned_failures(self) -> list[Any]:
-        a = tables.attempts.c
-        failures = select(tables.handlers.c.name, a.detail).where(
+        a, h = tables.attempts.c, tables.handlers.c
+        failures = select(h.name, a.detail, a.finished_at).where(
             a.outcome == Outcome.RETRYING,
             a.detail != "PlannedFailure",
-            tables.handlers.c.id == a.handler_id,
-            tables.handlers.c.kind != tables.Kind.CHANNEL,  # a frozen sender may well time out on the mail server
+            h.id == a.handler_id,
+            h.kind != tables.Kind.CHANNEL,  # a frozen sender may well time out on the mail server
+            h.name.not_in({rogue for (rogue, _), fate in self._fates.items() if fate.ending == "failed"}),
         )
-        return self._stage.rows(failures)
+        return [
+            (name, detail, at.timestamp())
+            for name, detail, at in self._stage.rows(failures)
+            if not ("timeout" in detail and self._strikes.could_time_out(at.timestamp()))
+        ]
+
+    def _broken_rogues(self) -> list[Any]:
+        a, e, h = tables.attempts.c, tables.events.c, tables.handlers.c
+        recorded = select(h.name, e.correlation_id, a.outcome).where(
+            h.name.in_(books.ROGUES), h.id == a.handler_id, e.seq == a.subject
+        )
+        outcomes = defaultdict(list)
+        for rogue, order, outcome in self._stage.rows(recorded.order_by(a.finished_at)):
+            outcomes[rogue, int(order)].append(outcome)
+        done = [each for each, fate in self._fates.items() if fate.has_effect]
+        return _differences(done, self._found(books.ROGUES)) + [
+            (*each, outcomes[each]) for each, fate in self._fates.items() if not _has_ended(fate, outcomes[each])
+        ]
+
+    def _leaks(self) -> list[Any]:
+        return self._stage.rows(select(books.effects).where(books.effects.c.tenant.is_not(None)))
+
+
+def _has_ended(fate: books.Fate, outcomes: list[Outcome]) -> bool:
+    """Successes are packed, and judged by their effects. A kill may add an attempt, but nothing may take one away."""
+    spent = sum(outcome in _SPEND_AN_ATTEMPT for outcome in outcomes)
+    return fate.ending == "done" or (
+        outcomes[-1:] == [fate.ending] and (fate.ending != "failed" or spent >= fate.calls)
+    )
+
+
+def _order_of(mail: Mail) -> str:
+    return mail.subject.removeprefix("Order ")
 
 
 def _differences(wanted: Collection[Any], found: Counter[Any]) -> list[tuple[str, Any]]:

@@ -1,84 +1,65 @@
 """The faults. Each strikes one target, lasts a while and mends it; those on different targets overlap."""
 
 import os
-import random
 import signal
+import threading
 import time
 from collections import Counter
 from collections.abc import Callable, Collection
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
-from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
-from celerybus.store.processes import LEASE
-from chaos.restarts import Restart, claims_by_pid, time_restart
-from chaos.stage import Stage
-from harness import Process, Server, wait_until
-
-PAUSE = 2.0  # between two faults, on average
+from chaos.plan import PAUSE, Fault
+from chaos.restarts import Claim, Restart, all_claims, claims_by_pid, time_restart
+from chaos.stage import Stage, pool_of
+from chaos.strikes import Strike
+from harness import Postgres, Process, Server, wait_until
 
 _MANY = 6
-_SHORT = (0.5, 3.0)
-_PAST_A_LEASE = (LEASE + 3, LEASE + 5)
-_KINDS = {
-    "worker": ("kill", "freeze", "restart"),
-    "parent": ("kill", "freeze"),
-    "child": ("kill", "freeze", "restart"),
-    "beat": ("kill", "freeze", "restart"),
-    "emitter": ("kill", "freeze", "restart"),
-    "redis": ("kill", "freeze", "restart", "flush"),
-    "postgres": ("kill", "freeze", "restart"),
-}
-
-
-@dataclass(frozen=True)
-class Fault:
-    victim: str
-    action: str
-    lasts: float
-    choice: int  # among several victims of its kind
-
-
-def plan(number: int, seed: int, *, embedded: bool) -> list[Fault]:
-    """Dealt from shuffled decks, so that every kind comes once before any comes twice."""
-    chance = random.Random(seed)
-    victims = [victim for victim in _KINDS if not (embedded and victim in ("redis", "postgres"))]
-    # The first always tries the fence. On SQLite the frozen worker may hold the lock, and then no rescue comes.
-    faults = [Fault("worker", "freeze", 20 if embedded else 60, 0)]
-    while len(faults) < number:
-        deck = [(victim, action) for victim in victims for action in _KINDS[victim]]
-        for victim, action in chance.sample(deck, len(deck)):
-            long = action == "freeze" and chance.random() < (0.25 if victim == "postgres" else 0.5)
-            faults.append(
-                Fault(victim, action, chance.uniform(*_PAST_A_LEASE if long else _SHORT), chance.randrange(60))
-            )
-    return faults[:number]
 
 
 class Havoc:
     def __init__(self, stage: Stage, tell: Callable[[str], None]) -> None:
         self._stage, self._tell = stage, tell
         self._busy: set[object] = set()
+        self._choosing = threading.Lock()
         self._threads = ThreadPoolExecutor(64)
+        self._under_way: list[Future[None]] = []
         self._timings: list[Future[Restart | None]] = []
-        self.outages: list[tuple[float, float]] = []  # of a server
+        self.strikes: list[Strike] = []
 
     def wreak(self, faults: list[Fault]) -> list[Restart]:
         """Returns once all is mended."""
         with self._threads:
             self._tell("fault 1: freeze worker, until its claims are taken over")
             self._try_the_fence(faults[0].lasts)
-            struck = []
             for number, fault in enumerate(faults[1:], start=2):
-                target = wait_until(lambda: self._free_target(fault), 300, f"a target for {fault}")  # noqa: B023
-                self._busy.add(target)
+                if fault.action == "restore":
+                    self._wait_until_mended()
+                target = self._take(partial(self._free_target, fault))
                 self._tell(f"fault {number}: {fault.action} {fault.victim}")
-                struck.append(self._threads.submit(self._strike, fault, target))
-                time.sleep(PAUSE)
-            for each in struck:
-                each.result()
+                if fault.action == "restore":
+                    self._strike(fault, target)  # alone, since a later kill would free the claims that it strands
+                else:
+                    self._under_way.append(self._threads.submit(self._strike, fault, target))
+                    time.sleep(PAUSE)
+            self._wait_until_mended()
             return [restart for timing in self._timings if (restart := timing.result())]
+
+    def _wait_until_mended(self) -> None:
+        for each in self._under_way:
+            each.result()
+
+    def _take(self, choose: Callable[[], Any]) -> Any:
+        def take() -> Any:
+            with self._choosing:
+                if target := choose():
+                    self._busy.add(target)
+                return target
+
+        return wait_until(take, 300, "a target that no other fault has", interval=0.1)
 
     def _try_the_fence(self, longest: float) -> None:
         def holds_many(worker: Process) -> bool:
@@ -95,9 +76,11 @@ class Havoc:
             return None
 
         frozen = wait_until(catch, 120, "a worker with async deliveries under way")
+        began = time.time()
         with suppress(TimeoutError):
             wait_until(lambda: not claims_by_pid(self._stage, frozen.children()), longest, interval=0.2)
         frozen.thaw()
+        self.strikes.append(Strike("worker", "freeze", began, time.time(), frozenset([frozen.pid])))
 
     def _free_target(self, fault: Fault) -> Any:
         stage = self._stage
@@ -106,26 +89,59 @@ class Havoc:
             "emitter": stage.emitters,
             "redis": [stage.redis],
             "postgres": [stage.postgres],
+            "application": [stage],
         }
-        free = [target for target in others.get(fault.victim, stage.workers) if target not in self._busy]
+        free = list(filter(self._if_free, others.get(fault.victim, stage.workers)))
         if fault.victim not in others:
-            if len(free) < 2:  # one worker is always left alone
-                return None
             free = [worker for worker in free if claims_by_pid(stage, worker.children())] or free
         return free[fault.choice % len(free)] if free else None
 
     def _strike(self, fault: Fault, target: Any) -> None:
-        began = time.monotonic()
+        began, pids = time.time(), set()
         try:
-            if isinstance(target, Server):
+            if fault.action == "deploy":
+                self._deploy()
+            elif fault.action == "restore":
+                self._restore(fault, target)
+            elif isinstance(target, Server):
                 self._strike_server(fault, target)
-                self.outages.append((began, time.monotonic()))
             elif fault.victim == "child":
-                self._strike_child(fault, target)
+                pids = {self._strike_child(fault, target)}
             else:
+                pids = {target.pid, *target.children()}
                 self._strike_process(fault, target)
+            self.strikes.append(Strike(fault.victim, fault.action, began, time.time(), frozenset(pids)))
         finally:
             self._busy.discard(target)
+        if fault.action == "restore":
+            self._time("restore", time.time(), all_claims(self._stage)).result()
+
+    def _deploy(self) -> None:
+        """A rolling one, so that two releases work side by side."""
+        stage = self._stage
+        if stage.postgres:
+            self._take(lambda: self._if_free(stage.postgres))
+        try:
+            stage.deploy()
+        finally:
+            self._busy.discard(stage.postgres)
+        groups = {"emitter": stage.emitters, "worker": stage.workers, "beat": stage.beats}
+        list(self._threads.map(self._restart_in_turn, groups, groups.values()))
+
+    def _restart_in_turn(self, victim: str, processes: list[Process]) -> None:
+        for process in processes:
+            self._take(partial(self._if_free, process))
+            self._strike(Fault(victim, "restart", 0, 0), process)
+
+    def _if_free(self, target: Any) -> Any:
+        workers = self._stage.workers
+        is_the_last = target in workers and len(set(workers) - self._busy) < 2  # one is always left alone
+        return None if target in self._busy or is_the_last else target
+
+    def _restore(self, fault: Fault, postgres: Postgres) -> None:
+        postgres.back_up()
+        time.sleep(fault.lasts)
+        postgres.restore()
 
     def _strike_server(self, fault: Fault, server: Any) -> None:
         getattr(server, fault.action)()
@@ -134,8 +150,8 @@ class Havoc:
             server.thaw()
             server.start()
 
-    def _strike_child(self, fault: Fault, worker: Process) -> None:
-        children = worker.wait_until(worker.children, 120, "a child")
+    def _strike_child(self, fault: Fault, worker: Process) -> int:
+        children = worker.wait_until(lambda: pool_of(worker), 120, "a child")
         pid = next(iter(claims_by_pid(self._stage, children).values()), children[0])
         if fault.action == "kill":
             self._kill("child", [pid], lambda: _send(pid, signal.SIGKILL))
@@ -146,6 +162,7 @@ class Havoc:
             time.sleep(fault.lasts)
             if pid in worker.children():
                 _send(pid, signal.SIGCONT)
+        return pid
 
     def _strike_process(self, fault: Fault, process: Process) -> None:
         if not process.running:
@@ -164,10 +181,17 @@ class Havoc:
             process.wait(120)
         process.start()
         if process in self._stage.workers:
-            process.wait_until(process.children, 120, "the worker to start")
+            process.wait_until(lambda: pool_of(process), 120, "the worker to start")
 
     def _kill(self, victim: str, pids: Collection[int], kill: Callable[[], None]) -> None:
-        self._timings.append(self._threads.submit(time_restart(self._stage, victim, pids, kill)))
+        held, killed_at = claims_by_pid(self._stage, pids), time.time()
+        kill()
+        self._time(victim, killed_at, held)
+
+    def _time(self, victim: str, since: float, held: Collection[Claim]) -> Future[Restart | None]:
+        timing = self._threads.submit(time_restart, self._stage, victim, since, held)
+        self._timings.append(timing)
+        return timing
 
 
 def _send(pid: int, number: int) -> None:

@@ -1,7 +1,7 @@
-"""Times how long a killed process's deliveries take to start again."""
+"""Times how long deliveries take to start again, after a kill or a restore."""
 
 import time
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from contextlib import suppress
 from dataclasses import dataclass
 
@@ -12,6 +12,10 @@ from chaos.stage import Stage
 
 d = deliveries.c
 
+PROMISED = 15
+
+Claim = tuple[int, int, int]  # its handler, subject and token
+
 _POLL = 0.2
 _GIVE_UP_AFTER = 120.0
 
@@ -21,10 +25,11 @@ class Restart:
     victim: str
     killed_at: float
     took: float
+    last: tuple[int, int] | None = None  # the handler and subject that took longest
 
 
-def claims_by_pid(stage: Stage, pids: Collection[int], handler: str | None = None) -> dict[tuple[int, int, int], int]:
-    """Each (handler, subject, token) that these processes hold. Empty while the database is away."""
+def claims_by_pid(stage: Stage, pids: Collection[int], handler: str | None = None) -> dict[Claim, int]:
+    """What these processes hold. Empty while the database is away."""
     held = select(d.handler_id, d.subject, d.claim, processes.c.pid).join_from(
         deliveries, processes, processes.c.id == d.process_id
     )
@@ -35,26 +40,21 @@ def claims_by_pid(stage: Stage, pids: Collection[int], handler: str | None = Non
     return {}
 
 
-def time_restart(
-    stage: Stage, victim: str, pids: Collection[int], kill: Callable[[], None]
-) -> Callable[[], Restart | None]:
-    """Kills, and returns a function that waits until the last of its deliveries is claimed anew or over."""
-    held = set(claims_by_pid(stage, pids))
-    killed_at = time.monotonic()
-    kill()
+def all_claims(stage: Stage) -> list[Claim]:
+    return [tuple(row) for row in stage.rows(select(d.handler_id, d.subject, d.claim).where(d.claim.is_not(None)))]
 
-    def wait() -> Restart | None:
-        waiting = {(handler, subject): token for handler, subject, token in held}
-        while waiting and time.monotonic() - killed_at < _GIVE_UP_AFTER:
-            time.sleep(_POLL)
-            these = tuple_(d.handler_id, d.subject).in_(list(waiting))
-            with suppress(exc.DBAPIError):
-                rows = stage.rows(select(d.handler_id, d.subject, d.claim).where(these, d.state == "ready"))
-                waiting = {
-                    (row[0], row[1]): waiting[row[0], row[1]]
-                    for row in rows
-                    if row[2] in (None, waiting[row[0], row[1]])
-                }
-        return Restart(victim, killed_at, time.monotonic() - killed_at) if held else None
 
-    return wait
+def time_restart(stage: Stage, victim: str, killed_at: float, held: Collection[Claim]) -> Restart | None:
+    """Waits until the last of these deliveries is claimed anew or over."""
+    waiting = {(handler, subject): token for handler, subject, token in held}
+    last = None
+    while waiting and time.time() - killed_at < _GIVE_UP_AFTER:
+        last = next(iter(waiting))
+        time.sleep(_POLL)
+        these = tuple_(d.handler_id, d.subject).in_(list(waiting))
+        with suppress(exc.DBAPIError):
+            rows = stage.rows(select(d.handler_id, d.subject, d.claim).where(these, d.state == "ready"))
+            waiting = {
+                (row[0], row[1]): waiting[row[0], row[1]] for row in rows if row[2] in (None, waiting[row[0], row[1]])
+            }
+    return Restart(victim, killed_at, time.time() - killed_at, last) if held else None

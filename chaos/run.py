@@ -1,11 +1,8 @@
 """One run, from starting the servers to the summary."""
 
-import statistics
 import time
-from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 
@@ -13,78 +10,43 @@ from celerybus.store import tables
 from celerybus.store.processes import LEASE
 from chaos import books
 from chaos.audit import Audit, Check
-from chaos.faults import PAUSE, Fault, Havoc, plan
-from chaos.restarts import Restart
+from chaos.faults import Havoc
+from chaos.options import Options
+from chaos.plan import PAUSE, plan
+from chaos.restarts import PROMISED
+from chaos.result import Result
 from chaos.stage import Stage
+from chaos.strikes import Strikes
+from chaos.traces import calls_in
 from harness import wait_until
 
 _STUCK_AFTER = 120.0
 
 
-@dataclass(frozen=True)
-class Options:
-    deliveries: int = 100_000
-    faults: int = 100
-    seed: int = 1
-    embedded: bool = False
-    break_fence: bool = False
-
-
-@dataclass(frozen=True)
-class Result:
-    options: Options
-    seconds: float
-    faults: list[Fault]
-    restarts: list[Restart]
-    outages: list[tuple[float, float]]
-    figures: dict[str, int]
-    checks: list[Check]
-
-    @property
-    def passed(self) -> bool:
-        return not any(check.breaches for check in self.checks)
-
-    def summary(self) -> Iterator[str]:
-        where = "SQLite and the embedded broker" if self.options.embedded else "PostgreSQL and Redis"
-        yield f"Seed {self.options.seed} on {where}, {self.seconds:.0f} s"
-        victims = Counter(fault.victim for fault in self.faults)
-        yield f"  faults: {len(self.faults)} ({', '.join(f'{name} {n}' for name, n in sorted(victims.items()))})"
-        yield from (f"  {name}: {figure:,}" for name, figure in self.figures.items())
-        yield "From a kill until the last of its deliveries had started again"
-        for victim in ("child", "worker"):
-            for amid, label in ((False, ""), (True, ", with a server's fault in the way")):
-                took = [
-                    each.took for each in self.restarts if each.victim == victim and self._amid_outage(each) == amid
-                ]
-                if took:
-                    median, longest = statistics.median(took), max(took)
-                    yield f"  {victim}{label}: median {median:.1f} s, longest {longest:.1f} s (kills: {len(took)})"
-        yield "Audit"
-        for check in self.checks:
-            examples = f": {len(check.breaches):,} breaches, such as {check.breaches[:3]}" if check.breaches else ""
-            yield f"  {'FAILED' if check.breaches else 'ok':6} {check.claim}{examples}"
-
-    def _amid_outage(self, restart: Restart) -> bool:
-        """For a lease after an outage, no worker takes another for dead."""
-        ended_at = restart.killed_at + restart.took
-        return any(began < ended_at and restart.killed_at < ended + LEASE for began, ended in self.outages)
-
-
 def run(options: Options, folder: Path, tell: Callable[[str], None]) -> Result:
-    began = time.monotonic()
-    faults = plan(options.faults, options.seed, embedded=options.embedded)
+    began, faults = time.monotonic(), plan(options)
     orders = -(-options.deliveries // len(books.SUBSCRIBERS))
     with ExitStack() as cleanup:
-        stage = Stage(cleanup, folder, embedded=options.embedded, break_fence=options.break_fence)
-        stage.start(orders / (len(faults) * PAUSE + LEASE), options.seed)
+        stage = Stage(cleanup, folder, options)
+        stage.start(orders / (len(faults) * PAUSE + LEASE))
         havoc = Havoc(stage, tell)
         restarts = havoc.wreak(faults)
         tell("The faults are over; the work drains.")
         _drain(stage, orders)
-        audit = Audit(stage)
-        return Result(
-            options, time.monotonic() - began, faults, restarts, havoc.outages, audit.figures(), audit.checks()
-        )
+
+        calls = calls_in(folder)
+        strikes = Strikes(havoc.strikes, calls, options)
+        hindered = list(filter(strikes.is_in_the_way_of, restarts))
+        plain = [restart for restart in restarts if restart not in hindered]
+        slow = [restart for restart in plain if restart.took > PROMISED]
+        audit = Audit(stage, calls, strikes)
+        figures, checks = audit.figures(), audit.checks()
+        checks.append(Check(f"with no server's fault in the way, work restarted within {PROMISED} s", slow))
+        if not any(check.breaches for check in checks):  # last, since it deletes the evidence
+            checks.append(audit.prune())
+        evidence = [*havoc.strikes, *restarts, *(breach for check in checks for breach in check.breaches)]
+        (folder / "audit.log").write_text("".join(f"{each}\n" for each in evidence))
+        return Result(options, time.monotonic() - began, faults, plain, hindered, figures, checks)
 
 
 def _drain(stage: Stage, orders: int) -> None:

@@ -1,5 +1,6 @@
 """A private PostgreSQL, with stock durability."""
 
+import shutil
 import signal
 import uuid
 from pathlib import Path
@@ -18,6 +19,12 @@ def postgres_program(name: str) -> Path:
     return find_program(name, *newest_first)
 
 
+def _run(program: Process) -> None:
+    with program:
+        if program.wait(timeout=90):
+            raise RuntimeError(f"{program.command[0]} failed:\n{program.log}")
+
+
 class Postgres(Server):
     """Trusts the user `postgres`. `settings` are those of postgresql.conf."""
 
@@ -27,7 +34,8 @@ class Postgres(Server):
         initdb, postgres = postgres_program("initdb"), postgres_program("postgres")
         user = unprivileged_user()
         super().__init__(user)
-        self._data = self.folder / "data"
+        self._user = user
+        self._data, self._backup = self.folder / "data", self.folder / "backup"
         self._initdb = Process(
             [
                 initdb,
@@ -63,9 +71,7 @@ class Postgres(Server):
 
     def start(self) -> Self:
         if not self._data.exists():
-            with self._initdb as initdb:
-                if initdb.wait(timeout=90):
-                    raise RuntimeError(f"initdb failed:\n{initdb.log}")
+            _run(self._initdb)
         return super().start()
 
     def is_ready(self) -> bool:
@@ -83,6 +89,27 @@ class Postgres(Server):
 
     def drop_database(self, url: str) -> None:
         self._administer("DROP DATABASE {} WITH (FORCE)", url.rpartition("/")[2])
+
+    def back_up(self) -> None:
+        """Copy all databases as they are at a moment during this call, while the server runs."""
+        command: list[str | Path] = [
+            postgres_program("pg_basebackup"),
+            "-d",
+            self.url,
+            "-D",
+            self._backup,
+            "-c",
+            "fast",
+            "--no-sync",
+        ]
+        _run(Process(command, self.folder, user=self._user))
+
+    def restore(self) -> None:
+        """Come back as the backup, as after a failover to a replica that lagged."""
+        self.process.stop(number=signal.SIGQUIT)
+        shutil.rmtree(self._data)
+        self._backup.rename(self._data)
+        self.start()
 
     def close(self) -> None:
         try:

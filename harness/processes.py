@@ -24,7 +24,8 @@ class Process:
     """A command in its own process group, with its output in a log.
 
     `env` is added to our own environment, and a value of None removes a variable. `start()` may be
-    called again after the process has ended. Leaving a `with` block kills whatever is left.
+    called again after the process has ended, and uses `env` as it is then. Leaving a `with` block
+    kills whatever is left.
     """
 
     def __init__(
@@ -39,7 +40,7 @@ class Process:
         self.command = [str(part) for part in command]
         self._cwd = cwd
         merged = {**os.environ, "PYTHONUNBUFFERED": "1", **(env or {})}
-        self._env = {name: value for name, value in merged.items() if value is not None}
+        self.env = {name: value for name, value in merged.items() if value is not None}
         self._user = user
         self._log = log_path.open("a+b") if log_path else tempfile.TemporaryFile("a+b")  # noqa: SIM115
         self._popen: subprocess.Popen[bytes] | None = None
@@ -59,7 +60,7 @@ class Process:
         self._popen = subprocess.Popen(
             self.command,
             cwd=self._cwd,
-            env=self._env,
+            env=self.env,
             stdin=subprocess.DEVNULL,
             stdout=self._log,
             stderr=subprocess.STDOUT,
@@ -111,7 +112,7 @@ class Process:
         """Signal the parent and all of its descendants."""
         family = self.family()
         if family:
-            with suppress(ProcessLookupError):
+            with suppress(ProcessLookupError, PermissionError):  # macOS's answer for a group of zombies
                 os.killpg(self.pid, number)
         for member in family:
             with suppress(ProcessLookupError, psutil.NoSuchProcess):
