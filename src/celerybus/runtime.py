@@ -47,7 +47,7 @@ class Runtime:
 
     @cached_property
     def settings(self) -> Settings:
-        return Settings.read(self.app.conf, self.app.namespace)
+        return Settings.of(self.app.conf, self.app.namespace)
 
     @cached_property
     def database(self) -> Database:
@@ -56,7 +56,7 @@ class Runtime:
             from celerybus.transactions.sessions import sessionmaker_in
 
             url = getattr(sessionmaker_in(self.session_factory).kw.get("bind"), "url", None)
-        return Database(url, self.settings.schema)
+        return Database(url, self.settings.tables_schema)
 
     @cached_property
     def callers(self) -> Callers:

@@ -150,3 +150,17 @@ def test_a_failure_hook_that_hangs_holds_no_work_up(inline, monkeypatch):
         inline.site.wait_until(lambda: len(called) == 8)
     finally:
         release.set()
+
+
+@pytest.mark.parametrize("site", ["production"], indirect=True)
+def test_the_connections_of_a_burst_of_async_calls_are_closed_once_it_is_over(inline):
+    @inline.bus.subscriber("order.placed")
+    async def reads(event, ctx):
+        pids.add(await ctx.session.scalar(text("SELECT pg_backend_pid()")))
+
+    pids = set()
+    inline.deploy()
+    inline.bus.emit_many([("order.placed", {})] * 20)
+    inline.drain()
+    assert pids
+    inline.site.wait_until(lambda: pids.isdisjoint(row.pid for row in inline.site.rows(text("TABLE pg_stat_activity"))))

@@ -10,9 +10,10 @@ from hypothesis import strategies as st
 
 from celerybus import BusError, Priority, RetryLater
 from celerybus.cli import parameters
+from celerybus.model.checking import count, flag
 from celerybus.model.durations import seconds
 from celerybus.model.names import checked_key, checked_name, checked_pattern, matches, references_in
-from celerybus.model.options import Rate, Retry, count, flag
+from celerybus.model.options import Rate, Retry
 from celerybus.model.priorities import checked_priority, level_of
 from celerybus.operations.words import span
 

@@ -17,9 +17,9 @@ from standardwebhooks import Webhook
 from celerybus.channels.errors import SendError
 from celerybus.channels.secrets import printable, quotable, revealed
 from celerybus.channels.webhook_http import Answer, post
+from celerybus.model.checking import flag
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
-from celerybus.model.options import flag
 from celerybus.model.outcomes import OutcomeUnknown, PermanentError
 from celerybus.notifications.notification import Notification
 

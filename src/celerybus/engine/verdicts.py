@@ -2,7 +2,6 @@
 
 import html
 import json
-from dataclasses import replace
 from datetime import timedelta
 from types import TracebackType
 from typing import NamedTuple
@@ -127,7 +126,7 @@ def may_pass(failed: Attempt) -> bool:
     if failed.error is None:
         return False
     with_retries = failed.again()
-    with_retries.retry, with_retries.timed_out = replace(failed.retry, max_retries=None), failed.timed_out
+    with_retries.retry, with_retries.timed_out = failed.retry.overridden({"max_retries": None}), failed.timed_out
     return verdict_on(with_retries, failed.error).outcome is Outcome.RETRYING
 
 

@@ -12,11 +12,11 @@ from celerybus.engine.declarations import Declarations
 from celerybus.events.options import Wanted
 from celerybus.events.subscriber import Subscriber
 from celerybus.model import payloads
+from celerybus.model.checking import count
 from celerybus.model.durations import seconds
 from celerybus.model.errors import BusError
 from celerybus.model.events import Event
 from celerybus.model.names import digest, key_from, references_in
-from celerybus.model.options import count
 from celerybus.model.outcomes import Skip
 from celerybus.notifications.notify import NotifyOptions
 from celerybus.origins import Origin

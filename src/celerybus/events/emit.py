@@ -12,11 +12,11 @@ from sqlalchemy import Connection
 from celerybus.engine.wake_up_sender import NEW_EVENTS
 from celerybus.model import payloads, tracing
 from celerybus.model.causes import MAX_CIRCLING, UNHURRIED_DELAY
+from celerybus.model.checking import refuse_unknown
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.events import Catalog
 from celerybus.model.names import Key, checked_key, digest, new_id, references_in
-from celerybus.model.options import refuse_unknown
 from celerybus.model.priorities import checked_priority, level_of
 from celerybus.origins import Origin, lineage_of
 from celerybus.store import events

@@ -4,11 +4,24 @@ import random
 import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, fields, replace
-from typing import Any, NamedTuple, Self, TypedDict
+from dataclasses import dataclass
+from typing import Annotated, Any, NamedTuple, Self, TypedDict
 
+from pydantic import BeforeValidator, Field, PlainValidator
+
+from celerybus.model.checking import (
+    Checked,
+    Flag,
+    Number,
+    PositiveSeconds,
+    Seconds,
+    flag,
+    listed,
+    refuse_unknown,
+    whole_number,
+)
 from celerybus.model.durations import Duration, seconds
-from celerybus.model.errors import BusError, did_you_mean
+from celerybus.model.errors import BusError
 from celerybus.model.names import checked_name
 from celerybus.model.priorities import checked_priority
 
@@ -33,47 +46,32 @@ class LimitedOptions(NamedOptions, total=False):
     rate_limit: str
 
 
-def refuse_unknown(given: Collection[str], known: Collection[str], what: str) -> None:
-    for name in given:
-        if name not in known:
-            raise BusError(f"{name!r} is not {what}.{did_you_mean(name, known)}")
+def _unless_none(value: object) -> object:
+    return None if str(value).strip().lower() == "none" else value
 
 
-def count(value: object, what: str, *, least: int = 1) -> int:
-    if isinstance(value, str):  # as an environment variable gives it
-        with suppress(ValueError):
-            value = int(value)
-    if isinstance(value, bool) or not isinstance(value, int) or not least <= value < 2**31:
-        raise BusError(f"{what} must be a whole number from {least} up, not {value!r}.")
+def _true_as_a_second(value: object) -> object:
+    """As in Celery."""
+    with suppress(BusError):
+        return float(flag(value, "")) if isinstance(value, bool | str) else value
     return value
 
 
-_FLAGS = {**dict.fromkeys(["true", "yes", "on", "1"], True), **dict.fromkeys(["false", "no", "off", "0"], False)}
-
-
-def flag(value: object, what: str) -> bool:
-    if isinstance(value, str):
-        value = _FLAGS.get(value.strip().lower(), value)
-    if not isinstance(value, bool):
-        raise BusError(f"{what} must be True or False, not {value!r}.")
-    return value
-
-
-@dataclass(frozen=True, slots=True)
-class Retry:
+class Retry(Checked):
     """With the defaults, retries go on for 30 hours at the very least, and about 45 as a rule."""
 
-    autoretry_for: tuple[type[BaseException], ...] = (Exception,)
-    max_retries: int | None = 71
-    retry_backoff: float = 1.0
-    retry_backoff_max: float = 3600.0
-    retry_jitter: bool = True
-    time_limit: float = 300.0
+    autoretry_for: Annotated[tuple[type[BaseException], ...], BeforeValidator(listed)] = Field(
+        default=(Exception,), description="an exception class, or a list of them"
+    )
+    max_retries: Annotated[Number | None, whole_number(0), BeforeValidator(_unless_none)] = 71
+    retry_backoff: Annotated[Seconds, BeforeValidator(_true_as_a_second)] = 1.0
+    retry_backoff_max: Seconds = 3600.0
+    retry_jitter: Flag = True
+    time_limit: PositiveSeconds = 300.0
 
     def overridden(self, options: Mapping[str, Any]) -> Self:
         """This policy with the retry options among `options`."""
-        given = {name: _retry_option(name, options[name]) for name in RETRY_OPTIONS if name in options}
-        return replace(self, **given) if given else self
+        return self if options.keys().isdisjoint(RETRY_OPTIONS) else self.read({**dict(self), **options})
 
     def delay_after(self, failures: int) -> float | None:
         """How long to wait after this many failures, or None if they are too many."""
@@ -83,23 +81,7 @@ class Retry:
         return random.uniform(delay / 2, delay) if self.retry_jitter else delay
 
 
-RETRY_OPTIONS = tuple(field.name for field in fields(Retry))
-
-
-def _retry_option(name: str, value: Any) -> Any:
-    match name:
-        case "autoretry_for":
-            kinds = tuple(value) if isinstance(value, list | tuple | set) else (value,)
-            if not all(isinstance(kind, type) and issubclass(kind, BaseException) for kind in kinds):
-                raise BusError(f"autoretry_for must list exception classes, not {value!r}.")
-            return kinds
-        case "max_retries":
-            return None if str(value).strip().lower() == "none" else count(value, name, least=0)
-        case "retry_jitter":
-            return flag(value, name)
-        case "retry_backoff" if isinstance(value, bool | str) and str(value).strip().lower() in _FLAGS:
-            return float(flag(value, name))  # as in Celery, True stands for one second
-    return seconds(value, name, positive=name == "time_limit")
+RETRY_OPTIONS = tuple(Retry.model_fields)
 
 
 class Rate(NamedTuple):
@@ -137,6 +119,13 @@ class Flow:
         return self.keyed or self.concurrency is not None or self.rate is not None
 
 
+class _Given(Checked):
+    aliases: Annotated[tuple[Any, ...], BeforeValidator(listed)] = ()
+    priority: Annotated[int | None, PlainValidator(checked_priority)] = None
+    concurrency: Annotated[Number | None, whole_number(1)] = None
+    rate_limit: Annotated[Rate | None, PlainValidator(Rate.parse)] = None
+
+
 @dataclass(frozen=True, slots=True)
 class Common:
     """The checked form of the options that every kind of handler takes."""
@@ -150,18 +139,12 @@ class Common:
     @classmethod
     def of(cls, kind: str, default_name: object, options: Mapping[str, Any], known: Collection[str]) -> Self:
         refuse_unknown(options, known, f"an option of a {kind}")
-        given = {name: value for name, value in options.items() if value is not None}
-        aliases = given.get("aliases", ())
-        if not isinstance(aliases, list | tuple | set):
-            aliases = [aliases]
-        Retry().overridden(options)
+        stated = {name: value for name, value in options.items() if value is not None}
+        given = _Given.read(stated)
         return cls(
-            name=checked_name(given.get("name", default_name), kind),
-            aliases=tuple(checked_name(alias, kind) for alias in aliases),
-            priority=checked_priority(given["priority"]) if "priority" in given else None,
-            retry={name: options[name] for name in RETRY_OPTIONS if name in options},
-            flow=Flow(
-                concurrency=count(given["concurrency"], "concurrency") if "concurrency" in given else None,
-                rate=Rate.parse(given["rate_limit"]) if "rate_limit" in given else None,
-            ),
+            name=checked_name(stated.get("name", default_name), kind),
+            aliases=tuple(checked_name(alias, kind) for alias in given.aliases),
+            priority=given.priority,
+            retry={name: value for name, value in Retry.read(options) if name in options},
+            flow=Flow(concurrency=given.concurrency, rate=given.rate_limit),
         )

@@ -1,46 +1,60 @@
 """The `bus_` settings in a Celery configuration."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from celerybus.model.durations import seconds
+from pydantic import AfterValidator, BeforeValidator, Field, StrictStr
+
+from celerybus.model.checking import Checked, Count, PositiveSeconds, refuse_unknown
 from celerybus.model.errors import BusError
-from celerybus.model.options import RETRY_OPTIONS, Retry, count, refuse_unknown
+from celerybus.model.options import RETRY_OPTIONS, Retry
 
 _PREFIX = "bus_"
-_NAMES = ("database_url", "schema", "packages", "retention", "async_connections", *RETRY_OPTIONS)
-_KNOWN = [_PREFIX + name for name in _NAMES]
 _LONGEST_SCHEMA = 63  # bytes; PostgreSQL would cut a longer name without a word
 
 
-@dataclass(frozen=True, slots=True)
-class Settings:
-    database_url: Any = field(default=None, repr=False)
-    schema: str | None = None
-    packages: tuple[str, ...] = ()
-    retention: float = 7 * 86_400.0
-    async_connections: int = 10
-    retry: Retry = field(default_factory=Retry)
+def _schema(name: str | None) -> str | None:
+    if name and (not name.isprintable() or "," in name or len(name.encode()) > _LONGEST_SCHEMA):
+        raise ValueError
+    return name.strip() if name else None
+
+
+def _package(name: str) -> str:
+    if not all(part.isidentifier() for part in name.split(".")):
+        raise ValueError
+    return name
+
+
+def _words(value: object) -> object:
+    return value.replace(",", " ").split() if isinstance(value, str) else value
+
+
+class Settings(Checked):
+    database_url: Any = Field(default=None, repr=False)
+    tables_schema: Annotated[StrictStr | None, AfterValidator(_schema)] = Field(
+        default=None, alias="schema", description="the name of one PostgreSQL schema, of up to 63 bytes"
+    )
+    packages: Annotated[tuple[Annotated[StrictStr, AfterValidator(_package)], ...], BeforeValidator(_words)] = Field(
+        default=(), description="a list of the names of Python packages"
+    )
+    retention: PositiveSeconds = 7 * 86_400.0
+    async_connections: Count = 10
+    retry: Retry = Field(default_factory=Retry)
 
     @classmethod
-    def read(cls, conf: Mapping[str, Any], namespace: str | None = None) -> Self:
+    def of(cls, conf: Mapping[str, Any], namespace: str | None = None) -> Self:
         conf.get("broker_url")  # loads a configuration that is still pending
         ours = dict(_ours(conf, f"{namespace.lower().rstrip('_')}_" if namespace else ""))
         refuse_unknown(ours, _KNOWN, "a setting of celerybus")
         given = {name.removeprefix(_PREFIX): value for name, value in ours.items()}
-        default = cls()
         try:
-            return cls(
-                database_url=given.get("database_url"),
-                schema=_schema(given.get("schema")),
-                packages=_packages(given.get("packages", ())),
-                retention=seconds(given.get("retention", default.retention), "retention", positive=True),
-                async_connections=count(given.get("async_connections", default.async_connections), "async_connections"),
-                retry=default.retry.overridden(given),
-            )
+            return cls.read({**given, "retry": Retry.read(given)})
         except BusError as error:
             raise BusError(f"{_PREFIX}{error}") from None
+
+
+_OWN = [field.alias or name for name, field in Settings.model_fields.items() if name != "retry"]
+_KNOWN = [_PREFIX + name for name in (*_OWN, *RETRY_OPTIONS)]
 
 
 def _ours(conf: Mapping[str, Any], lead: str) -> Iterator[tuple[str, Any]]:
@@ -52,20 +66,3 @@ def _ours(conf: Mapping[str, Any], lead: str) -> Iterator[tuple[str, Any]]:
             foreign = lead and str(key).startswith(_PREFIX.upper()) and name not in _KNOWN
             if name.startswith(_PREFIX) and not foreign:
                 yield name, layer[key]
-
-
-def _schema(value: object) -> str | None:
-    if value is None or value == "":
-        return None
-    if not isinstance(value, str) or not value.isprintable() or "," in value or len(value.encode()) > _LONGEST_SCHEMA:
-        raise BusError(f"schema must be the name of one PostgreSQL schema, of up to 63 bytes, not {value!r}.")
-    return value.strip()
-
-
-def _packages(value: object) -> tuple[str, ...]:
-    names = value.replace(",", " ").split() if isinstance(value, str) else value
-    if not isinstance(names, list | tuple) or not all(
-        isinstance(name, str) and all(part.isidentifier() for part in name.split(".")) for name in names
-    ):
-        raise BusError(f"packages must list the names of Python packages, not {value!r}.")
-    return tuple(names)

@@ -12,10 +12,10 @@ from sqlalchemy import Connection
 from celerybus.engine.handler import Registry
 from celerybus.model import payloads, tracing
 from celerybus.model.causes import Cause
+from celerybus.model.checking import count, flag, refuse_unknown
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.model.names import Key, checked_key, checked_name, digest, new_id
-from celerybus.model.options import count, flag, refuse_unknown
 from celerybus.model.payloads.trip import as_fields
 from celerybus.model.priorities import checked_priority
 from celerybus.notifications.notification import STATUSES, Attachment, Notification

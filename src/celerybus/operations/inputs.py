@@ -5,10 +5,10 @@ from datetime import UTC, datetime, timedelta
 
 from sqlalchemy import Connection
 
+from celerybus.model.checking import count
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.model.names import Key, checked_key
-from celerybus.model.options import count
 from celerybus.store.operating.access import current_time
 from celerybus.store.operating.paging import END, Window
 

@@ -6,10 +6,10 @@ from datetime import datetime
 from functools import cached_property
 
 from celerybus.bus import Bus
+from celerybus.model.checking import count
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.names import Key, checked_key, checked_pattern, matches
-from celerybus.model.options import count
 from celerybus.operations import (
     deliveries,
     events,

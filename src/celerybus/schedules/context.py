@@ -11,7 +11,7 @@ from celerybus.context import Context
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
 from celerybus.model import payloads
-from celerybus.model.options import count
+from celerybus.model.checking import count
 from celerybus.store import ticks
 from celerybus.store.keyset import CannotWalk, Keyset, Position
 

@@ -3,8 +3,9 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import tzinfo
-from typing import Any, Literal, get_args
+from typing import Annotated, Any, Literal
 
+from pydantic import Field
 from pydantic_core import to_json
 from sqlalchemy import Connection
 
@@ -13,9 +14,9 @@ from celerybus.engine.declarations import Declarations
 from celerybus.engine.functions import check_signature
 from celerybus.engine.handler import Handler
 from celerybus.model import payloads
+from celerybus.model.checking import Checked, Flag, Number, whole_number
 from celerybus.model.durations import Duration
-from celerybus.model.errors import BusError
-from celerybus.model.options import Common, NamedOptions, Retry, count, flag
+from celerybus.model.options import Common, NamedOptions, Retry
 from celerybus.model.priorities import Priority
 from celerybus.schedules.context import JobContext
 from celerybus.schedules.timetable import timetable
@@ -36,6 +37,12 @@ class JobOptions(NamedOptions, total=False):
     max_runs: int | None
 
 
+class _Ticking(Checked):
+    catch_up: CatchUp = Field(default="latest", description="'latest', 'all' or 'none'")
+    overlap: Flag = False
+    max_runs: Annotated[Number | None, whole_number(1)] = None
+
+
 class Job(Handler):
     kind = Kind.JOB
 
@@ -47,17 +54,14 @@ class Job(Handler):
         check_signature(function, str(self), "ctx")
         self._declared = declared
         self.timetable = timetable(cron, options.get("every"), options.get("timezone", "UTC"))
-        self.catch_up: CatchUp = options.get("catch_up", "latest")
-        if self.catch_up not in get_args(CatchUp):
-            raise BusError(f"catch_up must be 'latest', 'all' or 'none', not {self.catch_up!r}.")
-        self.overlap = flag(options.get("overlap", False), "overlap")
-        self.max_runs = None if options.get("max_runs") is None else count(options["max_runs"], "max_runs")
+        ticking = _Ticking.read(options)
+        self.catch_up, self.overlap, self.max_runs = ticking.catch_up, ticking.overlap, ticking.max_runs
         self.priority = self.options.priority or Priority.DEFAULT.value
         self.flow = replace(self.flow, keyed=not self.overlap)
 
     def prepare(self, default: Retry) -> None:
         unset = default.time_limit == Retry().time_limit
-        super().prepare(replace(default, time_limit=TIME_LIMIT) if unset else default)
+        super().prepare(default.overridden({"time_limit": TIME_LIMIT}) if unset else default)
 
     def describe(self) -> Description:
         return replace(super().describe(), timetable=str(self.timetable))

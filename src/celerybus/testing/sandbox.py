@@ -70,7 +70,7 @@ class Sandbox:
         else:
             raise BusError(f"TestBus takes a database's URL, Engine or Connection, not {type(place).__name__}.")
         self._undo.callback(lender.savepoints.clear)  # a session that is closed later has nothing left to undo
-        return BorrowedDatabase(lender, self.runtime.settings.schema)
+        return BorrowedDatabase(lender, self.runtime.settings.tables_schema)
 
     def _rolled_back(self, engine: Engine) -> Connection:
         connection = self._undo.enter_context(engine.connect())

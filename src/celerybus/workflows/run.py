@@ -8,10 +8,11 @@ from pydantic import BaseModel
 from celerybus.context import Context
 from celerybus.engine.functions import check_signature
 from celerybus.events.emit import Data, EmitOptions
+from celerybus.model.checking import refuse_unknown
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.names import storable
-from celerybus.model.options import RetryOptions, refuse_unknown
+from celerybus.model.options import RetryOptions
 from celerybus.workflows.execution import Execution
 from celerybus.workflows.signals import for_a_fix
 from celerybus.workflows.step import Step

@@ -13,9 +13,10 @@ from sqlalchemy import Connection
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
 from celerybus.model import payloads
+from celerybus.model.checking import flag
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.model.names import checked_key
-from celerybus.model.options import Common, LimitedOptions, flag
+from celerybus.model.options import Common, LimitedOptions
 from celerybus.model.outcomes import PermanentError
 from celerybus.model.payloads.unset import mark_unset, unset_in
 from celerybus.store import runs

@@ -1,10 +1,10 @@
-"""A bookmark skips dead index entries, and never hides work for long."""
+"""A cursor skips dead index entries, and never hides work for long."""
 
 from types import SimpleNamespace
 
 import pytest
 
-from celerybus.store import cursors as bookmarks
+from celerybus.store import cursors
 from celerybus.store.cursors import START, ScanCursor
 
 FAR = (100, 1_000_000)
@@ -13,14 +13,14 @@ FAR = (100, 1_000_000)
 @pytest.fixture
 def scan(monkeypatch):
     """Scans, and returns where it began and whether another scan is wanted."""
-    clock, bookmark = SimpleNamespace(now=1.0), ScanCursor()
-    monkeypatch.setattr(bookmarks, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    clock, cursor = SimpleNamespace(now=1.0), ScanCursor()
+    monkeypatch.setattr(cursors, "time", SimpleNamespace(monotonic=lambda: clock.now))
 
     def run(last, *, full=False, expected=False, takes=0.001, after=0.0):
         clock.now += after
-        began_at = bookmark.begin()
+        began_at = cursor.begin()
         clock.now += takes
-        return began_at, bookmark.end(last, full=full, expected=expected, useful=0.0)
+        return began_at, cursor.end(last, full=full, expected=expected, useful=0.0)
 
     return run
 
@@ -51,7 +51,7 @@ def test_where_scans_stay_slow_the_start_is_passed_over_for_two_seconds_at_most(
     assert scan(None, after=0.1) == (START, False)
 
 
-def test_a_wake_up_that_finds_nothing_at_the_bookmark_is_followed_by_a_scan_from_the_start(scan):
+def test_a_wake_up_that_finds_nothing_at_the_cursor_is_followed_by_a_scan_from_the_start(scan):
     scan(FAR, takes=1)
     scan(FAR, takes=1)
     assert scan(None, expected=True) == ((100, 995_000), True)

@@ -1,0 +1,86 @@
+"""What a supervisor concludes from a pool process's shared memory."""
+
+import pytest
+
+from celerybus.engine.activity import Activity
+from celerybus.engine.shared_memory import Layout, SharedMemory
+from celerybus.model.options import Retry
+from celerybus.store.crashes import LastActivity
+from celerybus.store.settling import Claim
+from celerybus.store.tables import Kind
+
+PAST, FUTURE = 1e-9, 1e12
+
+
+def show(slot, subject, deadline=FUTURE, **retry):
+    slot.show(deadline, subject, Claim(Kind.SUBSCRIBER, 1, token=2**52 - subject), Retry(**retry))
+
+
+def process(*, sync=None, on_loop=None, waiting=None, async_calls=0, other_tasks=0):
+    """The calls have the subjects 1, 2 and 3, and are given by their deadlines."""
+    activity = Activity.private()
+    activity.open(7)
+    slots = activity.take_slot(), activity.event_loop, activity.first_due
+    for subject, (slot, deadline) in enumerate(zip(slots, (sync, on_loop, waiting), strict=True), 1):
+        if deadline:
+            show(slot, subject, deadline)
+    activity.count_async_calls(async_calls)
+    activity.note_other_tasks(other_tasks)
+    return activity
+
+
+def blamed(activity):
+    call = activity.last().call
+    return call and call.subject
+
+
+@pytest.mark.parametrize(
+    ("doing", "subject"),
+    [
+        ({"sync": FUTURE}, 1),
+        ({"on_loop": FUTURE, "async_calls": 50}, 2),
+        ({"waiting": FUTURE, "async_calls": 1}, 3),
+        ({}, None),
+        ({"waiting": FUTURE, "async_calls": 2}, None),
+        ({"sync": FUTURE, "waiting": FUTURE, "async_calls": 1}, None),
+        ({"waiting": FUTURE, "async_calls": 1, "other_tasks": 1}, None),
+    ],
+)
+def test_a_crash_is_blamed_on_a_call_only_if_nothing_else_could_have_caused_it(doing, subject):
+    assert blamed(process(**doing)) == subject
+
+
+def test_a_kill_is_charged_to_the_call_that_was_overdue_with_its_own_retry_options():
+    activity = process(waiting=FUTURE, async_calls=1)
+    show(activity.take_slot(), 9, PAST, max_retries=1, retry_backoff=8, time_limit=5)
+    activity.note_killed()
+    call, timed_out = activity.last()
+    assert (call.subject, call.token, call.time_limit, timed_out) == (9, 2**52 - 9, 5, True)
+    assert 4 <= call.delay_after(1) <= 8
+    assert call.delay_after(2) is None
+
+
+def test_a_call_that_ended_just_before_the_kill_leaves_the_next_one_unblamed():
+    activity = process(sync=FUTURE)
+    activity.note_killed()
+    assert activity.last() == LastActivity()
+
+
+def test_a_waiting_call_is_not_overdue_while_another_keeps_the_gil():
+    activity = process(sync=FUTURE, waiting=PAST, async_calls=1)
+    assert activity.overdue(activity.opened_at + 0.1).call.subject == 3
+    assert activity.overdue(activity.opened_at + 60) is None
+
+
+def test_a_spawned_process_and_its_worker_see_the_same_memory_and_a_successor_keeps_the_evidence():
+    worker = SharedMemory.create(Layout(processes=2, threads=1, handlers=2), inherited=False)
+    spawned = SharedMemory(worker.layout)
+    worker.remove()
+    worker.publish_ids([4, 9])
+    for process_id in (11, 12):
+        activity = spawned.activity_for(1)
+        activity.open(process_id)
+        show(activity.take_slot(), process_id)
+    assert spawned.ids == [4, 9]
+    assert [blamed(worker.activity_of(process_id)) for process_id in (11, 12)] == [11, 12]
+    assert spawned.activity_for(2) is None
