@@ -20,7 +20,7 @@ def process(*, sync=None, on_loop=None, waiting=None, async_calls=0, other_tasks
     """The calls have the subjects 1, 2 and 3, and are given by their deadlines."""
     activity = Activity.private()
     activity.open(7)
-    slots = activity.take_slot(), activity.event_loop, activity.first_due
+    slots = sync and activity.take_slot(), activity.event_loop, activity.first_due
     for subject, (slot, deadline) in enumerate(zip(slots, (sync, on_loop, waiting), strict=True), 1):
         if deadline:
             show(slot, subject, deadline)

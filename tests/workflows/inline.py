@@ -1,14 +1,15 @@
-"""Runs the real engine in the test's own process, on the real database, and jumps over waits."""
+"""Runs a pool process's real executor, threads and all, in the test's own process, and jumps over waits."""
 
 import pytest
 from sqlalchemy import select
 
 from celerybus.engine.attempt import ClaimLost
 from celerybus.operations import Operations, Replay, Selection
-from celerybus.store import deliveries, fan_out, pruning, tables
-from celerybus.store.cursors import START
+from celerybus.store import deliveries, pruning, tables
 from celerybus.store.sql import clock
 from celerybus.store.wake_ups import WakeUp
+from celerybus.testing.timeline import skip_ahead
+from celerybus.testing.worker import due_lanes
 from tests.support.scenario import write
 
 
@@ -59,18 +60,16 @@ class Inline:
         """Run until nothing is left or, without `waiting`, until nothing is due."""
         self.deploy()
         by_id = {handler.id: handler for handler in self.bus.runtime.handlers}
+        database = self.bus.runtime.database
         for _ in range(2000):
-            with self.transaction() as connection:
-                deliveries.promote(connection)
-                fan_out.next_batch(connection, START)
-                lanes = deliveries.due_lanes(connection, by_id)
-                next_due_in = deliveries.survey(connection).next_due_in
-            for lane in sorted(lanes):
+            for lane in sorted(lanes := due_lanes(database, by_id)):
                 self._run(by_id[lane.handler_id], lane)
             if not lanes:
-                if next_due_in is None or not waiting:
+                with self.transaction() as connection:
+                    due_in = deliveries.survey(connection).next_due_in
+                if due_in is None or (due_in > 0 and not waiting):
                     return
-                clock.offset += max(next_due_in, 0) + 0.002
+                skip_ahead(database, due_in)
         raise AssertionError("The work never ends.")
 
     def _run(self, handler, lane):

@@ -6,10 +6,18 @@ from datetime import datetime, timedelta
 from celerybus.schedules.job import Job
 from celerybus.schedules.ticker import Ticker
 from celerybus.store import deliveries, for_tests, ticks
+from celerybus.store.database import Database
 from celerybus.store.sql import clock
 from celerybus.testing.worker import Worker
 
 _PAST = 0.002  # SQLite's clock counts in milliseconds
+
+
+def skip_ahead(database: Database, seconds: float) -> None:
+    """Move the clock to just past that time, and make ready what has then fallen due."""
+    clock.offset += max(seconds, 0) + _PAST
+    with database.transaction() as connection:
+        deliveries.promote(connection)
 
 
 class Timeline:
@@ -35,10 +43,8 @@ class Timeline:
             if wait == math.inf:
                 clock.offset = max(clock.offset, self._last_offset)
                 return
-            clock.offset += max(wait, 0) + _PAST
+            skip_ahead(self._database, wait)
             self._last_offset += _PAST
-            with self._database.transaction() as connection:
-                deliveries.promote(connection)
             if wait == tick_in:
                 self._ticker.tick()
 

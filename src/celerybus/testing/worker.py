@@ -18,6 +18,7 @@ from celerybus.model.errors import BusError
 from celerybus.runtime import Runtime
 from celerybus.store import crashes, deliveries, fan_out
 from celerybus.store.cursors import START
+from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane, WakeUp, new_token
 from celerybus.testing.crashes import Crashes
 from celerybus.testing.host import TestHost, off_any_loop
@@ -42,6 +43,14 @@ class SilentSender(WakeUpSender):
     def later(self, lane: Lane, delay: float = 0.0) -> None:
         if delay:
             self.held_back[lane] = delay
+
+
+def due_lanes(database: Database, handler_ids: Collection[int]) -> set[Lane]:
+    """What a worker's main process would wake, once it had fanned out every event."""
+    with database.transaction() as connection:
+        while fan_out.next_batch(connection, START).last:
+            pass
+        return deliveries.due_lanes(connection, handler_ids)
 
 
 class Worker:
@@ -72,7 +81,7 @@ class Worker:
         attempts: Counter[tuple[Handler, int]] = Counter()
         while True:
             self.held_back.clear()
-            lanes = sorted(self._due(by_id), key=lambda lane: (lane.level, turns[lane], lane.handler_id))
+            lanes = sorted(due_lanes(self.database, by_id), key=lambda lane: (lane.level, turns[lane], lane.handler_id))
             ran = next((lane for lane in lanes if self._run_slice(by_id[lane.handler_id], lane, attempts)), None)
             if ran is None:
                 return True
@@ -80,12 +89,6 @@ class Worker:
                 self.crashes.has_struck = False
                 return False
             turns[ran] += 1
-
-    def _due(self, handler_ids: Collection[int]) -> set[Lane]:
-        with self.database.transaction() as connection:
-            while fan_out.next_batch(connection, START).last:
-                pass
-            return deliveries.due_lanes(connection, handler_ids)
 
     def _run_slice(self, handler: Handler, lane: Lane, attempts: Counter[tuple[Handler, int]]) -> bool:
         """Returns whether anything changed."""
