@@ -57,7 +57,7 @@ class Lab:
         change(self.bus, tables.statistics, tables.statistics.c.handler_id == self.ids[name], last_at=now(-ago))
 
     def errors(self, **options):
-        change(self.bus, tables.processes, p.id == self.worker, seen_at=now())
+        change(self.bus, tables.processes, p.role != "child", seen_at=now())
         change(self.bus, tables.handlers, seen_at=now())
         found = Operations(self.bus).status(**options)
         errors = {each.code: each.message for each in found.problems if each.severity == "error"}
@@ -174,3 +174,18 @@ def test_a_delivery_that_is_interrupted_again_and_again_is_named_until_it_ends(l
     assert f"(dlv_{lab.ids['plain']}_2): the connection was ended" in lab.errors()["interrupted"]
     Operations(lab.bus).discard(Selection(handler="plain", states=["waiting"]))
     assert lab.errors() == {}
+
+
+def test_a_beat_that_does_not_tick_a_job_is_named_until_the_job_has_had_its_last_run(site, lab):
+    site.deploy(lambda bus: bus.job(every=60, name="minutely", max_runs=2)(lambda ctx: None))
+    appear(lab.bus, "beat")
+    assert lab.errors() == {}
+    change(lab.bus, tables.processes, started_at=now(-3600))
+    assert "no ticks of the job minutely" in lab.errors()["no-tick"]
+    change(lab.bus, tables.handlers, last_tick=now(-30))
+    assert lab.errors() == {}
+    change(lab.bus, tables.handlers, last_tick=now(-300))
+    assert lab.errors().keys() == {"no-tick"}
+    change(lab.bus, tables.handlers, ticks=2)
+    assert lab.errors() == {}
+    assert Operations(lab.bus).jobs()[0].next_tick is None

@@ -1,15 +1,13 @@
 """The commands that list and search."""
 
-from contextlib import suppress
 from typing import Any
 
 import click
 
 from celerybus.cli import output, tables
-from celerybus.cli.application import command_line, pass_operations, quiet_imports
+from celerybus.cli.application import command_line, pass_operations
 from celerybus.cli.paging import listing_options, show_listing
 from celerybus.cli.parameters import handler_option, json_option
-from celerybus.model.errors import BusError
 from celerybus.operations import Operations, values
 
 
@@ -77,8 +75,6 @@ def ticks(operations: Operations, /, **options: Any) -> None:
 @pass_operations
 def jobs(operations: Operations, json: bool) -> None:
     """List jobs, with the last result and the next tick of each."""
-    with suppress(BusError), quiet_imports():  # for `max_runs`; broken code must not hide the rest
-        operations.bus.runtime.discover()
     found = operations.jobs()
     if json:
         output.as_json(found)

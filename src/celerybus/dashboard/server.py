@@ -50,8 +50,6 @@ def serve(bus: Bus, host: str = "127.0.0.1", port: int = 8765, read_only: bool =
     if len(token) < _SHORTEST_TOKEN:
         raise BusError(f"{TOKEN_VARIABLE} must have at least {_SHORTEST_TOKEN} characters.")
     bus.runtime.database  # noqa: B018 - bad settings stop the start, not each page
-    with suppress(BusError):  # the code only tells a job's `max_runs`, and a broken deploy is when this is needed most
-        bus.runtime.discover()
     with listen(host, port) as listener, suppress(KeyboardInterrupt):
         login = Login(token, listener.getsockname()[1])
         # Beyond loopback we cannot know the names by which people reach us. The token still guards.

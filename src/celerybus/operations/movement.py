@@ -8,6 +8,7 @@ from datetime import timedelta
 from celerybus.model.outcomes import Outcome
 from celerybus.operations.census import Census, level_name, levels_of
 from celerybus.operations.directory import delivery_id
+from celerybus.operations.jobs import next_tick
 from celerybus.operations.values import Backlog, LevelStatus, Problem
 from celerybus.operations.words import listed, one_line, several, span
 from celerybus.store import wake_ups
@@ -61,6 +62,23 @@ class Movement:
 
     def stalls(self) -> dict[object, Problem]:
         """By what stands at the head of the queue, so that two looks agree only if it has not moved."""
+        return self._of_deliveries() | self._of_ticks()
+
+    def _of_ticks(self) -> dict[object, Problem]:
+        census, found = self._census, dict[object, Problem]()
+        beats = [row for row in census.live if row.role == "beat"]
+        if "ticker" in self._troubles or not any(census.seconds_since(row.started_at) > STALLED_AFTER for row in beats):
+            return found
+        for handler_id, job in census.handlers.items():
+            row = census.directory.by_id[handler_id]
+            due = next_tick(row, census.at) if job.timetable and job.live and not job.paused else None
+            # A beat sets `last_tick` as soon as it has a job.
+            if due and (row.last_tick is None or census.seconds_since(due) > STALLED_AFTER):
+                message = f"A beat is up, but makes no ticks of the job {job.name}. Restart it with the workers' code."
+                found["tick", handler_id, row.last_tick] = Problem("error", "no-tick", message)
+        return found
+
+    def _of_deliveries(self) -> dict[object, Problem]:
         census, found = self._census, dict[object, Problem]()
         settled = [worker for worker in census.workers if census.seconds_since(worker.started_at) > STALLED_AFTER]
         if settled and (census.events.oldest_wait or 0) > STALLED_AFTER and "fan-out" not in self._troubles:

@@ -10,7 +10,7 @@ from celerybus.store.operating import doubts
 from celerybus.store.tables import State
 
 CODES = (
-    *("no-worker", "no-queue", "no-code", "no-beat"),
+    *("no-worker", "no-queue", "no-code", "no-beat", "no-tick"),
     *("stalled", "broker", "claims", "time-limit", "no-owner", "interrupted", "background"),
     *("slow", "failed", "held", "unknown-outcome", "retrying", "paused", "no-subscriber"),
 )

@@ -166,7 +166,7 @@ class Views:
 
     def jobs(self) -> list[values.JobStatus]:
         with self._open() as db:
-            return jobs.jobs(db, self.bus.runtime.handlers)
+            return jobs.jobs(db)
 
     def failures(self, handler: str | None = None) -> list[values.FailureGroup]:
         with self._open() as db:

@@ -64,7 +64,7 @@ class Job(Handler):
         super().prepare(default.overridden({"time_limit": TIME_LIMIT}) if unset else default)
 
     def describe(self) -> Description:
-        return replace(super().describe(), timetable=str(self.timetable))
+        return replace(super().describe(), timetable=str(self.timetable), max_runs=self.max_runs)
 
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
         return ticks.load(connection, subjects)

@@ -30,6 +30,7 @@ class Description:
     timetable: str | None = None
     longest_wait: float | None = None
     batch_size: int | None = None
+    max_runs: int | None = None
 
 
 def record(connection: Connection, descriptions: Sequence[Description]) -> list[int]:
@@ -69,6 +70,7 @@ def _describe(connection: Connection, handler_id: int, given: Description) -> in
             timetable=given.timetable,
             longest_wait=given.longest_wait,
             batch_size=given.batch_size,
+            max_runs=given.max_runs,
         )
     )
     # Patterns are only added here: a worker with other code may still want the rest.

@@ -91,7 +91,7 @@ class Indexer:
         for kind in behind:
             with self._database.transaction() as connection:
                 more |= _index_a_batch(connection, kind, self._settled[kind])
-        return _REST * (time.monotonic() - began) if more else PERIOD
+        return min(_REST * (time.monotonic() - began), PERIOD / 2) if more else PERIOD
 
     def _settle(self, connection: Connection, kind: Kind) -> int:
         """On PostgreSQL rows commit out of the order of their `seq`, and a late one must not be missed."""

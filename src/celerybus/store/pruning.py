@@ -95,7 +95,11 @@ def _prune_ended_windows(database: Database) -> Iterator[tuple[Kind, int]]:
     while deleted == BATCH:
         with database.transaction() as connection:
             locks.lock(connection, locks.PRUNING)
-            deleted = connection.execute(delete(notifications).where(n.seq.in_(ended.correlate(None)))).rowcount
+            seqs = connection.scalars(
+                delete(notifications).where(n.seq.in_(ended.correlate(None))).returning(n.seq)
+            ).all()
+            indexing.forget(connection, Kind.CHANNEL, seqs)
+            deleted = len(seqs)
         yield Kind.CHANNEL, deleted
 
 

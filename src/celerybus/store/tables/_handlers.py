@@ -46,6 +46,7 @@ handlers = Table(
     Column("merged_ids", Text),  # a JSON list of the handlers that it has taken over
     Column("longest_wait", Double),  # for how long its rate limit or its batches' wait may hold due work back
     Column("batch_size", Integer),  # null unless it is a batch subscriber
+    Column("max_runs", Integer),
     sqlite_autoincrement=True,
 )
 

@@ -30,6 +30,7 @@ def upgrade() -> None:
         sa.Column("created_at", MOMENT, nullable=False),
         sa.Column("content", sa.Text()),
     )
+    op.add_column("bus_handlers", sa.Column("max_runs", sa.Integer()))
     op.add_column("bus_statistics", sa.Column("last_at", MOMENT))
     in_doubt = sa.text("status IN ('started', 'unknown')")
     op.create_index("bus_steps_in_doubt", "bus_steps", ["run_seq"], postgresql_where=in_doubt, sqlite_where=in_doubt)
