@@ -6,11 +6,11 @@ from contextlib import closing
 
 import psycopg
 import pytest
-from celerybus.transactions.handler import Unit
 from sqlalchemy import create_engine, exc, text
 from sqlalchemy.orm import sessionmaker
 
 from celerybus import database_url
+from celerybus.store import terminating
 from harness import Postgres
 from harness.proxy import Proxy
 from tests.conftest import server
@@ -49,6 +49,17 @@ def is_outage(site, befall):
 def test_a_proxys_cut_is_charged_but_the_heartbeats_is_not(site, proxy):
     assert not is_outage(site, lambda unit: proxy.cut())
     assert is_outage(site, lambda unit: unit.connection.cut())
+
+
+def test_a_transaction_that_its_own_process_ends_after_a_silence_is_not_charged(site, monkeypatch):
+    monkeypatch.setattr(terminating.own, "id", 7)
+
+    def end_all(unit):
+        with site.engine.begin() as connection:
+            terminating.end_transactions(connection, 7)
+        site.wait_until(lambda: not site.rows(text("SELECT 1 FROM pg_locks WHERE relation = 'effects'::regclass")))
+
+    assert is_outage(site, end_all)
 
 
 def test_a_server_that_is_down_or_has_restarted_is_an_outage(site, own_postgres):

@@ -65,6 +65,7 @@ def test_migrating_again_changes_nothing(site):
     assert [site.count(table) for table in (tables.events, tables.handlers, tables.subscriptions)] == [1, 1, 1]
 
 
+@pytest.mark.filterwarnings("ignore:Skipped unsupported reflection")
 def test_a_database_of_a_newer_release_is_refused_untouched(site):
     site.deploy(lambda bus: None)
     with site.engine.begin() as connection:

@@ -10,10 +10,8 @@ from typing import TYPE_CHECKING
 from sqlalchemy import Connection, Engine, PoolProxiedConnection, exc
 
 from celerybus.store import outages
-from celerybus.store.backends.postgresql import scope, tuning
+from celerybus.store.backends.postgresql import scope, terminating, tuning
 from celerybus.store.backends.sqlite import connections as sqlite
-from celerybus.store.outages import brief as brief
-from celerybus.store.outages import is_outage as is_outage
 from celerybus.store.sql import quoted_text
 from celerybus.store.urls import read_url
 
@@ -145,19 +143,17 @@ class Database:
             return outages.is_crowded(error)
 
     def was_unreachable(self, since: float) -> bool:
-        """Whether any part of this process, such as its heartbeat, has failed to connect since that monotonic time."""
+        """Whether any part of this process, such as its heartbeat, has been cut off since that monotonic time."""
         if self.is_sqlite:
             return False
         from celerybus.store.backends.postgresql import connections as postgres
 
-        return postgres.unreachable_at.get(self.url, -math.inf) >= since
+        return max(postgres.unreachable_at.get(self.url, -math.inf), terminating.own.ended_at) >= since
 
     def introduce(self, process_id: int) -> None:
         """Name this process's connections from now on, so that another can end them if it freezes."""
         if not self.is_sqlite:
-            from celerybus.store.backends.postgresql import connections as postgres
-
-            postgres.process_id = process_id
+            terminating.own.id = process_id
             self.engine.dispose()
 
     def adopt(self, engine: Engine) -> None:

@@ -40,9 +40,6 @@ _CONNECT_DEFAULTS = {
 # When this process last failed to open a connection to each database.
 unreachable_at: dict[URL, float] = {}
 
-# Set in a process that holds claims, so that its transactions can be ended if it freezes.
-process_id: int | None = None
-
 
 def _for_libpq(url: URL) -> URL:
     return url.set(query={**_CONNECT_DEFAULTS, **url.query}).difference_update_query(SCHEMA_OPTIONS)
@@ -76,7 +73,7 @@ def async_engine(url: URL, connections: int) -> "AsyncEngine":
 
 
 def _named(params: dict[str, Any]) -> dict[str, Any]:
-    chosen = params.get("application_name")
+    chosen, process_id = params.get("application_name"), terminating.own.id
     name = (chosen or "celerybus") if process_id is None else terminating.application_name(process_id, chosen)
     return {**params, "application_name": name}
 
@@ -100,6 +97,7 @@ def reported(driver: Any, setting: str) -> str | None:
 
 def tag_if_renamed(driver: Any) -> int | None:
     """This process's id, unless the connection's name already tells it."""
+    process_id = terminating.own.id
     if process_id is None or (reported(driver, "application_name") or "").endswith(f"celerybus {process_id}"):
         return None
     return process_id

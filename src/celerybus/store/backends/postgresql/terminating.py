@@ -1,5 +1,9 @@
 """Ends the transactions of a process that cannot end them itself."""
 
+import math
+import time
+from dataclasses import dataclass
+
 from sqlalchemy import Connection, text
 
 from celerybus.store.sql import is_sqlite
@@ -13,6 +17,15 @@ _TERMINATE = text(
     "AND xact_start IS NOT NULL AND usename IN (current_user, session_user) "
     "AND pid != pg_backend_pid() AND pid = coalesce(CAST(:pid AS int), pid)"
 )
+
+
+@dataclass
+class _OwnProcess:
+    id: int | None = None  # set in a process that holds claims, so that its transactions can be ended if it freezes
+    ended_at: float = -math.inf  # when it last ended them all itself, as it does after the server has been silent
+
+
+own = _OwnProcess()
 
 
 def application_name(process_id: int, chosen: str | None = None) -> str:
@@ -29,5 +42,13 @@ def tagging(process_id: int) -> str:
 
 def end_transactions(connection: Connection, process_id: int, backend_pid: int | None = None) -> None:
     """A frozen process keeps its row locks, and whoever takes over its work would wait on them."""
-    if not is_sqlite(connection):
+    if is_sqlite(connection):
+        return
+    ends_all_own = process_id == own.id and backend_pid is None
+    try:
+        if ends_all_own:
+            own.ended_at = math.inf  # a handler may learn of it before the answer is here
         connection.execute(_TERMINATE, {"name": application_name(process_id), "tag": process_id, "pid": backend_pid})
+    finally:
+        if ends_all_own:
+            own.ended_at = time.monotonic()
