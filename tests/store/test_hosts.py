@@ -14,7 +14,6 @@ from alembic import op
 from alembic.autogenerate import compare_metadata
 from alembic.migration import MigrationContext
 from alembic.operations import Operations
-from celerybus.transactions.handler import Unit
 from sqlalchemy import NullPool, create_engine, insert, inspect, text
 from sqlalchemy.ext.asyncio import create_async_engine
 
@@ -184,9 +183,9 @@ def test_a_urls_schema_is_that_of_the_tables_and_of_handlers(production, postgre
         with closing(bus_on(url).runtime) as runtime:
             runtime.record()
             for _ in range(2):
-                with closing(Unit(runtime.sessions)) as unit:
-                    assert unit.session.scalar(text("SELECT current_schema()")) == name
-                    assert (unit.session.scalar(text("SHOW work_mem")) == "7MB") == ("options" in query)
+                with closing(runtime.handler_transactions().begin()) as transaction:
+                    assert transaction.session.scalar(text("SELECT current_schema()")) == name
+                    assert (transaction.session.scalar(text("SHOW work_mem")) == "7MB") == ("options" in query)
         if not pooled or name == "public":
             with create_engine(database_url(url), poolclass=NullPool).connect() as connection:
                 assert connection.scalar(text("SELECT current_schema()")) == name

@@ -10,7 +10,7 @@ from sqlalchemy import create_engine, exc, text
 from sqlalchemy.orm import sessionmaker
 
 from celerybus import database_url
-from celerybus.store import terminating
+from celerybus.store.backends.postgresql import terminating
 from harness import Postgres
 from harness.proxy import Proxy
 from tests.conftest import server
@@ -38,23 +38,23 @@ def site(own_postgres, proxy, make_site):
 
 
 def is_outage(site, befall):
-    with closing(Unit(site.deploy(lambda bus: None).runtime.sessions)) as unit:
-        unit.session.execute(WRITE)
-        befall(unit)
+    with closing(site.deploy(lambda bus: None).runtime.handler_transactions().begin()) as transaction:
+        transaction.session.execute(WRITE)
+        befall(transaction)
         with pytest.raises(exc.OperationalError):
-            unit.session.execute(WRITE)
-        return unit.broken
+            transaction.session.execute(WRITE)
+        return transaction.met_an_outage
 
 
 def test_a_proxys_cut_is_charged_but_the_heartbeats_is_not(site, proxy):
-    assert not is_outage(site, lambda unit: proxy.cut())
-    assert is_outage(site, lambda unit: unit.connection.cut())
+    assert not is_outage(site, lambda transaction: proxy.cut())
+    assert is_outage(site, lambda transaction: transaction.cut())
 
 
 def test_a_transaction_that_its_own_process_ends_after_a_silence_is_not_charged(site, monkeypatch):
     monkeypatch.setattr(terminating.own, "id", 7)
 
-    def end_all(unit):
+    def end_all(transaction):
         with site.engine.begin() as connection:
             terminating.end_transactions(connection, 7)
         site.wait_until(lambda: not site.rows(text("SELECT 1 FROM pg_locks WHERE relation = 'effects'::regclass")))
@@ -63,13 +63,13 @@ def test_a_transaction_that_its_own_process_ends_after_a_silence_is_not_charged(
 
 
 def test_a_server_that_is_down_or_has_restarted_is_an_outage(site, own_postgres):
-    assert is_outage(site, lambda unit: own_postgres.stop())
+    assert is_outage(site, lambda transaction: own_postgres.stop())
     own_postgres.start()
-    assert is_outage(site, lambda unit: (own_postgres.stop(), own_postgres.start()))
+    assert is_outage(site, lambda transaction: (own_postgres.stop(), own_postgres.start()))
 
 
 def test_the_crash_of_another_backend_is_an_outage_though_the_server_is_back(site, own_postgres):
-    def crash(unit):
+    def crash(transaction):
         with closing(psycopg.connect(site.database_url)) as other:
             os.kill(other.info.backend_pid, signal.SIGKILL)
         site.wait_until(lambda: "reinitializing" in own_postgres.process.log and own_postgres.is_ready())
@@ -82,10 +82,10 @@ def test_a_database_that_is_read_only_as_a_whole_is_an_outage(site):
     with site.engine.begin() as connection:
         connection.exec_driver_sql(f"ALTER DATABASE {site.engine.url.database} SET default_transaction_read_only = on")
     runtime.database.close()
-    with closing(Unit(runtime.sessions)) as unit:
+    with closing(runtime.handler_transactions().begin()) as transaction:
         with pytest.raises(exc.DBAPIError, match="read-only"):
-            unit.commit(lambda connection: connection.execute(WRITE))
-        assert unit.broken
+            transaction.commit(lambda connection: connection.execute(WRITE))
+        assert transaction.met_an_outage
 
 
 def test_an_applications_pool_that_has_run_out_is_no_outage(site):
@@ -93,10 +93,10 @@ def test_an_applications_pool_that_has_run_out_is_no_outage(site):
 
     engine = create_engine(database_url(site.conf["bus_database_url"]), pool_size=1, max_overflow=0, pool_timeout=0.01)
     scenario.session_factory = lambda url: sessionmaker(engine)
-    with closing(Unit(site.deploy(scenario).runtime.sessions)) as unit, engine.connect():
+    with closing(site.deploy(scenario).runtime.handler_transactions().begin()) as transaction, engine.connect():
         with pytest.raises(exc.TimeoutError):
-            unit.session.execute(WRITE)
-        assert not unit.broken
+            transaction.session.execute(WRITE)
+        assert not transaction.met_an_outage
     engine.dispose()
 
 
@@ -108,12 +108,12 @@ def test_a_handler_waits_for_a_server_that_has_no_connection_to_spare_and_is_the
     with site.engine.begin() as connection:
         connection.exec_driver_sql("CREATE ROLE crowd LOGIN CONNECTION LIMIT 0")
     url = site.database_url.replace("postgres@", "crowd@")
-    sessions = site.deploy(lambda bus: None, migrate=False, bus_database_url=url).runtime.sessions
-    with closing(Unit(sessions)) as unit, monkeypatch.context() as patch:
+    transactions = site.deploy(lambda bus: None, migrate=False, bus_database_url=url).runtime.handler_transactions()
+    with closing(transactions.begin()) as transaction, monkeypatch.context() as patch:
         patch.setattr("time.sleep", lambda seconds: None)
         with pytest.raises(exc.OperationalError, match="too many connections"):
-            unit.session.scalar(text("SELECT 1"))
-        assert not unit.broken
-    with closing(Unit(sessions)) as unit, monkeypatch.context() as patch:
+            transaction.session.scalar(text("SELECT 1"))
+        assert not transaction.met_an_outage
+    with closing(transactions.begin()) as transaction, monkeypatch.context() as patch:
         patch.setattr("time.sleep", lambda seconds: allow(1))
-        assert unit.session.scalar(text("SELECT 1")) == 1
+        assert transaction.session.scalar(text("SELECT 1")) == 1

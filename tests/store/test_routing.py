@@ -4,7 +4,6 @@ import asyncio
 from contextlib import closing
 
 import pytest
-from celerybus.transactions.handler import Unit
 from sqlalchemy import create_engine, exc, insert, text
 from sqlalchemy.ext.asyncio import create_async_engine
 from sqlalchemy.orm import Session, sessionmaker
@@ -28,21 +27,24 @@ routing.session_factory = lambda url: sessionmaker(class_=Routing)
 
 
 def routed(runtime, engine, async_engine=None):
-    unit = Unit(runtime.sessions, async_engine)
-    unit.session.info["engine"] = engine
-    return closing(unit)
+    transactions = runtime.handler_transactions()
+    transaction = transactions.begin_async(async_engine, None) if async_engine else transactions.begin()
+    transaction.session.info["engine"] = engine
+    return closing(transaction)
 
 
 def write_every_way(site, runtime, engine, async_engine=None):
     before = site.effects()
     for commits in (False, True):
-        with routed(runtime, engine, async_engine) as unit:
-            unit.session.execute(WRITE)
-            unit.session.execute(WRITE, bind_arguments={"bind": engine.execution_options(isolation_level="AUTOCOMMIT")})
-            unit.session.connection(bind_arguments={"bind": engine}).execute(WRITE)
-            unit.session.commit()
+        with routed(runtime, engine, async_engine) as transaction:
+            transaction.session.execute(WRITE)
+            transaction.session.execute(
+                WRITE, bind_arguments={"bind": engine.execution_options(isolation_level="AUTOCOMMIT")}
+            )
+            transaction.session.connection(bind_arguments={"bind": engine}).execute(WRITE)
+            transaction.session.commit()
             if commits:
-                unit.commit(lambda connection: None)
+                transaction.commit(lambda connection: None)
         assert site.effects() == before + ["written"] * 3 * commits
 
 
@@ -68,29 +70,29 @@ def north(production):
 
 def test_an_engine_that_translates_schemas_still_does(production, north):
     runtime = production.deploy(routing).runtime
-    with routed(runtime, production.engine.execution_options(schema_translate_map={None: "north"})) as unit:
-        unit.session.execute(WRITE)
-        unit.session.execute(WRITE.values(what="plain"), bind_arguments={"bind": unit.engine})
-        unit.session.execute(WRITE)
-        unit.commit(lambda connection: connection.execute(WRITE.values(what="mark")))
+    with routed(runtime, production.engine.execution_options(schema_translate_map={None: "north"})) as transaction:
+        transaction.session.execute(WRITE)
+        transaction.session.execute(WRITE.values(what="plain"), bind_arguments={"bind": transaction.engine})
+        transaction.session.execute(WRITE)
+        transaction.commit(lambda connection: connection.execute(WRITE.values(what="mark")))
     assert (north(), production.effects()) == ([("written",)] * 2, ["plain", "mark"])
 
 
 def test_an_engine_with_other_settings_may_only_read(production, north):
     runtime = production.deploy(routing).runtime
     engine = create_engine(production.engine.url, connect_args={"options": "-csearch_path=north"})
-    with routed(runtime, engine) as unit:
-        assert unit.session.scalar(text("SELECT current_schema()")) == "north"
+    with routed(runtime, engine) as transaction:
+        assert transaction.session.scalar(text("SELECT current_schema()")) == "north"
         with pytest.raises(BusError, match="could not commit with the delivery"):
-            unit.session.execute(WRITE)
+            transaction.session.execute(WRITE)
         with pytest.raises(exc.DBAPIError, match="read-only"):
-            unit.session.execute(text("WITH a AS (INSERT INTO effects DEFAULT VALUES) SELECT 1"))
-        assert not unit.broken
+            transaction.session.execute(text("WITH a AS (INSERT INTO effects DEFAULT VALUES) SELECT 1"))
+        assert not transaction.met_an_outage
     assert (north(), engine.pool.checkedout()) == ([], 0)
     engine.dispose()
 
 
 def test_an_engine_on_another_database_is_left_alone(site):
-    with routed(site.deploy(routing).runtime, create_engine("sqlite://")) as unit:
-        unit.session.execute(text("CREATE TABLE elsewhere (a)"))
-        assert unit.connection is None
+    with routed(site.deploy(routing).runtime, create_engine("sqlite://")) as transaction:
+        transaction.session.execute(text("CREATE TABLE elsewhere (a)"))
+        assert transaction.connection is None
