@@ -4,13 +4,14 @@ import json
 import subprocess
 import sys
 import threading
+from types import SimpleNamespace
 
 import pytest
 
 from celerybus import Priority
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop
-from celerybus.engine.executor.quarantine import Quarantine
+from celerybus.engine.executor.quarantine import Quarantine, suspects_together
 from celerybus.engine.preemption import PreemptionFlags
 from harness import wait_until
 
@@ -59,6 +60,15 @@ def test_a_quarantine_takes_one_delivery_and_never_stalls_a_whole_worker(
         assert quarantine.holds_others_off is still_alone
     quarantine.leave()
     assert (quarantine.holds_others_off, quarantine.enter()) == (False, True)
+
+
+def test_a_group_of_suspects_shrinks_with_each_death_and_one_that_was_charged_is_alone():
+    def rows(strikes, crashes=0, number=200):
+        return [SimpleNamespace(strikes=strikes, crashes=crashes)] * number
+
+    assert [suspects_together(rows(strikes)) for strikes in (2, 3, 4, 5, 50)] == [100, 16, 4, 1, 1]
+    assert suspects_together(rows(2, crashes=1)) == 1
+    assert suspects_together(rows(2, number=3) + rows(0)) == suspects_together(rows(2, number=3) + rows(2, 1)) == 3
 
 
 def test_windows_is_refused_by_name_at_the_import():

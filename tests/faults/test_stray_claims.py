@@ -59,7 +59,11 @@ def test_the_claims_of_a_process_that_has_no_row_are_freed_and_unblock_their_key
     fan(bus)
     assert len(claim(bus, token=7, process_id=404)[1]) == claimed(site) == 2
 
-    rescuer(bus.runtime).rescue_orphans()
+    finder = rescuer(bus.runtime)
+    finder.find_orphans()
+    finder.rescue_orphans()
+    assert claimed(site) == 2  # a live process has a heartbeat's time in which to make its row again
+    finder.rescue_orphans(after=0)
 
     assert claimed(site) == 0
     assert [(row.subject, row.strikes) for row in claim(bus, token=8)[1]] == [(1, 1), (3, 1)]

@@ -23,7 +23,7 @@ def stubborn(bus):
     left_behind = []
     bus.subscriber("ping", name="ping")(lambda event, ctx: write(ctx, "ping"))
 
-    @bus.subscriber("crunch")
+    @bus.subscriber("crunch", concurrency=1)
     def crunch(event, ctx):
         note("crunch")
         keep_the_gil(LEASE + 4)
@@ -126,9 +126,9 @@ def test_a_handler_that_keeps_the_gil_past_a_lease_runs_once_and_commits(product
         tables.processes.c.role == "worker"
     )
     site.wait_until(lambda: all(age.total_seconds() > 3 for (age,) in site.rows(oldest)), what="both to be judges")
-    bus.emit("crunch", {})
+    bus.emit_many([("crunch", {})] * 2)  # the second begins before the first has let the heartbeat run
     site.settle()
-    assert (site.outcomes(), len(site.notes("crunch")), site.effects()) == (["done"], 1, ["crunched"])
+    assert (site.outcomes(), len(site.notes("crunch")), site.effects()) == (["done"] * 2, 2, ["crunched"] * 2)
 
 
 def test_a_hang_in_c_is_killed_at_its_time_limit_though_it_holds_the_write_lock(site):

@@ -95,6 +95,11 @@ def silent_or_own(connection: Connection, parent_id: int) -> Sequence[Row[*tuple
     return connection.execute(_SUSPECTED, {"parent": parent_id}).all()
 
 
+def is_alive(connection: Connection, process_id: int) -> bool:
+    heard = select(processes.c.id).where(processes.c.id == process_id, processes.c.seen_at >= now(-LEASE))
+    return connection.scalar(heard) is not None
+
+
 def unknown_holders(connection: Connection) -> Sequence[int]:
     """Processes that hold claims though they were given up for dead. This reads every ready delivery."""
     known = exists().where(processes.c.id == d.process_id)

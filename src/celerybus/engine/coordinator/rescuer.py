@@ -15,7 +15,7 @@ from celerybus.store import crashes, keys, locks, processes
 from celerybus.store.backends.postgresql import terminating
 from celerybus.store.crashes import Crash, LastActivity
 from celerybus.store.database import Database
-from celerybus.store.processes import LEASE
+from celerybus.store.processes import HEARTBEAT, LEASE
 
 _RESCUE_PERIOD = 0.5
 
@@ -31,49 +31,65 @@ class Rescuer:
     ) -> None:
         self._database, self._handlers, self._reporter = database, handlers, reporter
         self._heartbeat, self._memory = heartbeat, memory
-        self._orphans_due = 0.0
+        self._scan_due = 0.0
+        self._worked_at: dict[int, float] = {}  # when each silent child was last seen in a call
+        self._orphaned_since: dict[int, float] = {}
         self.background = BackgroundLoop("rescue", self._step)
 
     def _step(self) -> float:
         self.rescue_dead()
         if not self._heartbeat.may_judge_others:  # the database may come back as it was at an earlier time
-            self._orphans_due = 0.0
-        elif (began := time.monotonic()) >= self._orphans_due:
-            self.rescue_orphans()
+            self._scan_due, self._orphaned_since = 0.0, {}
+            return _RESCUE_PERIOD
+        if (began := time.monotonic()) >= self._scan_due:
+            self.find_orphans()
             self.unblock_stranded()
-            self._orphans_due = time.monotonic() + pause_after_scan(began)
+            self._scan_due = time.monotonic() + pause_after_scan(began)
+        self.rescue_orphans()
         return _RESCUE_PERIOD
 
     def rescue_dead(self) -> None:
         could_judge = self._heartbeat.may_judge_others
         with self._database.transaction(writes=False) as connection:
             candidates = processes.silent_or_own(connection, self._heartbeat.process.id)
+        self._worked_at = {each.id: self._worked_at[each.id] for each in candidates if each.id in self._worked_at}
         for other in candidates:
-            self._judge(other, may_judge=could_judge and self._heartbeat.may_judge_others)
+            may_judge = could_judge and self._heartbeat.may_judge_others
+            if other.last_seen_doing is not None:
+                self._rescue(other.id, LastActivity.load(other.last_seen_doing))
+            elif other.parent_id == self._heartbeat.process.id:
+                self._judge_own(other, may_judge=may_judge)
+            # A live parent can see whether its child is dead or merely busy, so that judgement is left to it.
+            elif not other.has_live_parent and (may_judge or self._is_seen_to_be_gone(other)):
+                self._rescue_if_still_silent(other.id)
 
-    def _judge(self, other: Any, *, may_judge: bool) -> None:
-        me, silent = self._heartbeat.process, other.silent_for > LEASE
-        if other.last_seen_doing is not None:
-            self._rescue(other.id, LastActivity.load(other.last_seen_doing))
-        elif other.parent_id == me.id:
-            activity = self._memory.activity_of(other.id) if self._memory else None
-            if is_gone(other.pid):
-                self._rescue(other.id, activity.last() if activity else None)
-            elif silent and may_judge and other.pid != me.pid and not (activity and is_working(activity)):
-                self._rescue(other.id)
-        # A live parent can see whether its child is dead or merely busy, so that judgement is left to it.
-        elif silent and not other.has_live_parent and (may_judge or self._is_seen_to_be_gone(other)):
-            self._rescue(other.id)
+    def _judge_own(self, child: Any, *, may_judge: bool) -> None:
+        activity = self._memory.activity_of(child.id) if self._memory else None
+        if is_gone(child.pid):
+            self._rescue(child.id, activity.last() if activity else None)
+        elif child.silent_for < HEARTBEAT * 2 or child.pid == self._heartbeat.process.pid:
+            return
+        elif activity and is_working(activity):
+            self._worked_at[child.id] = time.monotonic()
+        # A call that kept the GIL has only just let its heartbeat run again.
+        elif may_judge and time.monotonic() - self._worked_at.get(child.id, -LEASE) > LEASE:
+            self._rescue_if_still_silent(child.id)
 
     def _is_seen_to_be_gone(self, other: Any) -> bool:
         """On SQLite any long write looks like an outage, which could put the judgement off for ever."""
         return self._database.is_sqlite and other.host == self._heartbeat.process.host and is_gone(other.pid)
 
-    def rescue_orphans(self) -> None:
+    def find_orphans(self) -> None:
+        """Claims of processes that have no row. A live one that was taken for dead makes its row again."""
         with self._database.transaction(writes=False) as connection:
-            holders = processes.unknown_holders(connection)
-        for process_id in holders:
-            self._rescue(process_id)
+            for process_id in processes.unknown_holders(connection):
+                self._orphaned_since.setdefault(process_id, time.monotonic())
+
+    def rescue_orphans(self, *, after: float = 1.5 * HEARTBEAT) -> None:
+        for process_id, since in list(self._orphaned_since.items()):
+            if time.monotonic() - since >= after:
+                self._rescue_if_still_silent(process_id)
+                del self._orphaned_since[process_id]
 
     def unblock_stranded(self) -> None:
         with self._database.transaction(writes=False) as connection:
@@ -82,6 +98,12 @@ class Rescuer:
             with self._database.transaction() as connection:
                 locks.lock(connection, handler_id)
                 keys.unblock(connection, handler_id, lines)
+
+    def _rescue_if_still_silent(self, process_id: int) -> None:
+        with self._database.transaction(writes=False) as connection:
+            is_alive = processes.is_alive(connection, process_id)
+        if not is_alive:
+            self._rescue(process_id)
 
     def _rescue(self, process_id: int, last: LastActivity | None = None) -> None:
         with self._database.transaction(writes=False) as connection:

@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from celerybus.engine import troubles
 from celerybus.engine.attempt import Host
 from celerybus.engine.executor.open_slices import OpenSlices
+from celerybus.engine.executor.quarantine import suspects_together
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.handler import Handler
@@ -109,7 +110,8 @@ class Claimer:
             return claims.Claimed(retry_in=_WHILE_QUARANTINED)
         how = self.sizer.size(size), handler.flow, handler.patterns, handler.runs_one_by_one
         request = claims.Request(made.lane, made.claim.token, owner, *how)
-        if handler.flow.keyed:  # a key that is unblocked comes back behind any cursor, and must not wait
+        # A key that is unblocked, or a part of a batch that is given back, lies behind any cursor and must not wait.
+        if handler.flow.keyed or (handler.flow.rate and handler.flow.batch_size):
             return claims.claim(connection, request)
         cursor = self._cursors[made.lane.level]
         request.after = cursor.begin()
@@ -145,6 +147,6 @@ class Claimer:
             return rows[: first or 1]
         made.is_quarantined = may_quarantine and self._slices.quarantine.enter()
         if made.is_quarantined:
-            return rows[:1]
+            return rows[: suspects_together(rows) if self.handler.is_async else 1]
         found.more, found.retry_in = False, _WHILE_QUARANTINED if may_quarantine else 0.0
         return []

@@ -11,6 +11,7 @@ from celerybus.store import processes, settling
 from celerybus.store.database import Database
 
 _WAIT_FOR_OTHERS = 1.0
+_AFTER_WAITING_IN_VAIN = 10.0  # or a long call would cost each of many suspects that wait
 
 
 class OpenSlices:
@@ -21,6 +22,7 @@ class OpenSlices:
         self.on_added: Callable[[Slice], None] = lambda added: None
         self.on_abandoned: Callable[[], None] = lambda: None
         self._slices: set[Slice] = set()
+        self._waited_in_vain_at = -_AFTER_WAITING_IN_VAIN
 
     def __iter__(self) -> Iterator[Slice]:
         return iter(self._slices.copy())
@@ -46,8 +48,13 @@ class OpenSlices:
 
     def await_calls(self) -> None:
         """Before a quarantined delivery starts: let the calls that are under way end, if they are quick."""
-        deadline = time.monotonic() + _WAIT_FOR_OTHERS
-        while time.monotonic() < deadline and not all(each.is_spent for each in self):
+        began = time.monotonic()
+        if began - self._waited_in_vain_at < _AFTER_WAITING_IN_VAIN:
+            return
+        while not all(each.is_spent for each in self):
+            if time.monotonic() - began > _WAIT_FOR_OTHERS:
+                self._waited_in_vain_at = time.monotonic()
+                return
             time.sleep(0.005)
 
 

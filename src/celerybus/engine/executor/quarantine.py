@@ -2,8 +2,24 @@
 
 import threading
 import time
+from collections.abc import Sequence
+from itertools import takewhile
+from typing import Any
+
+from celerybus.store.crashes import SUSPECT
 
 _ALONE_IN_A_SHARED_PROCESS = 10.0  # seconds
+_GROUPS = (100, 16, 4, 1)  # from the first strike of a suspect on
+
+
+def suspects_together(rows: Sequence[Any]) -> int:
+    """How many async suspects, from the first, share a quarantine.
+
+    Most are bystanders, and one at a time they would take long. So a group shrinks only as it goes on dying.
+    """
+    strikes = rows[0].strikes
+    alike = takewhile(lambda row: row.strikes == strikes and not row.crashes, rows)
+    return max(1, min(len(list(alike)), _GROUPS[min(strikes - SUSPECT, len(_GROUPS) - 1)]))
 
 
 class Quarantine:
