@@ -49,6 +49,12 @@ def stubborn(bus):
                 keep_the_gil(3600)
             write(ctx, f"batched {event.data['n']}")
 
+    @bus.subscriber("hang.later", time_limit=8, max_retries=0)
+    async def hangs_later(event, ctx):
+        note("about to hang")
+        await pass_gate("hang")
+        keep_the_gil(3600)
+
     @bus.subscriber("wait")
     async def bystander(event, ctx):
         note("bystander")
@@ -59,6 +65,26 @@ def stubborn(bus):
     async def brief(event, ctx):
         note("brief")
         await pass_gate("go")
+
+    @bus.subscriber("doze", time_limit=3, max_retries=0)
+    async def dozes(event, ctx):
+        note("dozing")
+        wait_at("go")  # without an await, so the event loop is inside this call
+
+    @bus.subscriber("crunch.now")
+    def crunches_now(event, ctx):
+        note("crunching")
+        keep_the_gil(9)
+
+    @bus.app.task(name="own.crunch")
+    def own_crunch():
+        keep_the_gil(6)
+        note("crunched")
+
+    @bus.subscriber("wait.sync")
+    def waits(event, ctx):
+        note("waiting")
+        wait_at("go")
 
     @bus.subscriber("block")
     async def blocks(event, ctx):
@@ -218,6 +244,50 @@ def test_a_task_that_outlives_its_handler_cannot_block_the_event_loop_for_ever(p
     bus.emit("wait", {})
     site.settle()
     assert site.outcomes() == ["done", "done"]
+
+
+@pytest.mark.slow
+def test_a_call_that_only_waits_for_the_gil_is_not_killed(production):
+    site = production
+    bus = site.deploy(stubborn)
+    site.worker(concurrency=1)
+    bus.emit("doze", {})
+    site.wait_for_notes("dozing")
+    bus.emit("crunch.now", {})
+    site.wait_for_notes("crunching")
+    site.open("go")
+    site.settle()
+    assert (site.outcomes(), len(site.notes("crunching"))) == (["done", "done"], 1)
+
+
+@pytest.mark.slow
+def test_a_hang_in_c_is_killed_at_its_own_limit_beside_a_call_that_has_a_longer_one(production):
+    site = production
+    bus = site.deploy(stubborn)
+    site.worker(concurrency=1)
+    bus.emit("hang.later", {})
+    site.wait_for_notes("about to hang")
+    bus.emit("wait.sync", {})
+    site.wait_for_notes("waiting")
+    site.open("hang")
+    site.wait_for_notes("waiting", 2)
+    site.open("go")
+    site.settle()
+    assert (endings(site, "hangs_later"), site.outcomes("waits")) == ([("failed", "TimeLimitExceeded")], ["done"])
+
+
+@pytest.mark.slow
+def test_an_applications_own_task_may_keep_the_gil_beside_an_async_call(production):
+    site = production
+    bus = site.deploy(stubborn)
+    site.worker(concurrency=1)
+    bus.emit("wait.briefly", {})
+    site.wait_for_notes("brief")
+    bus.app.send_task("own.crunch")
+    site.wait_for_notes("crunched")
+    site.open("go")
+    site.settle()
+    assert site.outcomes() == ["done"]
 
 
 def test_an_exit_in_the_midst_of_a_slice_is_charged_to_the_call_that_was_running(site):

@@ -3,6 +3,8 @@
 import asyncio
 
 import pytest
+from sqlalchemy import Column, Integer, text
+from sqlalchemy.orm import declarative_base
 
 from celerybus import PermanentError
 from tests.workflows.inline import crash
@@ -85,3 +87,28 @@ def test_a_step_that_is_known_not_to_have_acted_is_only_said_to_have_failed(inli
     run, steps, undone = paying(inline, *errors, compensate=refund)
     assert (run.status, steps["charge"], undone) == ("compensated", "failed", ["reserve"])
     assert run.error.endswith("Error: from the gateway")
+
+
+class Payment(declarative_base()):
+    __tablename__ = "missing"
+    id = Column(Integer, primary_key=True)
+
+
+def returns_and_cannot_flush(ctx):
+    ctx.session.add(Payment(id=1))
+
+
+def loses_its_connection(ctx):
+    ctx.session.execute(text("SELECT pg_terminate_backend(pg_backend_pid())"))
+
+
+@pytest.mark.parametrize("site", ["production"], indirect=True)
+@pytest.mark.parametrize("charge", [returns_and_cannot_flush, loses_its_connection])
+def test_a_step_that_could_not_commit_may_have_acted(inline, charge):
+    @inline.bus.workflow(max_retries=1)
+    def pay(run):
+        run.step(charge, compensate=refund)
+
+    run_id = inline.bus.start(pay)
+    inline.drain()
+    assert inline.run(run_id).status == "held"

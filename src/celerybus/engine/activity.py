@@ -3,6 +3,7 @@
 import math
 import os
 import struct
+import threading
 import time
 from typing import NamedTuple
 
@@ -16,13 +17,14 @@ GRACE = 2.0
 
 _PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _KILLED, _HEADER = range(8)
 _CALL = struct.Struct(f"{1 + len(Call._fields)}d")
-_SLOT = _CALL.size // 8
+_SLOT = _CALL.size // 8 + 1  # the last cell is the system's id of the thread that makes the calls
 _EVENT_LOOP, _FIRST_DUE, _SYNC = range(3)
 
 
 class Timed(NamedTuple):
     deadline: float  # by `time.perf_counter`, which all processes of a machine share
     call: Call
+    thread: int
 
 
 class CallSlot:
@@ -42,16 +44,20 @@ class CallSlot:
         limits = retry.time_limit, math.inf if most is None else most, retry.retry_backoff, retry.retry_backoff_max
         _CALL.pack_into(self.cells, 0, deadline, subject, claim.token, *limits)
 
+    def bind_to_this_thread(self) -> "CallSlot":
+        self.cells[-1] = threading.get_native_id()
+        return self
+
     def clear(self) -> None:
         self.cells[0] = 0.0
 
     def read(self) -> Timed | None:
         deadline, subject, token, *limits = _CALL.unpack_from(self.cells)
-        return Timed(deadline, Call(int(subject), int(token), *limits)) if deadline else None
+        return Timed(deadline, Call(int(subject), int(token), *limits), int(self.cells[-1])) if deadline else None
 
 
 def private_slot() -> CallSlot:
-    return CallSlot(memoryview(bytearray(_CALL.size)).cast("d"))
+    return CallSlot(memoryview(bytearray(8 * _SLOT)).cast("d"))
 
 
 class Activity:
@@ -62,6 +68,7 @@ class Activity:
         self._slots = [CallSlot(cells[at : at + _SLOT]) for at in range(_HEADER, len(cells), _SLOT)]
         self.event_loop = self._slots[_EVENT_LOOP]  # the async call whose code is running, and not waiting
         self.first_due = self._slots[_FIRST_DUE]  # the async call with the earliest deadline
+        self._had_other_tasks = False
         self._free = self._slots[_SYNC:]
 
     @staticmethod
@@ -83,7 +90,7 @@ class Activity:
 
     def take_slot(self) -> CallSlot:
         try:
-            return self._free.pop()
+            return self._free.pop().bind_to_this_thread()
         except IndexError:
             return private_slot()
 
@@ -98,6 +105,12 @@ class Activity:
     def note_other_tasks(self, running: int) -> None:
         """The application's own Celery tasks share the process, and can end it."""
         self._cells[_OTHER_TASKS] = running
+        self._had_other_tasks = True
+
+    def has_run_other_tasks(self) -> bool:
+        """Since this was last asked."""
+        had, self._had_other_tasks = self._had_other_tasks, bool(self._cells[_OTHER_TASKS])
+        return had
 
     def note_responsive(self) -> None:
         self._cells[_LOOKED_AT] = time.perf_counter()
@@ -131,7 +144,7 @@ class Activity:
     def _executing(self) -> list[Timed]:
         """An async step is in two slots: its workflow's, and the event loop's."""
         found = filter(None, (slot.read() for slot in (self.event_loop, *self._slots[_SYNC:])))
-        return list({each.call: each for each in found}.values())
+        return list({each.call: each for each in reversed(list(found))}.values())
 
     @property
     def is_busy(self) -> bool:

@@ -67,6 +67,7 @@ class Attempt:
     deadline = math.inf
     part: str | None = None  # the step that an error is in
     is_in_announced_step = False  # so if it never returns, that step's outcome is unknown
+    has_returned = False  # the user's function has; an error from here on is in committing its work
     timed_out = False
     outage = False
     lost_backend: int | None = None
@@ -117,18 +118,18 @@ class Attempt:
             if not self.is_async:
                 return self._await_on_loop(result)
             result = await_(result)
-        return result if self.transaction is None else self._flushed(result)
+        return self._returned(result)
 
-    def _flushed(self, result: T) -> T:
-        """Now, so that what a flush listener emits joins the handler's transaction."""
-        if self.transaction is not None:
+    def _returned(self, result: T) -> T:
+        self.has_returned = True
+        if self.transaction is not None:  # now, so that what a flush listener emits joins the handler's transaction
             self.transaction.flush()
         return result
 
     def _await_on_loop(self, result: Awaitable[T]) -> T:
         """For a plain function that turns out to wrap an async one."""
         self.is_async = self._borrows_loop = self.transaction is None
-        return self.host.run_on_event_loop(lambda: self._flushed(await_(result)), self)
+        return self.host.run_on_event_loop(lambda: self._returned(await_(result)), self)
 
     def give_way(self, *, to_urgent_work: bool) -> None:
         """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""
@@ -144,9 +145,11 @@ class Attempt:
 
     def close_transaction(self) -> None:
         """Rolls back whatever is not committed."""
-        transaction, self.transaction = self.transaction, None
-        if transaction is not None:
-            self._where_it_connects(lambda: self._close(transaction))
+        if (transaction := self.transaction) is not None:
+            try:
+                self._where_it_connects(lambda: self._close(transaction))
+            finally:
+                self.transaction = None  # only now, so that a close which hangs can still be cut
 
     def _close(self, transaction: HandlerTransaction) -> None:
         try:

@@ -89,13 +89,11 @@ class Execution:
             self._journal.commit_alone(entry.having(StepStatus.STARTED), progressed=False)
 
     def _take(self, step: Step, entry: Entry) -> tuple[Entry, Any]:
-        had_returned = False
+        self._attempt.has_returned = False
 
         def forward() -> tuple[Entry, Any]:
-            nonlocal had_returned
             context = StepContext(self._attempt, self._declared, entry.key)
             result = context._call(step.function, context, *step.args)
-            had_returned = True
             with for_a_fix():
                 text, result = typed.round_trip(step.function, typed.RETURN, result)
             done = entry.having(StepStatus.DONE, text)
@@ -107,7 +105,7 @@ class Execution:
         except NOT_A_FAILURE:
             raise
         except BaseException as error:
-            RunError(self._attempt, self._journal, error).in_step(step, entry, had_returned=had_returned)
+            RunError(self._attempt, self._journal, error).in_step(step, entry)
 
     def sleep(self, length: float) -> None:
         entry = self._journal.next(_SLEEP)

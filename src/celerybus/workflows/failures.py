@@ -41,11 +41,11 @@ class RunError:
         journal.note(lambda connection: runs.begin_undo(connection, journal.run.seq, reason), progressed=True)
         raise MustUndo
 
-    def in_step(self, step: Step, entry: Entry, *, had_returned: bool) -> NoReturn:
+    def in_step(self, step: Step, entry: Entry) -> NoReturn:
         if self._outcome is Outcome.INTERRUPTED:
             raise self._error
         attempt, journal, seq = self._attempt, self._journal, self._journal.run.seq
-        in_doubt = self._may_have_acted(step, entry, had_returned)
+        in_doubt = self._may_have_acted(step, entry)
         holds = in_doubt and step.holds
         reason = self._reason(f"{step.name} failed: ") if self._outcome in _FOR_GOOD and not holds else None
 
@@ -73,8 +73,10 @@ class RunError:
             journal.note(lambda connection: None, progressed=True)
         raise MustUndo
 
-    def _may_have_acted(self, step: Step, entry: Entry, had_returned: bool) -> bool:
-        if leaves_doubt(self._error) or (had_returned and step.minds_doubt):
+    def _may_have_acted(self, step: Step, entry: Entry) -> bool:
+        # A step whose connection was ended under it, as by an idle timeout, is cut short at any point.
+        could_not_commit = self._attempt.has_returned or self._attempt.lost_backend is not None
+        if leaves_doubt(self._error) or (could_not_commit and step.minds_doubt):
             return True
         errors = verdicts.inside(self._attempt, self._error)
         refused = all(is_a(error, PermanentError, Skip) for error in errors)  # the provider's word that it did not

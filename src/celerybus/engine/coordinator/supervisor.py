@@ -7,6 +7,7 @@ import os
 import signal
 import time
 from contextlib import suppress
+from typing import NamedTuple
 
 import psutil
 
@@ -15,6 +16,8 @@ from celerybus.engine.background import log
 from celerybus.engine.shared_memory import SharedMemory
 
 PERIOD = 0.25
+
+_ASKING_FOR_THE_GIL = 10  # sleeps a second; CPython's default interval gives 200
 
 
 def status_of(pid: int) -> str:
@@ -35,27 +38,55 @@ def is_working(activity: Activity) -> bool:
     return bool(activity.pid) and activity.is_busy and status_of(activity.pid) not in halted
 
 
+def _switches_of(thread: int) -> int | None:
+    """How often the thread has gone to sleep. Only Linux tells."""
+    with suppress(psutil.Error):
+        return psutil.Process(thread).num_ctx_switches().voluntary if psutil.LINUX and thread else None
+    return None
+
+
+class _Sighting(NamedTuple):
+    """The first look that found a call overdue. Its grace runs from then, since a frozen machine has not had it."""
+
+    overdue: Timed
+    at: float
+    switches: int | None
+
+    def keeps_the_gil(self, moment: float) -> bool:
+        """A thread that waits for the GIL wakes every few milliseconds to ask for it. The one that has it does not."""
+        now = _switches_of(self.overdue.thread)
+        if now is None or self.switches is None:
+            return False
+        return (now - self.switches) / (moment - self.at) < _ASKING_FOR_THE_GIL
+
+
 class Supervisor:
     def __init__(self, memory: SharedMemory, *, replaceable: bool) -> None:
         """A process that nothing would replace is killed only when none of its threads will run again."""
         self._memory, self._replaceable = memory, replaceable
-        self._overdue: dict[Activity, tuple[Timed, float]] = {}  # each with the time when it was first seen so
+        self._sightings: dict[Activity, _Sighting] = {}
 
     def look(self) -> float:
-        moment, earlier, self._overdue = time.perf_counter(), self._overdue, {}
+        moment, earlier, self._sightings = time.perf_counter(), self._sightings, {}
         for activity in self._memory.activities:
             if not (pid := activity.pid):
                 continue
             if not psutil.pid_exists(pid):
                 activity.note_gone()
             elif overdue := activity.overdue(moment):
-                # The grace runs from now, since a machine that was frozen has not had it.
-                same, since = earlier.get(activity, (None, moment))
-                self._overdue[activity] = overdue, since if same == overdue else moment
-                is_lost = activity.is_unresponsive and not activity.has_work_in_time(moment)
-                if same == overdue and moment - since > GRACE and (self._replaceable or is_lost):
+                first = earlier.get(activity)
+                if first is None or first.overdue[:2] != overdue[:2]:
+                    first = _Sighting(overdue, moment, _switches_of(overdue.thread))
+                self._sightings[activity] = first
+                if moment - first.at > GRACE and self._must_kill(activity, first, moment):
                     self._kill(activity, pid)
         return PERIOD
+
+    def _must_kill(self, activity: Activity, first: _Sighting, moment: float) -> bool:
+        if not activity.is_unresponsive:
+            return self._replaceable
+        # Other work that is within its own limit may be what keeps this call from ending.
+        return not activity.has_work_in_time(moment) or (self._replaceable and first.keeps_the_gil(moment))
 
     def _kill(self, activity: Activity, pid: int) -> None:
         log.error("A handler in process %d does not stop at its time limit, so that process is killed.", pid)

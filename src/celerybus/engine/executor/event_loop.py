@@ -98,6 +98,7 @@ class EventLoop:
 
     def _keep_running(self) -> None:
         """asyncio stops at a task's `sys.exit()`, and a handler may call `stop()`. The others' calls go on."""
+        self._activity.event_loop.bind_to_this_thread()
         while not self._closing:
             with suppress(BaseException):
                 self._loop.run_forever()

@@ -27,6 +27,7 @@ from celerybus.store.wake_ups import Lane
 
 _DUE_AGAIN = frozenset({Outcome.RETRYING, Outcome.POSTPONED})
 _FOR_THE_WHOLE_BATCH = frozenset({Outcome.POSTPONED, Outcome.INTERRUPTED})
+_TIME_TO_CLOSE = 60.0
 _TIME_TO_JUDGE = 10.0  # an error's own methods run while it is described
 
 
@@ -218,5 +219,5 @@ class Slice:
 
 
 def _close_transaction(attempt: Attempt) -> None:
-    attempt.set_deadline(math.inf)
+    attempt.set_deadline(time.perf_counter() + _TIME_TO_CLOSE)
     attempt.close_transaction()

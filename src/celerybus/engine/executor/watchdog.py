@@ -45,6 +45,7 @@ class Watchdog:
         self._had_sync_work = False  # since the last look
         self._given_up: set[Attempt] = set()
         self._unblocked: WeakSet[Attempt] = WeakSet()
+        self._excused: WeakSet[Attempt] = WeakSet()
         self._timer = BackgroundLoop("watchdog", self._look)
         self._sharer = BackgroundLoop("sharing of slow slices", self._share_out_slow_slices)
         slices.on_added = self._on_claim
@@ -110,11 +111,15 @@ class Watchdog:
     def _make_up_for_blocking(self) -> None:
         """An async call is not charged for time in which other code kept it from running."""
         moment, since = time.perf_counter(), self._looked_at
-        was_stalled = moment - since > _STALLED and self._had_sync_work
+        had_company = self._activity.has_run_other_tasks() or self._had_sync_work
+        was_stalled = moment - since > _STALLED and had_company
         self._looked_at, self._had_sync_work = moment, any(not each.handler.is_async for each in self._slices)
         if (loop := self._host.started_loop) is None:
             return
         blocker = loop.blocker(since)
+        if was_stalled and blocker is not None and blocker not in self._excused:
+            self._excused.add(blocker)  # it may itself have been waiting for the GIL; that is believed once
+            blocker = None
         if blocker is not None or was_stalled:
             for _, attempt in self._slices.running():
                 if attempt.task is not None and attempt is not blocker:
