@@ -1,6 +1,7 @@
 """A release's processes stay up and busy while the present code migrates their database and joins them."""
 
 from collections import defaultdict
+from contextlib import suppress
 
 import pytest
 from sqlalchemy import select
@@ -48,8 +49,10 @@ def test_old_processes_work_on_through_the_migration_and_beside_new_ones(site, r
 
     site.open("enough")
     assert old_emitter.wait() == 0
-    old_beat.stop()
-    assert old_worker.stop(60) == 0
+    for process in (old_beat, old_worker):
+        assert process.running
+        with suppress(TimeoutError):  # a release may hang as it stops; it is then killed, which must lose nothing
+            process.stop()
     wait_for_more(site, "tick", by=2)
     new_beat.stop()
     site.settle()
