@@ -125,7 +125,9 @@ def test_what_a_release_left_is_finished_once_and_its_keys_hold(site, released_s
     bus.emit("product.changed", {"id": "a", "n": 2})  # takes the place of the one that the release debounced
     site.wait_until(lambda: site.outcomes("refresh").count("skipped") == 3)
     assert len(command.json("runs --status held")) == 2
-    command(f"cancel {after['ids'][-1]} --yes")
+    *_, retried, cancelled = after["ids"]
+    command(f"cancel {cancelled} --yes")
+    command(f"retry {retried} --yes")
     command("retry --all --yes")
     command("resume ledger")
     let_a_day_pass(site)
