@@ -47,7 +47,7 @@ class Context:
     In an `async def` handler the `a` forms are awaited and write at once; the plain forms write at the commit.
     """
 
-    _place: tuple[object, ...] = ()  # the step or page
+    _part: tuple[object, ...] = ()  # the step or page
     _known_origin: Origin | None = None
     _one_at_a_time: asyncio.Lock | None = None
     _ended = False
@@ -76,7 +76,7 @@ class Context:
     @property
     def idempotency_key(self) -> str:
         """For providers: the same on every attempt and replay."""
-        return f"{self._attempt.work.id}-{self._attempt.handler.id}"
+        return f"{self._attempt.work.id}-{self._origin.cause.first_handled_by(self._attempt.handler.id)}"
 
     @property
     def log(self) -> "logging.LoggerAdapter[logging.Logger]":
@@ -143,7 +143,7 @@ class Context:
 
     def _span(self, function: Callable[..., Any]) -> Any:
         handler, together = self._attempt.handler, self._attempt.batch or [self._attempt]
-        if self._place and handler.kind == "workflow":
+        if self._part and handler.kind == "workflow":
             return tracing.stepping(getattr(getattr(function, "func", function), "__name__", handler.name))
         names = {getattr(each.work, "name", handler.name) for each in together}
         return tracing.processing(
@@ -162,7 +162,7 @@ class Context:
 
     def _origin_from(self, attempt: Attempt) -> Origin:
         handler = attempt.handler
-        return Origin(handler.cause_of(attempt.work), attempt.priority, (handler.id, *self._place))
+        return Origin(handler.cause_of(attempt.work), attempt.priority, (handler.id, *self._part))
 
     def _origin_of_notice(self, options: NotifyOptions) -> Origin:
         return self._origin

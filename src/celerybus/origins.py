@@ -3,17 +3,39 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field, replace
-from typing import Any
+from itertools import islice, product
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
 from celerybus.engine.handler import Handler, Registry
 from celerybus.model import tracing
-from celerybus.model.causes import Cause
+from celerybus.model.causes import Cause, Hop
 from celerybus.model.names import digest
 from celerybus.model.priorities import Priority
-from celerybus.store import naming
-from celerybus.store.naming import History, Named
+from celerybus.store import first_release, naming
+from celerybus.store.first_release import Trail
+from celerybus.store.naming import Named
+
+_MOST_COMBINATIONS = 64  # of the ids that the merged handlers in one chain have had
+
+Scope = tuple[Any, ...]  # a handler's id, and the step or page in it
+
+
+class Source(NamedTuple):
+    """What the key of a notification or a run is made from, besides its own contents. See `Cause` for the lineages."""
+
+    lineage: str
+    ordinal_lineage: str
+    scope: Scope
+
+
+class Past(NamedTuple):
+    """All that an earlier pass may have made its keys from. New keys use the first of each list."""
+
+    names: list[str]  # of the channel or workflow
+    sources: list[Source]
+    trail: Trail | None  # if the earlier pass may have been the first release's
 
 
 @dataclass(slots=True)
@@ -22,39 +44,62 @@ class Origin:
 
     cause: Cause = field(default_factory=Cause)
     priority: int = Priority.DEFAULT.value
-    place: tuple[Any, ...] = ()  # the handler's id, and the step or page in it
+    scope: Scope = ()
     # Of a batch: for each id in its events' payloads, the origins of the events that have it.
     members: Mapping[str, list["Origin"]] = field(default_factory=dict)
     _seen: defaultdict[object, dict[object, int]] = field(default_factory=lambda: defaultdict(dict))
-    _histories: dict[int, History] = field(default_factory=dict)
+    _pasts: dict[int, Past] = field(default_factory=dict)
 
     def ordinal(self, what: object, variant: object) -> int:
         """Each variant of `what` counts as another thing, numbered as they come."""
         variants = self._seen[what]
         return variants.setdefault(variant, len(variants))
 
-    def handed_on(self, lineage: str, ordinal_lineage: str, keyed_by: "Origin") -> Cause:
-        """The cause to store with a new event or run."""
-        ancestry = keyed_by.cause.ancestry_of(ordinal_lineage) if self.place else []
-        return replace(self.cause, lineage=lineage if self.place else "", ancestry=ancestry, trace=tracing.current())
+    def handed_on(self, content: str, ordinal: int, keyed_by: "Origin", turn: object) -> Cause:
+        """The cause to store with a new event or run.
+
+        `content` digests its name and stored text, and `ordinal` counts those that had the same. `turn` tells it
+        from all else in the scope of `keyed_by`, and is the same in a replay that gives it another payload.
+        """
+        cause = replace(self.cause, lineage="", ancestry=[], hops=[], handled_as={}, trace=tracing.current())
+        if not self.scope:
+            return cause
+        handler_id, *part = keyed_by.scope
+        ancestry, hops = keyed_by.cause.extended(Hop(handler_id, digest(part, turn)[:16]))
+        lineage = lineage_of(self.cause.lineage, self.scope, content, ordinal)
+        return replace(cause, lineage=lineage, ancestry=ancestry, hops=hops)
 
     def keyed_by(self, references: Collection[str]) -> "Origin":
-        """Whose keys recognize a write again. A replay is batched differently, so a batch's own rarely can."""
-        found = {id(origin): origin for reference in references for origin in self.members.get(reference, ())}
+        """In a batch, the one event that these ids single out, because a replay is batched differently."""
+        having = (self.members.get(reference, ()) for reference in references)
+        found = {id(origins[0]): origins[0] for origins in having if len(origins) == 1}
         return next(iter(found.values())) if len(found) == 1 else self
 
-    def names_and_places(self, connection: Connection, target: int) -> tuple[list[str], list[tuple[Any, ...]]]:
-        """What earlier keys of a write to this channel or workflow may have been made with. New ones use the first."""
-        if target not in self._histories:
-            self._histories |= naming.histories(connection, [target, *self.place[:1]])
-        own = self._histories.get(self.place[0]) if self.place else None
-        merged = [(handler_id, *self.place[1:]) for handler_id in own.merged_ids] if own else []
-        return self._histories[target].key_names, [self.place, *merged]
+    def past(self, connection: Connection, target_id: int) -> Past:
+        """For a write to this channel or workflow."""
+        if target_id not in self._pasts:
+            self._pasts[target_id] = self._read_past(connection, target_id)
+        return self._pasts[target_id]
+
+    def _read_past(self, connection: Connection, target_id: int) -> Past:
+        cause = self.cause
+        passed = {*self.scope[:1], *(hop.handler_id for hop in cause.hops)}
+        histories = naming.histories(connection, {target_id, *passed})
+        # A handler that has taken another over may have done the same work under the other's id.
+        merged = {each: [each, *histories[each].merged_ids] for each in passed & histories.keys()}
+        trail = first_release.trail(connection, cause)
+        starts = [(0, None), *(trail.lineages if trail else ())]
+        sources = []
+        for chosen in islice(product(*merged.values()), _MOST_COMBINATIONS):
+            ids = dict(zip(merged, chosen, strict=True))
+            scope = (*(ids.get(each, each) for each in self.scope[:1]), *self.scope[1:])
+            sources += [Source(cause.lineage, cause.retraced(ids, *start), scope) for start in starts]
+        return Past(histories[target_id].key_names, sources, trail)
 
 
-def lineage_of(parent: str, place: tuple[Any, ...], content: str, ordinal: int) -> str:
-    """Of an event or a run. `content` is a digest of its name and its stored text."""
-    return digest(parent, place, (content,), ordinal)
+def lineage_of(parent: str, scope: Scope, content: str, ordinal: int) -> str:
+    """Of an event or a run. Stored keys depend on this very form."""
+    return digest(parent, scope, (content,), ordinal)
 
 
 def id_of(connection: Connection, registry: Registry, handler: Handler) -> int:

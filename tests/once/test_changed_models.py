@@ -72,7 +72,7 @@ def test_a_run_goes_on_and_stays_the_only_one_when_its_model_changes_and_changes
     others = start_each(1, number=2)
     assert set(others.values()).isdisjoint(first.values())
     rolled_back = start_each(0, number=2)
-    assert [name for name in CHANGES if rolled_back[name] != others[name]] == ["an id from a factory"]
+    assert rolled_back == others
 
 
 def test_old_and_new_code_that_race_start_one_run(inline):
@@ -191,3 +191,32 @@ def test_a_set_is_in_the_same_order_in_every_process(seed):
     env = os.environ | {"PYTHONHASHSEED": seed}
     printed = subprocess.run([sys.executable, "-c", _LOOP_OVER_SETS], env=env, capture_output=True, check=True).stdout
     assert printed.split() == [b"abcdefgh" + b"ijklmnop" + b"bcdefgh" + b"abcdefghz" + b"a"]
+
+
+def test_a_field_that_is_added_under_a_run_keeps_the_first_value_that_its_factory_made(inline):
+    def declare_with(**added):
+        order = model(id=int, **added)
+
+        def fetch(ctx) -> list[order]:
+            return [order(id=2), order(id=3)]
+
+        @inline.redeploy().workflow
+        def pay(run, given: order):
+            orders = [given, *run.step(fetch)]
+            run.step(charge, orders)
+            run.sleep(60)
+            for each in orders * 2:
+                run.step(record, f"{each.trace} {sorted(each.model_fields_set)}")
+                run.sleep(60)
+
+        return pay, order
+
+    pay, order = declare_with()
+    run_id = inline.bus.start(pay, order(id=1))
+    inline.drain(waiting=False)
+    declare_with(trace=(UUID, Field(default_factory=uuid4)))
+    inline.drain()
+    assert inline.run(run_id).error is None
+    traces = inline.site.effects()[1:]
+    assert (traces[:3], len(set(traces))) == (traces[3:], 3)
+    assert all(trace.endswith(" ['id']") for trace in traces)

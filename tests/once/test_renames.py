@@ -1,5 +1,7 @@
 """Handlers that are renamed, and names that are used again."""
 
+from itertools import count
+
 import pytest
 
 from celerybus.store import tables
@@ -162,3 +164,35 @@ def test_a_replay_starts_nothing_after_its_subscriber_and_workflow_are_renamed(i
     release("_now", ["collect"])
     inline.replay("collect_now")
     assert inline.site.effects() == ["paid"]
+
+
+def test_a_late_alias_keeps_the_provider_keys_and_the_chains_of_both_names(inline):
+    sent, keys, varying = [], {}, count()
+
+    def release(name, **options):
+        bus = inline.redeploy()
+        bus.add_channel("email", sent.append)
+        pay = bus.workflow(name="pay")(lambda run: None)
+        bus.subscriber("cart.closed", name="order")(lambda event, ctx: ctx.emit("order.placed"))
+
+        @bus.subscriber("order.placed", name=name, **options)
+        def invoice(event, ctx):
+            keys.setdefault(event.id, set()).add(ctx.idempotency_key)
+            ctx.emit("invoice.issued", {"number": next(varying)})
+
+        @bus.subscriber("invoice.issued")
+        def collect(event, ctx):
+            ctx.notify(**WELCOME, channel="email")
+            ctx.start(pay)
+
+        inline.deploy()
+
+    for name in ("old", "new"):
+        release(name)
+        inline.bus.emit("cart.closed")
+        inline.drain()
+    release("new", aliases=["old"])
+    for subscriber in ("new", "order"):
+        inline.replay(subscriber)
+    assert [len(each) for each in keys.values()] == [1] * 4
+    assert (len(sent), inline.site.count(tables.runs)) == (2, 2)

@@ -225,3 +225,32 @@ def test_a_loop_through_a_batch_is_stopped(inline):
     inline.bus.emit("ping")
     inline.drain()
     assert "Stopped an event loop" in inline.site.deliveries()[0].error
+
+
+def test_a_replay_that_emits_in_another_order_starts_only_what_is_new(inline):
+    pay, orders = paying(inline.bus), [1, 2]
+    inline.bus.subscriber("cart.closed", name="split")(
+        lambda event, ctx: ctx.emit_many([("order.placed", {"id": order}) for order in orders])
+    )
+    inline.bus.subscriber("order.placed", name="collect")(lambda event, ctx: ctx.start(pay, event.data["id"]))
+    inline.deploy()
+    inline.bus.emit("cart.closed")
+    inline.drain()
+    orders[:] = [3, 2, 1]
+    inline.replay("split")
+    assert sorted(inline.site.effects()) == ["paid 1", "paid 2", "paid 3"]
+
+
+def test_a_batchs_start_is_known_again_beside_an_id_that_all_its_events_share(inline):
+    pay = paying(inline.bus)
+
+    @inline.bus.batch_subscriber("order.placed")
+    def collect(events, ctx):
+        for event in events:
+            ctx.start(pay, event.data["id"], {"shop_id": "ours"})
+
+    inline.deploy()
+    ids = inline.bus.emit_many([("order.placed", {"id": number, "shop_id": "ours"}) for number in range(3)])
+    inline.drain()
+    inline.replay("collect", *ids[1:])
+    assert inline.site.count(tables.runs) == 3

@@ -78,16 +78,16 @@ class BatchContext(Context):
 
     @cached_property
     def _origin(self) -> Origin:
-        """Of what names no event. It carries the longest chain of the batch, so that the loop guard holds."""
+        """For writes that are not made through `for_event`. It has the batch's longest chain, for the loop guard."""
         members = defaultdict(list)
         for each in self._batch:
             for reference in references_in(payloads.decode(each.work.payload)):
                 members[reference].append(self._origins[each.work.id])
         chain = max((origin.cause.chain for origin in self._origins.values()), key=len)
-        # Stored keys were made with this one's lineage.
+        # The first release took the lineage of the event with the longest cause, and its keys must still match.
         keyed = self._origins[max(self._batch, key=lambda each: len(each.work.cause or "")).work.id]
         cause = replace(keyed.cause, id=None, correlation_id=None, chain=chain)
-        return Origin(cause, keyed.priority, (*keyed.place, self.idempotency_key), dict(members))
+        return Origin(cause, keyed.priority, (*keyed.scope, self.idempotency_key), dict(members))
 
     def _origin_of_notice(self, options: NotifyOptions) -> Origin:
         """A replay is batched differently, so only a single event, or a key, can make a notification unique."""
@@ -115,7 +115,7 @@ class _EventContext(Context):
     @property
     def idempotency_key(self) -> str:
         """The same for this event, however it is batched."""
-        return f"{self._event_id}-{self._attempt.handler.id}"
+        return f"{self._event_id}-{self._origin.cause.first_handled_by(self._attempt.handler.id)}"
 
     def _open(self) -> Attempt:
         return self._of._open()

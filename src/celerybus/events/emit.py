@@ -18,7 +18,7 @@ from celerybus.model.errors import BusError
 from celerybus.model.events import Catalog
 from celerybus.model.names import Key, checked_key, digest, new_id, references_in
 from celerybus.model.priorities import checked_priority, level_of
-from celerybus.origins import Origin, lineage_of
+from celerybus.origins import Origin
 from celerybus.store import events
 from celerybus.store.events import NewEvent
 from celerybus.store.wake_ups import Lane
@@ -128,11 +128,8 @@ class Emits:
 
 def _caused(event: NewEvent, origin: Origin) -> NewEvent:
     content, keyed_by = digest(event.name, event.payload), origin.keyed_by(event.references)
-    lineage = lineage_of(origin.cause.lineage, origin.place, content, origin.ordinal(content, event.id))
-    turn = keyed_by.ordinal(event.name, event.id)
-    cause = origin.handed_on(
-        lineage, digest(keyed_by.cause.ordinal_lineage, keyed_by.place, event.name, turn), keyed_by
-    )
+    turn = (event.name, keyed_by.ordinal(event.name, event.id))
+    cause = origin.handed_on(content, origin.ordinal(content, event.id), keyed_by, turn)
     if (event.delay or 0) >= UNHURRIED_DELAY:
         cause = replace(cause, chain=[])
     return event._replace(

@@ -1,10 +1,12 @@
 """What led to a piece of work. It is handed on to whatever that work emits, sends or starts."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
-from typing import Self
+from typing import NamedTuple, Self
 
 from celerybus.model.errors import BusError
+from celerybus.model.names import digest
 from celerybus.model.outcomes import PermanentError
 
 MAX_CHAIN = 64
@@ -17,26 +19,42 @@ MAX_CIRCLING = 10_000
 # An event that comes round this slowly is a schedule, such as a daily reminder, and starts a new chain.
 UNHURRIED_DELAY = 60.0
 
-_ANCESTRY = "celerybus-ancestry"
+_OURS = "celerybus"  # among the trace's headers
 
 
 class EventLoopError(BusError, PermanentError):
     pass
 
 
+class Hop(NamedTuple):
+    """A handler's emit of an event, or its start of a run."""
+
+    handler_id: int
+    turn: str  # a digest of which of the handler's emits and starts it was
+
+
 @dataclass(frozen=True, slots=True)
 class Cause:
+    """Ids are new when an event further up the chain is replayed, so events and runs also have two *lineages*.
+
+    `lineage` digests the payloads on the way here, and holds though a replay emits them in another order.
+    `ordinal_lineage` digests the hops on the way, and holds though a replay emits other payloads.
+    """
+
     id: str | None = None  # of the event or tick
     correlation_id: str | None = None
-    # Unlike ids, this is the same again when an event further up the chain is replayed.
     lineage: str = ""
     chain: list[list[str]] = field(default_factory=list)  # [name, id] of each event so far, oldest first
     trace: dict[str, str] = field(default_factory=dict)  # W3C trace context
     ancestry: list[str] = field(default_factory=list)  # the ordinal lineage of each event and run so far
+    hops: list[Hop] = field(default_factory=list)  # between those
+    # Of an event: for a subscriber that has taken another over, the id under which the other had it.
+    handled_as: dict[str, int] = field(default_factory=dict)
 
     def dump(self) -> str:
         # The first release reads exactly five items, and passes over what it does not know in the last.
-        headers = {**self.trace, _ANCESTRY: " ".join(self.ancestry)} if self.ancestry else self.trace
+        ours = [self.ancestry, self.hops, self.handled_as]
+        headers = {**self.trace, _OURS: ours} if any(ours) else self.trace
         return json.dumps([self.id, self.correlation_id, self.lineage, self.chain, headers])
 
     @classmethod
@@ -44,12 +62,25 @@ class Cause:
         if not text:
             return cls()
         cause_id, correlation_id, lineage, chain, headers = json.loads(text)
-        return cls(cause_id, correlation_id, lineage, chain, headers, headers.pop(_ANCESTRY, "").split())
+        ancestry, hops, handled_as = headers.pop(_OURS, ([], [], {}))
+        return cls(cause_id, correlation_id, lineage, chain, headers, ancestry, [*map(Hop._make, hops)], handled_as)
+
+    def first_handled_by(self, handler_id: int) -> int:
+        """The id that the subscriber had when it first gave providers a key for this event."""
+        while str(handler_id) in self.handled_as:
+            handler_id = self.handled_as[str(handler_id)]
+        return handler_id
 
     @property
     def ordinal_lineage(self) -> str:
-        """Goes by each event's name and turn, not its payload, so it holds though a replay's payloads are others."""
         return self.ancestry[-1] if self.ancestry else self.lineage
+
+    def retraced(self, ids: Mapping[int, int], skipped: int = 0, start: str | None = None) -> str:
+        """The ordinal lineage, had the handlers had these other ids, or the first few hops led to `start`."""
+        lineage = start or (self.ancestry[-len(self.hops) - 1] if self.ancestry else self.lineage)
+        for handler_id, turn in self.hops[skipped:]:
+            lineage = digest(lineage, ids.get(handler_id, handler_id), turn)
+        return lineage
 
     @property
     def stamp(self) -> str:
@@ -62,9 +93,10 @@ class Cause:
         named = {self.id, self.correlation_id, *(event_id for _, event_id in self.chain)}
         return {each for each in (*named, *self.ancestry) if each}
 
-    def ancestry_of(self, descendant: str) -> list[str]:
+    def extended(self, hop: Hop) -> tuple[list[str], list[Hop]]:
+        """The ancestry and the hops after one more. The middle is left out, since delayed events can go on for ever."""
         first, *later = self.ancestry or [self.lineage]
-        return [first, *later[-MAX_CHAIN:], descendant]  # delayed events can go on for ever
+        return [first, *later[-MAX_CHAIN:], digest(self.ordinal_lineage, *hop)], [*self.hops, hop][-MAX_CHAIN:]
 
     def through(self, name: str, event_id: str, correlation_id: str) -> Self:
         """The cause of whatever a subscriber of this event does."""

@@ -11,7 +11,6 @@ from sqlalchemy import Connection
 
 from celerybus.engine.handler import Registry
 from celerybus.model import payloads, tracing
-from celerybus.model.causes import Cause
 from celerybus.model.checking import count, flag, refuse_unknown
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError, did_you_mean
@@ -19,7 +18,7 @@ from celerybus.model.names import Key, checked_key, checked_name, digest, new_id
 from celerybus.model.payloads.trip import as_fields
 from celerybus.model.priorities import checked_priority
 from celerybus.notifications.notification import STATUSES, Attachment, Notification
-from celerybus.origins import Origin, id_of
+from celerybus.origins import Origin, Source, id_of
 from celerybus.store import first_release, handlers, naming, notifications
 from celerybus.store.tables import Kind
 from celerybus.store.wake_ups import Lane
@@ -82,7 +81,7 @@ class Notice:
         self._given_key = (
             checked_key(given["idempotency_key"], "idempotency_key") if "idempotency_key" in given else None
         )
-        self._ordinal = origin.ordinal(what, digest(sealed or data)) if origin.place and not self._given_key else None
+        self._ordinal = origin.ordinal(what, digest(sealed or data)) if origin.scope and not self._given_key else None
 
         self._channel = registry.get(Kind.CHANNEL, channel)
         inherited = (self._channel and self._channel.options.priority) or origin.priority
@@ -90,7 +89,7 @@ class Notice:
             id=new_id("ntf"),
             handler_id=0,
             priority=checked_priority(given.get("priority", inherited)),
-            cause=replace(origin.cause, trace=tracing.current()).dump(),
+            cause=replace(origin.cause, hops=[], handled_as={}, trace=tracing.current()).dump(),
             causation_id=origin.cause.id,
             channel=channel,
             recipient=recipient,
@@ -107,24 +106,23 @@ class Notice:
 
     def to(self, connection: Connection) -> tuple[None, Lane | None]:
         handler_id = self._channel_id(connection)
-        names, places = self._origin.names_and_places(connection, handler_id)
-        new, cause = self._new._replace(handler_id=handler_id), self._origin.cause
-        makings = list(product(names, places))
-        keys, *earlier = (self._keys(cause, *each) for each in makings)
-        if self._ordinal is not None:
-            for lineage, key in first_release.replayed_notifications(connection, cause, new.template, new.resource_id):
-                if any(self._keys(Cause(lineage=lineage), *each).replay_key == key for each in makings):
+        past, new = self._origin.past(connection, handler_id), self._new._replace(handler_id=handler_id)
+        if past.trail and self._ordinal is not None:
+            makings = list(product(past.names, {source.scope for source in past.sources}))
+            for lineage, key in first_release.notifications_on(connection, past.trail, new.template, new.resource_id):
+                if any(self._keys(name, Source(lineage, "", scope)).replay_key == key for name, scope in makings):
                     return None, None
+        keys, *earlier = (self._keys(*each) for each in product(past.names, past.sources))
         return None, notifications.insert(connection, new, keys, earlier)
 
-    def _keys(self, cause: Cause, channel: str, place: tuple[object, ...]) -> notifications.Keys:
+    def _keys(self, channel: str, source: Source) -> notifications.Keys:
         what = (channel, *self._about)
         replay_key = ordinal_key = None
         if self._given_key:
             replay_key = ordinal_key = digest(what, self._given_key)
         elif self._ordinal is not None:
-            replay_key = digest(cause.lineage, place, what, self._ordinal)
-            ordinal_key = digest(cause.ordinal_lineage, place, what, self._ordinal)
+            replay_key = digest(source.lineage, source.scope, what, self._ordinal)
+            ordinal_key = digest(source.ordinal_lineage, source.scope, what, self._ordinal)
         return notifications.Keys(replay_key, ordinal_key, digest(what) if self._is_once else None)
 
     def _channel_id(self, connection: Connection) -> int:

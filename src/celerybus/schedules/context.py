@@ -122,7 +122,7 @@ class Pages(Generic[T]):
 
         while True:
             page, last = self._keyset.page(context._sync_session(), after, self._size)
-            context._place, context._known_origin = (number, after), None
+            context._part, context._known_origin = (number, after), None
             if last is None:
                 return
             if page:

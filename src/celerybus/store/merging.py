@@ -1,11 +1,15 @@
 """Makes one handler of two, for an alias that was added after both names had been in use."""
 
-from sqlalchemy import Connection, delete, exists, select, update
+from dataclasses import replace
 
+from sqlalchemy import Connection, bindparam, delete, exists, select, update
+
+from celerybus.model.causes import Cause
 from celerybus.model.outcomes import Outcome
 from celerybus.store import keys, locks, naming, packs, settling, tables
 from celerybus.store.deliveries import d
-from celerybus.store.tables import SUBJECTS, Kind, attempts, deliveries, handlers, names, run_keys, runs
+from celerybus.store.sql import among
+from celerybus.store.tables import SUBJECTS, Kind, attempts, deliveries, events, handlers, names, run_keys, runs
 
 _BATCH = 1000
 
@@ -15,6 +19,7 @@ def merge(connection: Connection, kind: Kind, former: int, *, into: int) -> None
         locks.lock(connection, handler_id)
     naming.remember(connection, into, merging=former)
     if kind is Kind.SUBSCRIBER:
+        _keep_provider_keys(connection, former, into)
         _skip_handled(connection, into, by=former)
         _skip_handled(connection, former, by=into)
     if kind is Kind.WORKFLOW:
@@ -36,6 +41,32 @@ def merge(connection: Connection, kind: Kind, former: int, *, into: int) -> None
     for table in (tables.subscriptions, tables.places, tables.wake_ups):
         connection.execute(delete(table).where(table.c.handler_id == former))
     connection.execute(delete(handlers).where(handlers.c.id == former))
+
+
+def _keep_provider_keys(connection: Connection, former: int, into: int) -> None:
+    """`ctx.idempotency_key` holds the subscriber's id, so an event that `former` got further with remembers that id."""
+    ours = _progress(connection, into)
+    seqs = [seq for seq, theirs in _progress(connection, former).items() if theirs > ours.get(seq, 0)]
+    for at in range(0, len(seqs), _BATCH):
+        marked = []
+        these = among(events.c.seq, seqs[at : at + _BATCH])
+        for seq, text in connection.execute(select(events.c.seq, events.c.cause).where(these)).all():
+            cause = Cause.load(text)
+            marked.append(
+                {"this": seq, "cause": replace(cause, handled_as=cause.handled_as | {str(into): former}).dump()}
+            )
+        if marked:
+            connection.execute(update(events).where(events.c.seq == bindparam("this")), marked)
+
+
+def _progress(connection: Connection, handler_id: int) -> dict[int, int]:
+    """For each event that a subscriber has begun on: 2 if it has succeeded, else 1."""
+    claimed = select(d.subject).where(d.handler_id == handler_id, d.claim.is_not(None))
+    tried = select(attempts.c.subject).where(attempts.c.handler_id == handler_id)
+    progress = dict.fromkeys(connection.scalars(claimed.union(tried)), 1)
+    progress |= dict.fromkeys(connection.scalars(tried.where(attempts.c.outcome == Outcome.DONE)), 2)
+    packed = connection.execute(select(tables.packs).where(packs.p.handler_id == handler_id))
+    return progress | {each.subject: 2 for each in packs.unpack(packed)}
 
 
 def _skip_handled(connection: Connection, handler_id: int, *, by: int) -> None:

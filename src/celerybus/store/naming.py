@@ -12,7 +12,7 @@ from celerybus.store.tables import Kind, handlers, names
 
 n = names.c
 
-# A name's standing. It has none while it is its handler's newest.
+# A name's standing: none while it is its handler's newest, then an alias, and dropped once no code lists it.
 _ALIAS = "alias"
 _DROPPED = "dropped"
 _STRENGTH = {None: 2, _ALIAS: 1, _DROPPED: 0}
@@ -65,7 +65,8 @@ def _claimed(given: Named, rows: dict[str, Any]) -> list[Any]:
     if own is None or own.standing == _DROPPED:  # a dropped name is free for another
         return aliases
     if own.standing is None:
-        # It takes over no handler for which its alias is only a former name, or a name that came from itself.
+        # It is in use under its own name, so an alias merges another handler into it only if that is the other's
+        # newest name, and was not taken from this one, as it is when a rename is rolled back.
         aliases = [
             row
             for row in aliases

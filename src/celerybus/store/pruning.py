@@ -43,6 +43,7 @@ _EMPTIED: dict[Kind, dict[str, Any]] = {
         "arguments": None,
         "cause": None,
         "unset": None,
+        "added_fields": None,
         "defaults": case((runs.c.defaults.is_not(None), "{}")),
     },
 }

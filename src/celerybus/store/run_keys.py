@@ -1,6 +1,7 @@
 """The keys that stop a start from being repeated, besides the one in the run's own row."""
 
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
 
 from sqlalchemy import Connection, bindparam, delete, select, update
 
@@ -13,25 +14,24 @@ k = run_keys.c
 _CLAIM = upserting(
     run_keys,
     lambda insert: insert.values(created_at=now()).on_conflict_do_nothing().returning(k.key),
-    ("handler_id", "key", "run_id", "cause"),
+    ("handler_id", "key", "run_id", "cause", "defaults"),
 )
 _THESE = (k.handler_id == bindparam("handler")) & one_of(k.key, "keys")
 
 
-def claim(connection: Connection, handler_id: int, run_id: str, causes: Mapping[str, str | None]) -> list[str]:
+def claim(
+    connection: Connection, handler_id: int, run_id: str, causes: Mapping[str, str | None], defaults: str | None
+) -> list[str]:
     """Each key with the cause that keeps it, or None for ever. Returns those that were free."""
-    return [
-        key
-        for key in sorted(causes)  # two transactions must not wait for each other
-        if _CLAIM.scalar(connection, handler_id=handler_id, key=key, run_id=run_id, cause=causes[key])
-    ]
+    row = {"handler_id": handler_id, "run_id": run_id, "defaults": defaults}
+    # Sorted, so that two transactions cannot wait for each other.
+    return [key for key in sorted(causes) if _CLAIM.scalar(connection, key=key, cause=causes[key], **row)]
 
 
-def holder(connection: Connection, handler_id: int, keys: Collection[str]) -> str | None:
-    if not keys:
-        return None
-    found: str | None = connection.scalar(select(k.run_id).where(_THESE), {"handler": handler_id, "keys": list(keys)})
-    return found
+def holders(connection: Connection, handler_id: int, keys: Collection[str]) -> Sequence[Any]:
+    """The key, run_id and defaults of each that is taken."""
+    query = select(k.key, k.run_id, k.defaults).where(_THESE)
+    return connection.execute(query, {"handler": handler_id, "keys": list(keys)}).all() if keys else []
 
 
 def hand_over(connection: Connection, handler_id: int, keys: Collection[str], run_id: str) -> None:

@@ -1,13 +1,32 @@
 """A workflow's arguments: as they are stored, and the keys by which the same call is known again."""
 
+import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import Any
+from typing import Any, NamedTuple
 
 from celerybus.model import payloads
 from celerybus.model.names import digest, references_in
 from celerybus.model.payloads import identity
+from celerybus.model.payloads.parts import parts_of
+
+_TIMESTAMPS = (1e9, 1e10)  # a float in this range is taken for a reading of `time.time()`
+
+
+class OnceKeys(NamedTuple):
+    """For `once=True` without `key=`. A call repeats one that has stored any of the keys that it seeks."""
+
+    stored: list[str]
+    sought: set[str]
+    in_full: str  # the one key that leaves nothing out
+    defaults: str  # JSON: for each default that the others leave out, its digest and whether it was spelt out
+
+    def agrees_with(self, defaults: str | None) -> bool:
+        """`pay("EUR")` is not `pay("USD")`, though each was the default in its day. But `pay()` stays `pay()`."""
+        ours, theirs = json.loads(self.defaults), json.loads(defaults or "{}")
+        pairs = ((ours[name], theirs[name]) for name in ours.keys() & theirs.keys())
+        return all(one == other or not (spelt or also_spelt) for (one, spelt), (other, also_spelt) in pairs)
 
 
 @dataclass(frozen=True, slots=True)
@@ -20,30 +39,35 @@ class Call:
     unset: str | None
 
     @property
-    def references(self) -> list[str]:
-        """The ids among the arguments, and among the given fields of each."""
-        plain: Any = identity.as_given(self.given, keep_made=False)
-        holders = (plain, *(each for each in plain.values() if isinstance(each, dict)))
-        return [reference for fields in holders for reference in sorted(references_in(fields))]
+    def references(self) -> set[str]:
+        """The ids among the arguments."""
+        return {reference for _, reference in _ids_in(identity.as_given(self.given, keep_made=False))}
 
     def likenesses(self) -> list[str]:
         """For a replay: what the call is, and what it is about, which holds though an amount or a time is another."""
-        about = self.key or self.references or _timeless(identity.as_given(self.given, keep_made=False))
+        plain = identity.as_given(self.given, keep_made=False)
+        about = self.key or sorted(set(_ids_in(plain))) or _timeless(plain)
         return [_digest(("is", identity.without_defaults(self._unusual))), _digest(("about", about))]
 
-    def once_keys(self) -> list[str]:
-        """For `once=True` without `key=`. Two calls with one of these in common are the same."""
-        in_full = {**payloads.decode(self.defaults), **payloads.decode(self.arguments)}
-        forms = (
-            identity.as_given(self.given, keep_made=True),
-            identity.without_defaults(self._unusual),
-            identity.in_full(in_full),
-        )
-        return [_digest(form) for form in forms]
+    def once_keys(self) -> OnceKeys:
+        all_arguments = {**payloads.decode(self.defaults), **payloads.decode(self.arguments)}
+        in_full = _digest(identity.in_full(all_arguments))
+        as_given = _digest(identity.as_given(self.given, keep_made=True))
+        keys = [as_given, _digest(identity.without_defaults(self._unusual)), in_full]
 
-    def keys_before_factories(self) -> list[str]:
-        """What it was known by before its models gained a field such as a random id."""
-        return [_digest(identity.as_given(each, keep_made=False)) for each in (self.given, self._unusual)]
+        # An id or a time from a factory makes a call another, except to a release whose model lacks that field.
+        unmade = [_digest(identity.as_given(each, keep_made=False)) for each in (self.given, self._unusual)]
+        if unmade[0] == as_given:
+            stored, sought = keys, {*keys, *unmade, digest("unmade", as_given)}
+        else:
+            stored, sought = [*keys, digest("unmade", unmade[0])], {*keys, *unmade}
+
+        usual = all_arguments.keys() - self._unusual.keys()
+        defaults = {name: (all_arguments[name], name in self.given) for name in usual} | identity.defaults_in(
+            self.given
+        )
+        digests = {name: (_digest(identity.in_full(value))[:8], spelt) for name, (value, spelt) in defaults.items()}
+        return OnceKeys(stored, sought, in_full, json.dumps(digests))
 
     def own_key(self) -> str:
         """The key in the run's row, which is all that the first release stores or looks for."""
@@ -77,9 +101,20 @@ def _sorted(value: object) -> object:
     return type(value)(map(_sorted, value)) if isinstance(value, list | tuple) else value
 
 
+def _ids_in(plain: object, path: str = "") -> Iterator[tuple[str, str]]:
+    """Each with the path to its field, so that a transfer from 1 to 2 is not one from 2 to 1."""
+    for name, part in (parts_of(plain) or {}).items():
+        here = f"{path}.{name}" if isinstance(plain, dict) else path
+        is_list = isinstance(name, str) and name.endswith(("_ids", "Ids")) and isinstance(part, list | tuple | set)
+        for fields in [{"id": each} for each in part] if is_list else [{name: part}]:
+            yield from ((here, reference) for reference in references_in(fields))
+        yield from _ids_in(part, here)
+
+
 def _timeless(value: object) -> object:
     if isinstance(value, dict):
         return {key: _timeless(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
         return [_timeless(item) for item in value]
-    return None if isinstance(value, datetime | float) else value
+    is_timestamp = isinstance(value, float) and _TIMESTAMPS[0] < value < _TIMESTAMPS[1]
+    return None if is_timestamp or isinstance(value, datetime) else value

@@ -20,14 +20,14 @@ class Arguments:
     """Those that cannot be stored count by their type, and secrets not at all."""
 
     def __init__(self, function: Callable[..., Any] | None = None, args: tuple[Any, ...] = ()) -> None:
-        self._function, self._args = function, args
+        self.function, self._args = function, args
         self._bound = (*function.args, *function.keywords.values()) if isinstance(function, partial) else ()
         self.exact = self._digest(args, _as_it_is) if function else ""
 
     @cached_property
     def identities(self) -> list[str]:
         """Digests that outlast changes to the arguments' models."""
-        return self._identities(self._args) if self._function else []
+        return self._identities(self._args) if self.function else []
 
     def match(self, exact: str, identities: str | None) -> bool:
         if exact == self.exact:
@@ -60,7 +60,7 @@ class Arguments:
         """To pass a new parameter its default is to make the same call as before."""
         args = self._args
         yield args
-        parameters = list(inspect.signature(self._function).parameters.values())[1:] if self._function else []
+        parameters = list(inspect.signature(self.function).parameters.values())[1:] if self.function else []
         while 0 < len(args) <= len(parameters):
             default = parameters[len(args) - 1].default
             if default is inspect.Parameter.empty or _text(args[-1], _as_it_is) != _text(default, _as_it_is):

@@ -2,7 +2,8 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 from sqlalchemy import Connection
 
@@ -11,9 +12,10 @@ from celerybus.engine.reporting import log
 from celerybus.model.names import digest
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus, StoredRun, StoredStep
+from celerybus.workflows.added_fields import AddedFields
 from celerybus.workflows.fingerprints import Arguments
-from celerybus.workflows.signals import MustUndo, NeedsAFix
-from celerybus.workflows.typed import Stored
+from celerybus.workflows.signals import MustUndo, NeedsAFix, for_a_fix
+from celerybus.workflows.typed import RETURN, Stored, restore
 
 _NO_ARGUMENTS = Arguments()
 
@@ -33,6 +35,11 @@ class Entry(NamedTuple):
         return self._replace(record=self.record._replace(status=status, result=text, unset=unset, ago=ago))
 
 
+def _read_result(function: Callable[..., Any], decoded: Any) -> object:
+    with for_a_fix():
+        return restore(function, RETURN, decoded)
+
+
 class Journal:
     def __init__(self, attempt: Attempt) -> None:
         self._attempt = attempt
@@ -40,6 +47,7 @@ class Journal:
         self.undo_reason = self.run.undo_reason
         self.has_progressed = False
         self.written: dict[int, StoredStep] = {}  # by position, in this attempt
+        self._added = AddedFields(attempt)
         self._position = 0
         self._calls: Counter[str] = Counter()
 
@@ -69,7 +77,11 @@ class Journal:
         entry = Entry(position, digest(name, self._calls[name])[:16], record)
         if not entry.is_finished:
             self.stop_if_undoing()
-        return entry
+        elif arguments.function and record.result:
+            read = partial(_read_result, arguments.function)
+            text, unset = self._added.fill(str(position), Stored(record.result, record.unset), read)
+            self.run.steps[position] = record = record._replace(result=text, unset=unset)
+        return entry._replace(record=record)
 
     def stop_if_undoing(self) -> None:
         if self.undo_reason is not None:

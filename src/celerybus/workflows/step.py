@@ -50,13 +50,13 @@ class Step:
 
 
 class StepContext(Context):
-    def __init__(self, attempt: Attempt, declared: Declarations, place: str) -> None:
+    def __init__(self, attempt: Attempt, declared: Declarations, key: str) -> None:
         super().__init__(attempt, declared)
-        self._place = (place,)
+        self._part = (key,)
 
     @property
     def idempotency_key(self) -> str:
-        return f"{self._attempt.work.id}-{self._place[0]}"
+        return f"{self._attempt.work.id}-{self._part[0]}"
 
 
 class BodyContext(Context):

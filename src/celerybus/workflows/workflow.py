@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import suppress
+from contextlib import contextmanager, suppress
 from datetime import date
 from enum import Enum
 from functools import cached_property
@@ -23,6 +23,7 @@ from celerybus.store import runs
 from celerybus.store.runs import StoredRun
 from celerybus.store.tables import Kind
 from celerybus.workflows import typed
+from celerybus.workflows.added_fields import AddedFields
 from celerybus.workflows.calls import Call
 from celerybus.workflows.execution import Execution
 from celerybus.workflows.run import Run
@@ -100,25 +101,48 @@ class Workflow(Startable):
                 return {key: convert(self.function, name, item) for key, item in value.items()}
         return convert(self.function, name, value)
 
-    def _unpack(self, stored: StoredRun) -> inspect.BoundArguments:
+    def _unpack(self, attempt: Attempt) -> inspect.BoundArguments:
+        run: StoredRun = attempt.work
+        added = AddedFields(attempt)
+        given = added.fill("arguments", typed.Stored(run.arguments or "{}", None), self._read)
+        defaults = added.fill("defaults", typed.Stored(self._changed_defaults(run), None), self._read_defaults)
         bound = self._signature.bind_partial()
-        try:
-            for name, value in payloads.decode(stored.arguments or "{}").items():
-                if name not in self._signature.parameters:
-                    raise TypeError(f"it has no parameter {name!r}")
-                bound.arguments[name] = self._each(name, value, typed.restore)
-            for name, value in payloads.decode(stored.defaults or "{}").items():
-                if name in self._defaults and not self._is_still_default(name, value):
-                    bound.arguments[name] = None if value is None else typed.restore(self.function, name, value)
-            mark_unset(bound.arguments, stored.unset)
+        bound.arguments.update(self._read(payloads.decode(given.text)))
+        bound.arguments.update(self._read_defaults(payloads.decode(defaults.text)))
+        for unset in (run.unset, given.unset, defaults.unset):
+            mark_unset(bound.arguments, unset)
+        with self._as_started():
             bound.apply_defaults()
             return self._signature.bind(*bound.args, **bound.kwargs)
+
+    def _read(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        with self._as_started():
+            if unknown := [name for name in arguments if name not in self._signature.parameters]:
+                raise TypeError(f"it has no parameter {unknown[0]!r}")
+            return {name: self._each(name, value, typed.restore) for name, value in arguments.items()}
+
+    def _read_defaults(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
+        """None may be a default whatever the annotation says."""
+        return {**defaults, **self._read({name: value for name, value in defaults.items() if value is not None})}
+
+    @contextmanager
+    def _as_started(self) -> Iterator[None]:
+        try:
+            yield
         except (TypeError, BusError) as error:
             raise PermanentError(f"The {self} has changed under this unfinished run: {error}") from None
 
-    def _is_still_default(self, name: str, stored: object) -> bool:
-        defaults = self._storable_defaults
-        return name in defaults and payloads.encode(defaults[name]) == payloads.encode(stored)
+    def _changed_defaults(self, run: StoredRun) -> str:
+        """Those that the run was started with, and that the code no longer has."""
+        present = {name: payloads.encode(value) for name, value in self._storable_defaults.items()}
+        started_with = payloads.decode(run.defaults or "{}").items()
+        return payloads.encode(
+            {
+                name: value
+                for name, value in started_with
+                if name in self._defaults and payloads.encode(value) != present.get(name)
+            }
+        )
 
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
         return runs.load(connection, subjects)
@@ -132,6 +156,6 @@ class Workflow(Startable):
         yield from (step.result for step in work.steps.values() if step.result)
 
     def run(self, attempt: Attempt) -> None:
-        bound = self._unpack(attempt.work)
+        bound = self._unpack(attempt)
         execution = Execution(attempt, self._declared)
         execution.run(lambda: self.function(Run(execution), *bound.args, **bound.kwargs))

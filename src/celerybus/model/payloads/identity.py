@@ -6,8 +6,9 @@ still equal itself once the default is another. So a value has several, and one 
 
 from collections.abc import Callable, Collection, Iterator
 from dataclasses import MISSING, fields
-from datetime import MAXYEAR, UTC, date, datetime
+from datetime import MAXYEAR, UTC, datetime
 from decimal import Decimal
+from functools import lru_cache
 from itertools import chain, combinations, islice
 from typing import Any
 
@@ -24,14 +25,19 @@ Field = tuple[type, str]
 
 
 def as_given(value: object, *, keep_made: bool) -> object:
-    """Without the fields that were left out. `keep_made` keeps an id that a factory made, but not a time."""
+    """Without the fields that were left out. `keep_made` keeps an id or a time that a factory made."""
+    return _reduced(value, lambda *field: _is_left_out(*field) and (not keep_made or _is_default(*field)))
 
-    def omit(record: Any, name: str) -> bool:
-        if not _is_left_out(record, name):
-            return False
-        return not keep_made or _is_default(record, name) or isinstance(getattr(record, name), date | float)
 
-    return _reduced(value, omit)
+def defaults_in(value: object) -> dict[str, tuple[Any, bool]]:
+    """For each "Model.field" that has its default somewhere in the value: that, and whether it is always spelt out."""
+    found: dict[str, tuple[Any, bool]] = {}
+    for record, stored in records_beside(value, decode(encode(value))):
+        for name in stored:
+            if _is_default(record, name):
+                label = f"{type(record).__name__}.{name}"
+                found[label] = (stored[name], not _is_left_out(record, name) and found.get(label, (None, True))[1])
+    return found
 
 
 def without_defaults(value: object) -> object:
@@ -54,14 +60,14 @@ def earlier_forms(value: object) -> Iterator[Any]:
     tails = (last_first[:size] for size in range(len(optional) + 1))
     any_few = (few for size in range(1, len(optional)) for few in combinations(last_first, size))
     for added in islice(chain(tails, any_few), min(_MOST_FORMS, _MOST_BYTES // len(text))):
-        yield _lacking(value, decode(text), added)
+        yield _lacking(value, decode(text), set(added))
 
 
 def _lacking(value: object, plain: Any, added: Collection[Field]) -> Any:
     for record, stored in records_beside(value, plain):
-        for kind, name in added:
-            if kind is type(record) and (_is_left_out(record, name) or _is_default(record, name)):
-                stored.pop(name, None)
+        for name in list(stored):
+            if (type(record), name) in added and (_is_left_out(record, name) or _is_default(record, name)):
+                del stored[name]
     return plain
 
 
@@ -75,40 +81,52 @@ def _reduced(value: object, omit: Callable[[Any, str], bool]) -> object:
 
 
 def _is_left_out(record: Any, name: str) -> bool:
-    if isinstance(record, BaseModel):
-        return name in type(record).model_fields and name not in record.model_fields_set
-    field = _declared(record, name)  # a dataclass does not remember what it was given
-    return field is not None and (_is_default(record, name) or _is_made_anew(field))
+    field = _optional_fields(type(record)).get(name)  # type: ignore[arg-type]
+    if field is None or (isinstance(record, BaseModel) and name in record.model_fields_set):
+        return False
+    value = getattr(record, name)
+    if _is_default(record, name) or _is_made_anew(field, value):
+        return True
+    # A list may have been appended to, which marks nothing as set. A dataclass does not remember what it was given.
+    return isinstance(record, BaseModel) and parts_of(value) is None and not isinstance(value, set)
 
 
 def _is_default(record: Any, name: str) -> bool:
-    field = _declared(record, name)
-    if field is None or field.is_required() or _is_made_anew(field, record):
+    field = _optional_fields(type(record)).get(name)  # type: ignore[arg-type]
+    if field is None or _is_made_anew(field, value := getattr(record, name)):
         return False
-    return bool(getattr(record, name) == _default(field, record))
+    others = dict(parts_of(record) or {}) if _takes_other_fields(field) else None
+    return bool(value == field.get_default(call_default_factory=True, validated_data=others))
 
 
-def _is_made_anew(field: FieldInfo, record: object = None) -> bool:
+def _is_made_anew(field: FieldInfo, value: object) -> bool:
     """Whether its factory makes something of its own each time, and not merely an empty list or a model's defaults."""
-    if field.default_factory is None or field.default_factory_takes_validated_data:
+    factory: Any = field.default_factory
+    if factory is None or _takes_other_fields(field):
         return False
-    made = _default(field, record)
-    return bool(made) and (parts_of(made) is None or made != _default(field, record))
+    if not isinstance(factory, type) and parts_of(value) is None and not isinstance(value, set | frozenset):
+        return True  # it is not called to find out, since it may hand out numbers from a sequence
+    return bool(factory() != factory())
 
 
-def _default(field: FieldInfo, record: object) -> Any:
-    return field.get_default(call_default_factory=True, validated_data=dict(parts_of(record) or {}))
+@lru_cache(maxsize=4096)
+def _takes_other_fields(field: FieldInfo) -> bool:
+    return bool(field.default_factory_takes_validated_data)  # which inspects the factory's signature each time
 
 
-def _declared(record: Any, name: str) -> FieldInfo | None:
-    if isinstance(record, BaseModel):
-        return type(record).model_fields.get(name)
-    for field in fields(record):
-        if field.name == name and field.default_factory is not MISSING:
-            return FieldInfo(default_factory=field.default_factory)
-        if field.name == name and field.default is not MISSING:
-            return field.default if isinstance(field.default, FieldInfo) else FieldInfo(default=field.default)
-    return None
+@lru_cache(maxsize=1024)
+def _optional_fields(kind: Any) -> dict[str, FieldInfo]:
+    declared = kind.model_fields if issubclass(kind, BaseModel) else {each.name: _info(each) for each in fields(kind)}
+    return {name: field for name, field in declared.items() if not field.is_required()}
+
+
+def _info(field: Any) -> FieldInfo:
+    """A dataclass's field, as pydantic would describe it."""
+    if field.default_factory is not MISSING:
+        return FieldInfo(default_factory=field.default_factory)
+    if isinstance(field.default, FieldInfo):
+        return field.default
+    return FieldInfo() if field.default is MISSING else FieldInfo(default=field.default)
 
 
 def _canonical(value: Any) -> object:

@@ -16,6 +16,7 @@ events = subject_table(
     Column("unset", Text),  # which of the payload's fields were left to their defaults
     Column("lineage", Word),  # of a handler's emit: the same when a replay emits it again
     partial_index("bus_events_lineage", "lineage", where="lineage IS NOT NULL"),
+    partial_index("bus_events_of_first_release", "causation_id", where="lineage IS NULL AND causation_id IS NOT NULL"),
     Index("bus_events_name", "name", "seq"),
     partial_index("bus_events_key", "name", "idempotency_key", where="idempotency_key IS NOT NULL", unique=True),
     partial_index("bus_events_circling", "circling_from", where="circling_from IS NOT NULL"),

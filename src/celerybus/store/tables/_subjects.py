@@ -74,6 +74,7 @@ runs = subject_table(
     # The parameters that were not given, as they were at the start. Null marks a run that was started by the
     # first release, which has no rows in `bus_run_keys`.
     Column("defaults", Text),
+    Column("added_fields", Text),  # the values of those that its arguments and results have gained by a deploy
     partial_index("bus_runs_without_keys", "handler_id", LINEAGE_OF_RUN, where="defaults IS NULL"),
     partial_index("bus_runs_of_first_release", FIRST_EVENT, "id", where="defaults IS NULL"),
     partial_index("bus_runs_unpruned", "seq", where=UNPRUNED_RUN),
@@ -97,6 +98,7 @@ run_keys = Table(
     Column("key", Word, primary_key=True),
     required("run_id", Word),
     Column("cause", Text),  # it is kept while this can be replayed; null: for ever
+    Column("defaults", Text),  # of a `once` key: what the defaults were that it leaves out
     required("created_at", Moment),
     partial_index("bus_run_keys_of_replays", "created_at", "key", where="cause IS NOT NULL"),
 )

@@ -15,7 +15,7 @@ _MOMENT = sa.DateTime(timezone=True).with_variant(sa.Float(), "sqlite")
 def upgrade() -> None:
     added: dict[str, dict[str, Any]] = {
         "bus_events": {"unset": sa.Text(), "lineage": _WORD},
-        "bus_runs": {"unset": sa.Text(), "defaults": sa.Text()},
+        "bus_runs": {"unset": sa.Text(), "defaults": sa.Text(), "added_fields": sa.Text()},
         "bus_steps": {"unset": sa.Text(), "identities": sa.Text()},
         "notification_log": {"ordinal_key": _WORD},
         "bus_names": {"standing": sa.Text(), "taken_from": sa.Integer()},
@@ -36,6 +36,7 @@ def upgrade() -> None:
         sa.Column("key", _WORD, primary_key=True),
         sa.Column("run_id", _WORD, nullable=False),
         sa.Column("cause", sa.Text()),
+        sa.Column("defaults", sa.Text()),
         sa.Column("created_at", _MOMENT, nullable=False),
     )
 
@@ -44,6 +45,7 @@ def upgrade() -> None:
     first = sa.text("json_extract(cause, '$[3][0][1]')" if on_sqlite else "(CAST(cause AS json) #>> '{3,0,1}')")
     _index("bus_runs", "of_first_release", [first, "id"], "defaults IS NULL")
     _index("notification_log", "of_first_release", [first, "id"], "ordinal_key IS NULL AND replay_key IS NOT NULL")
+    _index("bus_events", "of_first_release", ["causation_id"], "lineage IS NULL AND causation_id IS NOT NULL")
     _index("bus_events", "lineage", ["lineage"], "lineage IS NOT NULL")
     _index("bus_run_keys", "of_replays", ["created_at", "key"], "cause IS NOT NULL")
     _index("bus_runs", "without_keys", ["handler_id", lineage], "defaults IS NULL")
