@@ -1,4 +1,4 @@
-"""What `celery beat` gains."""
+"""The scheduler that `celery beat` uses, unless the application names another."""
 
 from typing import Any
 

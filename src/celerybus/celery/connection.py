@@ -10,6 +10,8 @@ from celerybus.celery import rabbitmq, redis
 class Connection(KombuConnection):  # type: ignore[misc]
     """Serves queues by level on Redis and on the embedded broker, whatever the order given to `-Q`."""
 
+    _made: Any = None  # the transport; kombu's own property would make one if there were none
+
     def get_transport_cls(self) -> Any:
         if self.transport_cls in ("sqla", "sqlalchemy") and str(self.hostname).startswith("sqlite"):
             from celerybus.celery.embedded import Transport
@@ -18,8 +20,8 @@ class Connection(KombuConnection):  # type: ignore[misc]
         return super().get_transport_cls()
 
     def collect(self, socket_timeout: float | None = None) -> None:
-        """A channel that failed to close is used again, for late acks, and ends the worker if its client is gone."""
-        transport = self._transport
+        """kombu unlinks the transport here, but may still ack on its channels, which would then end the worker."""
+        transport, self._made = self._made, None
         super().collect(socket_timeout)
         if transport is not None:
             transport.client = self
@@ -27,4 +29,5 @@ class Connection(KombuConnection):  # type: ignore[misc]
     def create_transport(self) -> Any:
         stock = self.get_transport_cls()
         adapted = redis.adapted(stock) if stock.driver_type == "redis" else rabbitmq.ADAPTED.get(stock, stock)
-        return adapted(client=self)
+        self._made = adapted(client=self)
+        return self._made

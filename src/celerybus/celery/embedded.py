@@ -1,4 +1,7 @@
-"""kombu's SQLAlchemy transport on SQLite, made prompt, ordered by level, and tidy."""
+"""kombu's SQLAlchemy transport on SQLite, with quick polls, queues served by level, and consumed messages deleted.
+
+A transport is written by overriding kombu's underscored methods. No other module uses kombu's private parts.
+"""
 
 import sqlite3
 import time
@@ -49,7 +52,7 @@ class Channel(stock.Channel):  # type: ignore[misc]
         if taken is None:
             raise Empty
         queue, payload = taken
-        # Equals take turns.
+        # To the back, so that queues of one level are served in rotation.
         self._active_queues.append(self._active_queues.pop(self._active_queues.index(queue)))
         self.connection._deliver(loads(payload), queue)
 
@@ -61,13 +64,13 @@ class Channel(stock.Channel):  # type: ignore[misc]
 
     def basic_ack(self, *args: object, **kwargs: object) -> None:
         super().basic_ack(*args, **kwargs)
-        self.connection.on_freed()
+        self.connection.poll_now()
 
 
 class Transport(stock.Transport):  # type: ignore[misc]
     Channel = Channel
     connection_errors = (*stock.Transport.connection_errors, sqlite3.OperationalError)
-    # Off Celery's event loop a pool's children share one lock, and one that is killed while idle takes it along.
+    # Without Celery's event loop, pool processes share a lock, which stays locked if an idle one is killed.
     implements = stock.Transport.implements.extend(asynchronous=True)
 
     def __init__(self, *args: object, **kwargs: object) -> None:
@@ -88,8 +91,8 @@ class Transport(stock.Transport):  # type: ignore[misc]
         self._hub = loop
         loop.call_soon(self._poll)
 
-    def on_freed(self) -> None:
-        """A place in the pool, so there is no reason to wait for the next poll."""
+    def poll_now(self) -> None:
+        """A task has ended, so the pool can take a message without waiting for the next poll."""
         if self._hub is not None:
             self._hub.call_soon(self._poll)
 

@@ -13,19 +13,19 @@ from celerybus.engine.background import BackgroundLoop, log
 Strategy = Callable[..., object]
 
 _PASS_ON_AFTER = 0.1
-_MOST_PASSES = 10  # then the sweeper of a worker that has the handler sends a new one
+_MOST_PASSES = 10  # then the dispatcher of a worker that has the handler sends a new one
 
 
 class WakeUpForwarder(dict[str, Strategy]):
     """Stands in for the consumer's table of tasks, where Celery would discard a name that it does not know."""
 
-    def __init__(self, publisher: Publisher, room: SpareProcesses) -> None:
+    def __init__(self, publisher: Publisher, spares: SpareProcesses) -> None:
         super().__init__()
-        self._publisher, self._room = publisher, room
-        self._held: dict[tuple[str, int], Call] = {}
-        self._holding = threading.Lock()
+        self._publisher, self._spares = publisher, spares
+        self._waiting: dict[tuple[str, int], Call] = {}
+        self._lock = threading.Lock()
         self._resting = True
-        self.background = BackgroundLoop("reception", self._step)
+        self.background = BackgroundLoop("forwarder", self._step)
 
     def __missing__(self, task: str) -> Strategy:
         if not task.startswith(TASK_PREFIX):
@@ -34,14 +34,14 @@ class WakeUpForwarder(dict[str, Strategy]):
 
     def __setitem__(self, task: str, strategy: Strategy) -> None:
         def receive(message: Any, body: object, ack: Answer, reject: Answer, *rest: object) -> None:
-            if self._room.refuses(task):
+            if self._spares.refuses(task):
                 self._pass_on(task, message, ack)
                 return
-            ack, reject = self._room.prefetch.watch(message, ack, reject)
+            ack, reject = self._spares.prefetch.watch(message, ack, reject)
 
             def on_finished(*args: object) -> None:
                 ack(*args)
-                if self._held:  # a place has come free
+                if self._waiting:  # this worker may now be able to take one of them
                     self.background.poke()
 
             strategy(message, body, on_finished, reject, *rest)
@@ -52,16 +52,16 @@ class WakeUpForwarder(dict[str, Strategy]):
         ack(log, ())
         level, token, passes = message.decode()[0]
         if passes < _MOST_PASSES:
-            with self._holding:
-                self._held[task, level] = Call(task, level, token, passes + 1)
+            with self._lock:
+                self._waiting[task, level] = Call(task, level, token, passes + 1)
                 if self._resting:
                     self.background.poke()
 
     def _step(self) -> float | None:
-        with self._holding:
-            if self._resting and self._held:
+        with self._lock:
+            if self._resting and self._waiting:
                 self._resting = False
                 return _PASS_ON_AFTER
-            held, self._held, self._resting = self._held, {}, True
-        self._publisher.send(list(held.values()))
+            waiting, self._waiting, self._resting = self._waiting, {}, True
+        self._publisher.send(list(waiting.values()))
         return None

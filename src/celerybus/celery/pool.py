@@ -1,5 +1,6 @@
 """What a pool process needs of its worker, whether it was forked or spawned."""
 
+import inspect
 import json
 import os
 import sys
@@ -42,10 +43,9 @@ def share_memory(worker: Any, handlers: int, *, most: int) -> SharedMemory:
 
 
 def modules_being_imported() -> list[str]:
-    """Outermost first. Importing them again leads to this point."""
-    names, frame = [], sys._getframe()
-    while frame.f_back is not None:
-        frame = frame.f_back
+    """Outermost first. A spawned process imports them again, and so makes the same Bus."""
+    names, frame = [], inspect.currentframe()
+    while frame := frame and frame.f_back:
         name = frame.f_globals.get("__name__")
         if frame.f_code.co_name == "<module>" and name in sys.modules and name not in ("__main__", "__mp_main__"):
             names.append(name)

@@ -1,4 +1,4 @@
-"""On RabbitMQ, keeps the number of messages that a worker is sent in step with the room in its pool.
+"""On RabbitMQ, keeps the number of messages that a worker is sent in step with its idle processes.
 
 A wake-up is acknowledged when its task ends, so that a busy process is sent no other. But RabbitMQ closes the channel
 of a message that waits for longer than its `consumer_timeout`. So a slow task's wake-up is acknowledged early, which

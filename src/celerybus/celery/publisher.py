@@ -87,7 +87,7 @@ class Publisher:
         self._link = _Link(app.connection_for_write)
         self._using = threading.Lock()
         self._failed_at: float | None = None
-        self._room = 0  # for announcements, before the queue must be looked at again
+        self._allowance = 0  # announcements that may be sent before the queue's length is read again
 
     def _try(self, action: Callable[[Producer], T]) -> T | None:
         with self._using:
@@ -131,13 +131,13 @@ class Publisher:
             self._try(publish)
 
     def announce_events(self, level: int) -> None:
-        """Unless announcements are piling up unheard."""
+        """Tell a worker of new events, unless earlier announcements still fill the queue."""
 
         def announce(producer: Producer) -> None:
-            if self._room <= 0:
-                self._room = MOST_ANNOUNCEMENTS - (self._link.size_of(NEW_EVENTS_QUEUE) or 0)
-            if self._room > 0:
-                self._room -= 1
+            if self._allowance <= 0:
+                self._allowance = MOST_ANNOUNCEMENTS - (self._link.size_of(NEW_EVENTS_QUEUE) or 0)
+            if self._allowance > 0:
+                self._allowance -= 1
                 self._publish(producer, NEW_EVENTS_QUEUE, Priority(level).name, content_type="text/plain")
 
         self._try(announce)

@@ -23,5 +23,5 @@ def queue_named(app: Any, name: str) -> Any:
 
 
 def by_level(queues: Iterable[str]) -> list[str]:
-    """The application's own queues rank with DEFAULT. Equals keep their order."""
+    """The application's own queues rank with DEFAULT. Queues of one level keep their order."""
     return sorted(queues, key=lambda queue: _LEVEL_OF_QUEUE.get(queue, Priority.DEFAULT))

@@ -14,21 +14,25 @@ from celerybus.model.priorities import LEVELS
 
 
 def _is_wake_up(message: Any) -> bool:
-    return message is not None and str(message.headers.get("task")).startswith(TASK_PREFIX)
+    return str(message.headers.get("task")).startswith(TASK_PREFIX)
 
 
 @cache
 def adapted(stock: Any) -> type:
-    """Takes the class for Redis, for TLS or for Sentinel."""
+    """`stock` is kombu's transport class for Redis, for Redis over TLS or for Sentinel."""
 
     class QoS(stock.Channel.QoS):  # type: ignore[misc]
-        """kombu keeps a copy in Redis of each message under way, in two round trips. A wake-up may be lost."""
+        """kombu keeps a copy in Redis of each message under way, in two round trips. Wake-ups need none."""
 
         def append(self, message: Any, tag: str) -> None:
             (virtual.QoS if _is_wake_up(message) else stock.Channel.QoS).append(self, message, tag)
 
         def ack(self, tag: str) -> None:
-            (virtual.QoS if _is_wake_up(self._delivered.get(tag)) else stock.Channel.QoS).ack(self, tag)
+            try:
+                is_wake_up = _is_wake_up(self.get(tag))
+            except KeyError:  # it was received before the connection was lost
+                is_wake_up = False
+            (virtual.QoS if is_wake_up else stock.Channel.QoS).ack(self, tag)
 
     class Channel(stock.Channel):  # type: ignore[misc]
         # Not set among the connection's options, which `celery inspect stats` sends as JSON.

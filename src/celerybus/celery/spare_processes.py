@@ -1,10 +1,11 @@
-"""Keeps room in a worker's pool while slow handlers fill it, since nothing can pre-empt a running one."""
+"""Adds a process to a worker's pool while slow handlers fill it, since nothing can pre-empt a running one."""
 
 import time
 from typing import Any
 
 from celery.worker import state
 
+from celerybus.celery import internals
 from celerybus.celery.prefetch import Prefetch
 from celerybus.celery.queues import TASK_PREFIX
 from celerybus.engine.background import log
@@ -12,13 +13,13 @@ from celerybus.engine.background import log
 LOOK_PERIOD = 0.1
 MOST_SPARE = 8
 
-_STALLED = 0.5  # a turn is over long before, unless one call is slow
+_STALLED = 0.5  # seconds: a task of ours ends long before, unless one call is slow
 _REMEMBER_SLOW = 5.0
 _KEEP_SPARE = 30.0
 
 
 class SpareProcesses:
-    """When every place is stalled the pool gets a spare one, which slow handlers are kept out of."""
+    """Slow handlers are kept out of the spare processes. On the threads pool, the spares are threads."""
 
     def __init__(self, consumer: Any) -> None:
         self._consumer = consumer
@@ -26,11 +27,11 @@ class SpareProcesses:
         self._regular = 0
         self._spare = 0
         self._needed_at = self._failed_at = -_KEEP_SPARE
-        self._leaving = False  # a spare place gets no more work, and goes as soon as a process is idle
+        self._leaving = False  # the pool is to shrink as soon as a process is idle
         self._slow_at: dict[str, float] = {}
 
     def _can_grow(self) -> bool:
-        # With a single place, one at a time is what was asked for.
+        # With a concurrency of 1, one at a time is what was asked for.
         pool = self._consumer.pool
         growable = hasattr(pool, "executor") or hasattr(pool, "grow")
         autoscaled = getattr(self._consumer.controller, "autoscaler", None)
@@ -41,8 +42,8 @@ class SpareProcesses:
         if not self._spare:
             return False
         slow = {name for name, at in self._slow_at.copy().items() if time.monotonic() - at < _REMEMBER_SLOW}
-        held = [request.name for request in tuple(state.reserved_requests) if request.name in slow]
-        return task in held and len(held) >= self._regular
+        taken = [request.name for request in tuple(state.reserved_requests) if request.name in slow]
+        return task in taken and len(taken) >= self._regular
 
     def look(self) -> None:
         self.prefetch.look(leaving=int(self._leaving))
@@ -59,13 +60,12 @@ class SpareProcesses:
         ]
         ours = [name for name in stalled if name.startswith(TASK_PREFIX)]
         self._slow_at.update(dict.fromkeys(ours, time.monotonic()))
-        places = self._regular + self._spare
-        if len(stalled) >= places - 1:
+        if len(stalled) >= processes - 1:
             self._needed_at = time.monotonic()
         if self._leaving:
             self._drop_an_idle_process()
-        elif len(stalled) >= places and self._spare < min(len(ours), MOST_SPARE) and self._can_grow():
-            log.info("Every place in the pool is held by slow work (%s); adding a spare one.", ", ".join(set(ours)))
+        elif len(stalled) >= processes and self._spare < min(len(ours), MOST_SPARE) and self._can_grow():
+            log.info("Slow work fills the pool (%s); adding a spare process or thread.", ", ".join(set(ours)))
             if self._resize(+1):
                 self._set_prefetch(+1)
         elif self._spare and time.monotonic() - self._needed_at > _KEEP_SPARE:
@@ -78,16 +78,20 @@ class SpareProcesses:
         if none_on_its_way and len(active) < self._regular + self._spare:
             self._resize(-1)
             self._leaving = False
-            self._consumer._update_prefetch_count(0)
+            self._set_prefetch(0)
 
     def _set_prefetch(self, by: int) -> None:
-        self._consumer._update_prefetch_count(by)
-        self._consumer.qos.update()
+        consumer, qos = self._consumer, self._consumer.qos
+        if consumer.initial_prefetch_count:  # 0 means no limit
+            consumer.initial_prefetch_count = consumer.pool.num_processes * consumer.prefetch_multiplier
+            (qos.decrement_eventually if by < 0 else qos.increment_eventually)(abs(by) * consumer.prefetch_multiplier)
+        if by:
+            qos.update()
 
     def _resize(self, by: int) -> bool:
         pool = self._consumer.pool
         if hasattr(pool, "executor"):
-            pool.limit = pool.executor._max_workers = pool.limit + by
+            internals.resize_threads(pool, by)
         elif by < 0:
             pool.shrink(1)
         else:
@@ -95,9 +99,7 @@ class SpareProcesses:
             try:
                 pool.maintain_pool()
             except OSError:  # out of memory or disk. The pool's own next try would end the worker.
-                pool._pool._processes -= 1
-                if pool._pool._putlock:
-                    pool._pool._putlock.shrink()
+                internals.undo_grow(pool)
                 self._failed_at = time.monotonic()
                 return False
         self._spare += by

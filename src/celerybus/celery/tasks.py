@@ -77,7 +77,7 @@ class Tasks:
                 executor.activity.note_other_tasks(len(self._other_tasks))
 
     def _take_ids(self, parent: Parent) -> None:
-        """They change only if the database is restored to a time before a handler was recorded."""
+        """Handlers' ids change only if the database is restored to a time before a handler was recorded."""
         self._ids_version = parent.memory.ids_version
         for named, handler_id in zip(parent.handlers, parent.memory.ids, strict=True):
             if handler := self._runtime.handlers.get(*named):

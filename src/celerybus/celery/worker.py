@@ -49,7 +49,7 @@ def add_steps(runtime: Runtime, tasks: Tasks, modules: list[str]) -> None:
 
 
 class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
-    # Both fork, which is safest before our threads run.
+    # These two steps fork, which is safest before our threads have started.
     requires = ("celery.worker.components:Pool", "celery.worker.components:Beat")
     runtime: Runtime
     tasks: Tasks
@@ -136,7 +136,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             self._until_stop.callback(runtime.start_ticking())
 
     def _start_supervision(self, worker: Any) -> None:
-        """It outlasts this step, since the pool stops later, and waits for handlers that may hang."""
+        """Supervision lasts until the worker exits: the pool stops after this step, and a handler may hang then."""
         runtime = self.runtime
         rescuer = Rescuer(runtime.database, runtime.handlers, runtime.reporter(), self._heartbeat, self._memory)
 
@@ -188,13 +188,13 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, consumer: Any, **options: object) -> None:
         super().__init__(consumer, **options)
-        self._room = SpareProcesses(consumer)
-        consumer.strategies = self._reception = WakeUpForwarder(Publisher(self.runtime.app), self._room)
+        self._spares = SpareProcesses(consumer)
+        consumer.strategies = self._forwarder = WakeUpForwarder(Publisher(self.runtime.app), self._spares)
         self._looking: Any = None
 
     def start(self, consumer: Any) -> None:
-        self._reception.background.start()
-        self._looking = consumer.timer.call_repeatedly(LOOK_PERIOD, self._room.look)
+        self._forwarder.background.start()
+        self._looking = consumer.timer.call_repeatedly(LOOK_PERIOD, self._spares.look)
 
     def stop(self, consumer: Any) -> None:
         if self._looking is not None:

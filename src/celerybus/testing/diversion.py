@@ -32,7 +32,7 @@ class Diversion:
         # With `binds`, the default engine may well be on another database than the bus.
         is_sole = default is not None and not sessionmaker_in(factory).kw.get("binds")
         urls = [runtime.settings.database_url, database.url, default.url if default and is_sole else None]
-        self._places = {_place(url) for url in urls} - {None}
+        self._databases = {_database_of(url) for url in urls} - {None}
         if default is not None:
             self.divert(default, anyway=is_sole)
 
@@ -44,9 +44,9 @@ class Diversion:
             event.listen(DefaultDialect, name, self._refuse_earlier_connection)
             undo.callback(event.remove, DefaultDialect, name, self._refuse_earlier_connection)
 
-    def _diverting(self, method: Callable[..., Any], place_of_engine: int) -> Callable[..., Any]:
+    def _diverting(self, method: Callable[..., Any], engine_at: int) -> Callable[..., Any]:
         def diverting(*args: Any, **options: Any) -> Any:
-            self.divert(options.get("engine") or args[place_of_engine])
+            self.divert(options.get("engine") or args[engine_at])
             return method(*args, **options)
 
         return diverting
@@ -56,7 +56,7 @@ class Diversion:
         if engine not in self._is_diverted:
             origin = getattr(engine, "_proxied", None)  # of one made by execution_options(), which shares its pool
             if origin is None:
-                wanted = anyway or _place(engine.url) in self._places
+                wanted = anyway or _database_of(engine.url) in self._databases
                 changes = self._database.stand_in(engine) if wanted else {}
             else:
                 changes = {"url": origin.url, "dialect": origin.dialect} if self.divert(origin, anyway=anyway) else {}
@@ -101,7 +101,7 @@ class TestCallers(Callers):
             raise
 
 
-def _place(url: URL | str | None) -> tuple[str, str | None] | None:
+def _database_of(url: URL | str | None) -> tuple[str, str | None] | None:
     """By name alone on PostgreSQL, because a pooler or a replica reaches one database by another address."""
     with suppress(BusError):
         ours = database_url(url)
