@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, Unpack
 
 from pydantic import BaseModel
 from sqlalchemy import Connection
-from sqlalchemy.util import greenlet_spawn
 
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
@@ -20,6 +19,7 @@ from celerybus.notifications import notify as notices
 from celerybus.notifications.notification import Notification
 from celerybus.notifications.notify import Notice, NotificationFilters, NotifyOptions
 from celerybus.origins import Origin
+from celerybus.store.sqlalchemy_internals import greenlet_spawn
 from celerybus.transactions.base import HandlerTransaction, Write
 from celerybus.workflows.start import Start
 

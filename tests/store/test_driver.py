@@ -1,12 +1,16 @@
 """Statements that travel together behave as if each had been sent alone."""
 
 from contextlib import suppress
+from datetime import date
+from decimal import Decimal
+from itertools import count
 
 import psycopg
 import pytest
 from sqlalchemy import exc, text
 
 from celerybus import BusError
+from celerybus.store.backends.postgresql import driver
 from celerybus.store.backends.statements import Statement, spelt
 from tests.support.scenario import effects
 
@@ -109,3 +113,75 @@ def test_a_pooled_connection_that_the_server_has_ended_is_replaced_unnoticed(pro
         ADD.send(connection, what="stored")
 
     assert production.effects() == ["stored"]
+
+
+@pytest.mark.parametrize("change", ["ALTER TABLE effects ADD COLUMN more int", "SELECT 1; DEALLOCATE ALL"])
+def test_a_prepared_statement_outlives_what_a_handler_changes(database, change):
+    query = text("SELECT * FROM effects WHERE what = :what")
+    with database.engine.begin() as connection:
+        for _ in range(PREPARED_BY_THEN):
+            connection.execute(query, {"what": "new"})
+        assert connection.scalar(text("SELECT count(*) FROM pg_prepared_statements WHERE statement ~ 'FROM effects W'"))
+        connection.exec_driver_sql(change)
+        ADD.send(connection, what="new")
+        assert connection.execute(query, {"what": "new"}).one().what == "new"
+
+
+def test_prepared_statements_do_not_pile_up(database, monkeypatch):
+    monkeypatch.setattr(driver, "_MOST_STATEMENTS", 10)
+    for number in range(30):
+        with database.engine.begin() as connection:
+            for _ in range(PREPARED_BY_THEN):
+                assert connection.scalar(text(f"SELECT {number}")) == number
+            assert connection.scalar(text("SELECT count(*) FROM pg_prepared_statements")) < 15
+
+
+def _outcome(engine, sql, given):
+    try:
+        with engine.connect() as connection:
+            result = connection.exec_driver_sql(sql, given)
+            return result.rowcount, result.returns_rows and (list(result.keys()), result.fetchone(), result.all())
+    except exc.DBAPIError as error:
+        return type(error), type(error.orig), error.orig.sqlstate, str(error.orig)
+
+
+@pytest.mark.parametrize(
+    ("sql", "given"),
+    [
+        ("SELECT %(a)s AS a, %(b)s, %(a)s, '100%%'", {"a": 1, "b": [Decimal("1.5")], "unused": 3}),
+        ("SELECT %s, %s, %s, %s FROM generate_series(1, 3)", (b"\0", date(2030, 1, 2), None, "é")),
+        ("SELECT length(%s)", ("x" * 3_000_000,)),
+        ("SELECT 1 WHERE false", ()),
+        ("SELECT 1; SELECT 2", ()),
+        ("INSERT INTO effects (what) VALUES (%s)", [("x" * 1000,)] * 1000),
+        ("INSERT INTO effects (id) VALUES (%s)", [(1,), (1,)]),
+        ("UPDATE effects SET what = %(a)s", {"a": "none"}),
+        ("SELECT %(missing)s", {"a": 1}),
+        ("SELECT %s", (1, 2)),
+        ("SELECT %s", (object(),)),
+        ("SELECT 5 % 2, %s", (1,)),
+        ("SELECT nothing", ()),
+    ],
+    ids=count(),
+)
+def test_a_statement_ends_as_it_would_on_plain_psycopg(production, database, sql, given):
+    assert _outcome(database.engine, sql, given) == _outcome(production.engine, sql, given)
+
+
+def test_the_begin_carries_the_options_of_the_connection(database):
+    options = {"isolation_level": "SERIALIZABLE", "postgresql_readonly": True, "postgresql_deferrable": True}
+    query = "SELECT " + ", ".join(
+        f"current_setting('transaction_{n}')" for n in ("isolation", "read_only", "deferrable")
+    )
+    with database.engine.connect().execution_options(**options) as connection:
+        assert connection.execute(text(query)).one() == ("serializable", "on", "on")
+
+
+@pytest.mark.parametrize(
+    "run", [lambda connection, query: connection.execute(query), lambda c, q: Statement(q).rows(c)]
+)
+def test_a_statement_that_gets_no_answer_is_given_up(database, run):
+    with pytest.raises(exc.OperationalError, match="did not answer"), database.transaction(patience=0.2) as connection:
+        run(connection, text("SELECT pg_sleep(3)"))
+    with database.transaction() as connection:
+        assert DIVIDE.scalar(connection, by=2) == 3

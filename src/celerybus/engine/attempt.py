@@ -8,13 +8,13 @@ from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from sqlalchemy import Connection
-from sqlalchemy.util import await_
 
 from celerybus.engine.activity import CallSlot
 from celerybus.engine.definition import Definition
 from celerybus.engine.isolation import clean_context
 from celerybus.model.outcomes import Outcome
 from celerybus.store import settling
+from celerybus.store.sqlalchemy_internals import await_
 from celerybus.transactions.base import HandlerTransaction
 
 if TYPE_CHECKING:

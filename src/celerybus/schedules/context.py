@@ -5,7 +5,6 @@ from datetime import datetime
 from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, TypeVarTuple, cast, overload
 
 from sqlalchemy import Row, Select
-from sqlalchemy.util import greenlet_spawn
 
 from celerybus.context import Context
 from celerybus.engine.attempt import Attempt
@@ -14,6 +13,7 @@ from celerybus.model import payloads
 from celerybus.model.checking import count
 from celerybus.store import ticks
 from celerybus.store.keyset import CannotWalk, Keyset, Position
+from celerybus.store.sqlalchemy_internals import greenlet_spawn
 
 if TYPE_CHECKING:
     from sqlalchemy.orm import Session

@@ -5,7 +5,9 @@ import threading
 from weakref import WeakSet
 
 from sqlalchemy import Engine
-from sqlalchemy.pool import ConnectionPoolEntry, QueuePool
+from sqlalchemy.pool import ConnectionPoolEntry
+
+from celerybus.store.sqlalchemy_internals import InterceptedPool
 
 _LONGEST_WAIT = 35.0  # longer than SQLite waits for a lock
 
@@ -63,22 +65,20 @@ def close_before_fork(engine: Engine) -> Engine:
     return renew_after_fork(engine)
 
 
-class GatedPool(QueuePool):
-    _sqla_logger_namespace = "sqlalchemy.pool.impl.QueuePool"  # or it would chatter in a worker's log at INFO
-
-    def _do_get(self) -> ConnectionPoolEntry:
+class GatedPool(InterceptedPool):
+    def take(self) -> ConnectionPoolEntry:
         ticket = object()
         _gate.enter(ticket)
         try:
-            record = super()._do_get()
+            record = super().take()
             _gate.enter(record)
             return record
         finally:
             _gate.leave(ticket)
 
-    def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
+    def put_back(self, record: ConnectionPoolEntry) -> None:
         with _gate.changed:
-            super()._do_return_conn(record)
+            super().put_back(record)
             _gate.leave(record)
 
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from enum import Enum
+from itertools import product
 from typing import TYPE_CHECKING, Any
 from uuid import UUID
 
@@ -39,11 +40,11 @@ class Keyset:
         self._key = _primary_key(query) if key is None else list(key) if isinstance(key, list | tuple) else [key]
         if not self._key or not all(hasattr(column, "label") for column in self._key):
             raise CannotWalk(f"key= takes a column, such as Order.id, or a list of them, not {key!r}.")
-        # SQLAlchemy has no public way to read these clauses back.
-        if query._has_row_limiting_clause:
+        # A query has a clause if it differs from itself without that clause.
+        if not query.compare(query.limit(None).offset(None)):
             raise CannotWalk("ctx.pages sets the query's limit itself: pass size=, and leave the loop to stop early.")
-        ordered_by = [str(clause).removesuffix(" ASC") for clause in query._order_by_clauses]
-        if ordered_by and ordered_by != [str(column.expression) for column in self._key]:
+        orders = [(), *product(*((column, column.asc()) for column in self._key))]
+        if not any(query.compare(query.order_by(None).order_by(*order)) for order in orders):
             raise CannotWalk("ctx.pages orders the query by its key. Remove order_by(), or pass its columns as key=.")
         described = query.column_descriptions
         self._selects_one_thing = len(described) == 1
@@ -62,7 +63,7 @@ class Keyset:
         )
 
     def refuse_null_keys(self, session: "Session") -> None:
-        """No comparison would ever find such a row."""
+        """A row whose key is NULL would be on no page."""
         with_null = self._query.order_by(None).where(or_(*(column.is_(None) for column in self._key)))
         if session.scalar(select(literal(1)).select_from(self._keys_of(with_null, 1)[0].table)):
             raise CannotWalk("ctx.pages met a row whose key is NULL. Pass columns that never are as key=.")
@@ -85,7 +86,7 @@ class Keyset:
         return result.scalars().all() if self._selects_one_thing else result.all(), last
 
     def _keys_of(self, query: Select[Any], size: int) -> list[Any]:
-        labelled = [column.label(f"page_key_{place}") for place, column in enumerate(self._key)]
+        labelled = [column.label(f"page_key_{index}") for index, column in enumerate(self._key)]
         first_rows = query.add_columns(*labelled).limit(size).subquery()
         return [first_rows.c[column.name] for column in labelled]
 
@@ -97,10 +98,7 @@ def _bound(position: Position) -> Any:
 def _primary_key(query: Select[Any]) -> list[Any]:
     tables = dict.fromkeys(getattr(column, "table", None) for column in query.selected_columns)
     key = [column for table in tables if table is not None for column in table.primary_key]
-    if (
-        not key
-        or query._group_by_clauses
-        or (query._distinct and not all(map(query.selected_columns.contains_column, key)))
-    ):
+    is_grouped, is_distinct = not query.compare(query.group_by(None)), query.compare(query.distinct())
+    if not key or is_grouped or (is_distinct and not all(map(query.selected_columns.contains_column, key))):
         raise CannotWalk("ctx.pages cannot tell this query's rows apart by a primary key. Pass columns as key=.")
     return key

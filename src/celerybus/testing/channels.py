@@ -4,11 +4,10 @@ from collections.abc import Callable
 from inspect import isawaitable
 from typing import Any
 
-from sqlalchemy.util import await_
-
 from celerybus.channels.templates import Rendered, Templates
 from celerybus.engine.functions import is_async
 from celerybus.notifications.notification import Notification
+from celerybus.store.sqlalchemy_internals import await_
 
 
 class Recorder:

@@ -13,6 +13,7 @@ from sqlalchemy.orm import scoped_session
 from celerybus.model.errors import BusError
 from celerybus.runtime import Runtime
 from celerybus.store.callers import Callers
+from celerybus.store.sqlalchemy_internals import origin_of
 from celerybus.store.urls import database_url
 from celerybus.testing.databases import TestDatabase
 from celerybus.transactions.sessions import sessionmaker_in
@@ -54,7 +55,7 @@ class Diversion:
     def divert(self, engine: Engine, *, anyway: bool = False) -> bool:
         """Returns whether the engine is now on the test's database."""
         if engine not in self._is_diverted:
-            origin = getattr(engine, "_proxied", None)  # of one made by execution_options(), which shares its pool
+            origin = origin_of(engine)
             if origin is None:
                 wanted = anyway or _database_of(engine.url) in self._databases
                 changes = self._database.stand_in(engine) if wanted else {}

@@ -7,11 +7,11 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import TypeVar
 
 from sqlalchemy.ext.asyncio import AsyncEngine
-from sqlalchemy.util import greenlet_spawn
 
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.isolation import clean_context
 from celerybus.model.raised import is_a
+from celerybus.store.sqlalchemy_internals import greenlet_spawn
 from celerybus.testing.crashes import Crashes
 from celerybus.transactions.base import HandlerTransaction, HandlerTransactions
 

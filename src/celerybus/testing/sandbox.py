@@ -3,7 +3,7 @@
 import asyncio
 from contextlib import ExitStack, closing
 from tempfile import TemporaryDirectory
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 from sqlalchemy import URL, Connection, Engine
@@ -62,7 +62,11 @@ class Sandbox:
         if isinstance(place, Connection | AsyncConnection):
             if not place.in_transaction():
                 raise BusError("Begin the transaction that the test rolls back before giving its connection.")
-            lender = Lender(place) if isinstance(place, Connection) else Lender(place._proxied, loop)
+            lender = (
+                Lender(place)
+                if isinstance(place, Connection)
+                else Lender(cast(Connection, place.sync_connection), loop)
+            )
         elif isinstance(place, Engine) and not place.dialect.is_async:
             lender = Lender(self._rolled_back(place))
         elif isinstance(place, AsyncEngine | URL | str):

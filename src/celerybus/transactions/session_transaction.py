@@ -9,11 +9,11 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Engine, event, exc
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.orm import Session, SessionTransaction
-from sqlalchemy.util import await_
 
 from celerybus.store import outages
 from celerybus.store.backends.handler_connection import HandlerConnection
 from celerybus.store.callers import Callers
+from celerybus.store.sqlalchemy_internals import await_
 from celerybus.store.wake_ups import Lane
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, WakeUps, Write
 from celerybus.transactions.sessions import Sessions
@@ -106,7 +106,7 @@ class OnSession(HandlerTransaction):
 
     def connect(self) -> HandlerConnection:
         if self.connection is not None:
-            self.connection.wait_for_turn()
+            self.connection.wait_until_free()
         if self._connecting and (self.connection is None or self._connecting.locked()):
             await_(self._connecting.acquire())  # a handler may gather several statements
             try:

@@ -3,8 +3,6 @@
 import threading
 import time
 
-from sqlalchemy.util import greenlet_spawn
-
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.background import BackgroundLoop
 from celerybus.engine.executor.claimer import Claimer
@@ -18,6 +16,7 @@ from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import LEVELS
 from celerybus.store.loading import CLAIM_BYTES
+from celerybus.store.sqlalchemy_internals import greenlet_spawn
 from celerybus.store.wake_ups import Lane, WakeUp
 
 CALLS_AT_ONCE = 100

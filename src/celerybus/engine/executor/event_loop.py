@@ -10,12 +10,11 @@ from contextlib import suppress
 from contextvars import Context, ContextVar
 from typing import Any, TypeVar
 
-from sqlalchemy.util import greenlet_spawn
-
 from celerybus.engine.activity import Activity
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.isolation import clean_context
 from celerybus.store.database import Database
+from celerybus.store.sqlalchemy_internals import greenlet_spawn
 
 T = TypeVar("T")
 

@@ -4,16 +4,16 @@ import asyncio
 import copy
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from itertools import count
 from typing import Any, TypeVar
 
 from sqlalchemy import Connection, Engine, NullPool
-from sqlalchemy.util import await_, greenlet_spawn
-from sqlalchemy.util.concurrency import in_greenlet
 
 from celerybus.model.errors import BusError
 from celerybus.store.backends.sqlite import connections as sqlite
 from celerybus.store.sql import is_sqlite
+from celerybus.store.sqlalchemy_internals import AsyncDriverCursor, await_, greenlet_spawn, in_greenlet
 
 T = TypeVar("T")
 
@@ -30,7 +30,8 @@ class Lender:
         self.driver = driver
         self.savepoints: list[str] = []
         self.numbers = count()
-        if connection.dialect.detect_autocommit_setting(self.driver) and not self._has_begun():
+        commits_each = driver.isolation_level is None if is_sqlite(connection) else driver.autocommit
+        if commits_each and not self._has_begun():
             raise BusError("The test's connection commits each statement, so nothing could be rolled back.")
         if is_sqlite(connection) and not self._has_begun():
             self.run("BEGIN")  # the driver would wait for the first write, and a savepoint is not one
@@ -48,7 +49,7 @@ class Lender:
     def call(self, work: Callable[[], T]) -> T:
         if self._loop is None:
             return work()
-        if asyncio._get_running_loop() is not self._loop:
+        if running_loop() is not self._loop:
             return asyncio.run_coroutine_threadsafe(greenlet_spawn(work), self._loop).result()
         if not in_greenlet():
             raise BusError("The test's connection is async, so use the async forms, such as `await testbus.adrain()`.")
@@ -116,7 +117,7 @@ class Borrowed:
     close = rollback
 
 
-class _Cursor:
+class _Cursor(AsyncDriverCursor):
     def __init__(self, connection: Borrowed) -> None:
         self._connection = connection
         self._cursor = connection.lender.call(connection.lender.driver.cursor)
@@ -125,7 +126,7 @@ class _Cursor:
         return getattr(self._cursor, name)
 
     def execute(self, statement: str, *args: object, **_tuning: object) -> None:
-        # As SQL, an ending would end the test's own transaction. The engine sends one behind its mark.
+        # A COMMIT or ROLLBACK at the end, as the engine sends, must end the savepoint and not the test's transaction.
         ending = _ENDING.search(statement)
         rest = statement[: ending.start()] if ending else statement
         if rest:
@@ -139,15 +140,18 @@ class _Cursor:
         _seem_async()
 
     def close(self) -> None:
-        if in_greenlet() or asyncio._get_running_loop() is None:
+        if in_greenlet() or running_loop() is None:
             self._connection.lender.call(self._cursor.close)
 
-    async def _async_soft_close(self) -> None:
-        """SQLAlchemy calls this on an async driver's cursor."""
+
+def running_loop() -> asyncio.AbstractEventLoop | None:
+    with suppress(RuntimeError):
+        return asyncio.get_running_loop()
+    return None
 
 
 def _seem_async() -> None:
-    """An AsyncConnection refuses a driver that awaits nothing. This lets no other task in between."""
+    """An AsyncConnection refuses a driver that awaits nothing, so await something that never suspends."""
 
     async def nothing() -> None: ...
 

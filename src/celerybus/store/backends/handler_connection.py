@@ -5,44 +5,44 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
 
-from sqlalchemy import Connection, Engine, RootTransaction, exc
-from sqlalchemy.util import await_
+from sqlalchemy import Engine, exc
 
 from celerybus.model.errors import BusError
 from celerybus.store.backends.postgresql.scope import untranslated
 from celerybus.store.backends.scanning import Effects, effects_of
 from celerybus.store.outages import brief
+from celerybus.store.sqlalchemy_internals import InterceptedConnection, await_, raise_as_sqlalchemy
 
-_AT_ONCE = nullcontext()
-_KEPT = "celerybus_kept"
+_NO_LOCK = nullcontext()
+_SAVEPOINT = "celerybus_kept"
 _ABSENT = object()
 _DRIVER_OPTIONS = ("autocommit", "isolation_level", "read_only", "readonly", "deferrable", "row_factory")
 _WITH_ITS_DELIVERY = "A handler's writes commit with its delivery, so it cannot"
 
 
-class HandlerConnection(Connection):
-    """Holds back commits until the engine lets one through, together with its own mark.
+class HandlerConnection(InterceptedConnection):
+    """Holds back commits until the engine lets one through, together with marking the delivery done.
 
     To the handler's code, commit and rollback behave as usual: a commit sets a savepoint, and a later rollback
-    returns to it. SQLAlchemy has no public hook that can replace a commit, hence the private methods.
+    returns to it.
     """
 
     driver: Any = None
     backend_pid: int | None = None
-    holding = True
+    holding = True  # commits are being held back
     spans_commits = False  # the handler goes on after the engine's commit, as a job does after each page
     trouble: BaseException | None = None  # an error that may have come from an outage
     lost: str | None = None  # why the transaction has gone, with whatever was written
 
-    _is_watching = False
+    _is_watching = False  # set up, and handed to the handler
     _is_beginning = False
     _is_executing = False
     _was_cut = False
     _is_over = False
-    _has_kept = False
-    _is_spoilt = False  # it has state that only closing it clears
-    _turn: asyncio.Lock | None = None
-    _running: object = None  # the task whose turn it is
+    _has_savepoint = False  # the handler has called commit()
+    _must_close = False  # it has state that only closing it clears
+    _lock: asyncio.Lock | None = None
+    _running: object = None  # the task that has the lock
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -58,13 +58,13 @@ class HandlerConnection(Connection):
         raise NotImplementedError
 
     def _with_our_settings(self, *, before_commit: bool) -> AbstractContextManager[object]:
-        return _AT_ONCE
+        return _NO_LOCK
 
     def make_writable(self, end_savepoints: Callable[[], None]) -> None:
-        """Before the mark, in case the handler chose to be read-only."""
+        """Before the delivery is marked done, in case the handler chose to be read-only."""
 
     def remember_settings(self) -> None:
-        """Before a rollback that is not the handler's."""
+        """Note what the handler has SET, before a rollback by the engine undoes it."""
 
     def cancel_statement(self) -> None:
         """From any thread. A statement would otherwise go on, with its locks, after its client has left."""
@@ -91,9 +91,9 @@ class HandlerConnection(Connection):
     def _end(self, *, commit: bool) -> None:
         """Really end the transaction."""
         if commit:
-            super()._commit_impl()
+            super().on_commit()
         else:
-            super()._rollback_impl()
+            super().on_rollback()
 
     def _clean(self) -> None:
         """Take off the connection what the handler left on it."""
@@ -101,23 +101,23 @@ class HandlerConnection(Connection):
     # The same for both.
 
     def start(self) -> None:
-        """Once the connection is known to be alive."""
+        """Hand it to the handler, once it is known to be alive."""
         self.driver = self.connection.driver_connection
         self._info = dict(self.info)
         self._options = self._driver_options()
         self._is_watching = True
         # Code that drops to `connection.connection`, as for a COPY, often commits there too.
-        vars(self.connection).update(commit=self._commit_below, rollback=self._rollback_below)
+        vars(self.connection).update(commit=self._commit_on_driver, rollback=self._rollback_on_driver)
 
-    def _commit_below(self) -> None:
+    def _commit_on_driver(self) -> None:
         if self.holding:
-            self._commit_impl()
+            self.on_commit()
         else:
             self._dbapi().commit()
 
-    def _rollback_below(self) -> None:
-        if self._has_kept:
-            self._rollback_impl()
+    def _rollback_on_driver(self) -> None:
+        if self._has_savepoint:
+            self.on_rollback()
         else:
             self._dbapi().rollback()
 
@@ -130,120 +130,120 @@ class HandlerConnection(Connection):
     @contextmanager
     def as_the_bus(self, *, before_commit: bool = False) -> Iterator[None]:
         """For the bus's own statements, which nothing that the handler has set may break."""
-        with self._in_turn(), untranslated(self), self._with_our_settings(before_commit=before_commit):
+        with self._exclusively(), untranslated(self), self._with_our_settings(before_commit=before_commit):
             yield
 
-    def wait_for_turn(self) -> None:
-        """A gathered statement takes the connection's options before its turn, and must not take the bus's."""
+    def wait_until_free(self) -> None:
+        """A statement reads the connection's options before it waits for the lock, and must not read the bus's."""
         if self._running is not None:
-            with self._in_turn():
+            with self._exclusively():
                 pass
 
     def require_unlost(self) -> None:
         if self.lost:
             raise ConnectionError(f"The handler's transaction was lost: {self.lost}")
 
-    def _execute_context(self, dialect: Any, constructor: Any, statement: Any, *args: Any, **kwargs: Any) -> Any:
+    def on_execute(self, statement: object, execute: Callable[[], Any]) -> Any:
         if not self._is_watching:  # an application's listener is setting the connection up
-            return super()._execute_context(dialect, constructor, statement, *args, **kwargs)
-        effects = effects_of(str(statement), on_sqlite=dialect.name == "sqlite")
+            return execute()
+        effects = effects_of(str(statement), on_sqlite=self.dialect.name == "sqlite")
         if effects.ending:
             raise BusError(f"{_WITH_ITS_DELIVERY} run {effects.ending} as SQL. Use the session's commit or rollback.")
-        with self._in_turn() if dialect.is_async else _AT_ONCE:
+        with self._exclusively() if self.dialect.is_async else _NO_LOCK:
             try:
                 self._is_executing = True
                 self.require_unlost()
                 if self.get_transaction() is None and not self._is_beginning:
                     self.begin()
-                self._is_spoilt |= effects.lingers
+                self._must_close |= effects.lingers
                 self._before(effects)
-                result = super()._execute_context(dialect, constructor, statement, *args, **kwargs)
+                result = execute()
             finally:
                 self._is_executing = False
             self._after(effects)
             return result
 
     @contextmanager
-    def _in_turn(self) -> Iterator[None]:
-        """An async handler may gather statements. None may begin a second transaction, or outlast the handler's."""
+    def _exclusively(self) -> Iterator[None]:
+        """An async handler may start several statements at once. They run one by one, in its one transaction."""
         if not self.dialect.is_async or self._running is asyncio.current_task():
             yield
             return
-        self._turn = self._turn or asyncio.Lock()
-        await_(self._turn.acquire())
+        self._lock = self._lock or asyncio.Lock()
+        await_(self._lock.acquire())
         self._running = asyncio.current_task()
         try:
             yield
         finally:
             self._running = None
-            self._turn.release()
+            self._lock.release()
 
     def execution_options(self, **options: Any) -> Any:
         if self._is_watching and (level := options.get("isolation_level")):
             if level.upper() == "AUTOCOMMIT":
                 raise BusError(f"{_WITH_ITS_DELIVERY} use AUTOCOMMIT on ctx.session. Open another connection for that.")
             if level == self.get_execution_options().get("isolation_level"):
-                del options["isolation_level"]  # a session gives it again after each commit, in what is one transaction
+                del options["isolation_level"]  # a session repeats it after each commit, but the transaction goes on
         return super().execution_options(**options)
 
     def begin_twophase(self, xid: object = None) -> NoReturn:
         raise BusError(f"{_WITH_ITS_DELIVERY} use two-phase commit.")
 
-    def _begin_impl(self, transaction: RootTransaction) -> None:
+    def on_begin(self, begin: Callable[[], None]) -> None:
         self.require_unlost()
         if self.invalidated:  # a statement was cancelled, and the handler has rolled back and goes on
             self._is_watching = False
             self.start()
         self._is_beginning = True  # listeners may run statements
         try:
-            self._begin(transaction)
+            self._begin(begin)
         finally:
             self._is_beginning = False
 
-    def _begin(self, transaction: RootTransaction) -> None:
-        super()._begin_impl(transaction)
+    def _begin(self, begin: Callable[[], None]) -> None:
+        begin()
 
     def commit(self) -> None:
-        """Ending the transaction here would leave the session that began it unable to commit."""
+        """Leaves SQLAlchemy's transaction open, or the session that began it could not commit later."""
         if self.holding and self.in_transaction() and not self.in_nested_transaction():
-            self._commit_impl()
+            self.on_commit()
         else:
             super().commit()
 
-    def _commit_impl(self) -> None:
+    def on_commit(self) -> None:
         self.require_unlost()
         if not self.holding:
-            self._has_kept = False
+            self._has_savepoint = False
             self._end(commit=True)
         elif self._has_begun():
-            # Savepoints that are left open nest, and each holds a lock.
-            with self._in_turn():
-                self._run(*[f"RELEASE SAVEPOINT {_KEPT}"] * self._has_kept, f"SAVEPOINT {_KEPT}")
-            self._has_kept = True
+            # The last savepoint is released first: open ones would pile up, each with a lock.
+            with self._exclusively():
+                self._run(*[f"RELEASE SAVEPOINT {_SAVEPOINT}"] * self._has_savepoint, f"SAVEPOINT {_SAVEPOINT}")
+            self._has_savepoint = True
 
-    def _rollback_impl(self) -> None:
-        if self._has_kept and not self._is_over and not self.lost:
-            self._run(f"ROLLBACK TO SAVEPOINT {_KEPT}")
+    def on_rollback(self) -> None:
+        if self._has_savepoint and not self._is_over and not self.lost:
+            self._run(f"ROLLBACK TO SAVEPOINT {_SAVEPOINT}")
         else:
-            self._has_kept = False
+            self._has_savepoint = False
             self._end(commit=False)
 
     def _on_driver(self, action: Callable[..., Any], *args: Any) -> Any:
         try:
             return action(*args)
         except BaseException as error:
-            self._handle_dbapi_exception(error, None, None, None, None)
+            raise_as_sqlalchemy(self, error)
 
-    def _handle_dbapi_exception(self, e: BaseException, *args: Any, **kwargs: Any) -> Any:
-        self._explain(e)
+    def on_error(self, error: BaseException, wrap_and_raise: Callable[[], NoReturn]) -> NoReturn:
+        self._explain(error)
         try:
-            super()._handle_dbapi_exception(e, *args, **kwargs)
+            wrap_and_raise()
         finally:
-            if isinstance(e, self.dialect.loaded_dbapi.Error):
-                self._note(e)
+            if isinstance(error, self.dialect.loaded_dbapi.Error):
+                self._note(error)
 
     def invalidate(self, exception: BaseException | None = None) -> None:
-        if self._has_kept and not self.lost:  # on a new connection, the rest would commit without that part
+        if self._has_savepoint and not self.lost:  # on a new connection, the rest would commit without that part
             self.lost = (exception and brief(exception)) or "its connection was closed after a commit()"
         super().invalidate(exception)
 
@@ -256,14 +256,14 @@ class HandlerConnection(Connection):
 
     def discard(self) -> None:
         """Roll back everything since the last real commit, what the handler "committed" too."""
-        had_kept, self._has_kept = self._has_kept, False
+        had_savepoint, self._has_savepoint = self._has_savepoint, False
         was_begun = self.in_transaction()
         self.rollback()
-        if had_kept and not was_begun and not self.invalidated:
+        if had_savepoint and not was_begun and not self.invalidated:
             self._end(commit=False)
 
     def release(self, close_session: Callable[[], None] = lambda: None) -> None:
-        with self._in_turn():
+        with self._exclusively():
             self._is_over = True
             is_clean = False
             try:
@@ -274,7 +274,7 @@ class HandlerConnection(Connection):
                     if self._is_watching and not self.invalidated:
                         self._clean()
                         self._on_driver(self._restore)
-                        is_clean = not self._is_spoilt
+                        is_clean = not self._must_close
             finally:
                 if not is_clean:
                     self.invalidate()
@@ -286,7 +286,7 @@ class HandlerConnection(Connection):
         for name, before, now in zip(_DRIVER_OPTIONS, self._options, self._driver_options(), strict=True):
             if now != before:
                 if self.dialect.is_async:
-                    self._is_spoilt |= name not in ("isolation_level", "read_only", "deferrable")  # the pool's job
+                    self._must_close |= name not in ("isolation_level", "read_only", "deferrable")  # the pool's job
                 else:
                     setattr(self.driver, name, before)
         self.info.clear()

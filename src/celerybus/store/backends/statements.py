@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import Connection, Dialect, Table, text
 from sqlalchemy.dialects import postgresql
-from sqlalchemy.util import await_
 
 from celerybus.store.sql import CLOCK_OFFSET, NOW, clock, upsert_for
+from celerybus.store.sqlalchemy_internals import raise_as_sqlalchemy
 
 if TYPE_CHECKING:
     from celerybus.store.backends.postgresql.driver import Driver
@@ -75,7 +75,8 @@ class Statement:
             self.send(connection, **parameters)
             run_plain(connection, [after])
         elif dialect.is_async:
-            guarded(connection, compiled.sql, lambda: await_(_in_async_pipeline(driver, steps)))
+            adapted: Any = connection.connection.dbapi_connection
+            guarded(connection, compiled.sql, adapted.run_async, partial(_in_async_pipeline, steps=steps))
         else:
             guarded(connection, compiled.sql, _in_pipeline, driver, steps)
 
@@ -152,7 +153,7 @@ def _row_maker(names: list[str]) -> Callable[[Any], Any]:
 
 
 def own_driver(connection: Connection) -> "Driver | None":
-    """Known by its looks, so that a bus on SQLite need not import psycopg."""
+    """The bus's own driver, if the connection is on it. No isinstance: a bus on SQLite need not import psycopg."""
     driver: Any = connection.connection.dbapi_connection
     return driver if hasattr(type(driver), "exchange") else None
 
@@ -164,7 +165,7 @@ def guarded(connection: Connection, sql: str, action: Callable[..., Any], *args:
     try:
         return action(*args)
     except BaseException as error:
-        connection._handle_dbapi_exception(error, sql, None, None, None)
+        raise_as_sqlalchemy(connection, error, sql)
 
 
 def on_cursor(connection: Connection, sql: str, parameters: Any = None) -> Any:

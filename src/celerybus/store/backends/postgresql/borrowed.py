@@ -29,7 +29,7 @@ class BorrowedHandlerConnection(PostgresHandlerConnection):
             self._tests_own |= self._read_settings(new)
 
     def _after(self, effects: Effects) -> None:
-        """No other process is there to end its transaction."""
+        """A test has no other workers, so its transaction needs no tag."""
 
     def _finish(self, command: str) -> None:
         if command == "COMMIT":
@@ -41,7 +41,7 @@ class BorrowedHandlerConnection(PostgresHandlerConnection):
     def make_writable(self, end_savepoints: object) -> None:
         """Here the transaction is a savepoint, whose end also ends its being read-only."""
         if self._may_be_read_only and self._row("SELECT current_setting('transaction_read_only') = 'on'")[0]:
-            self._has_kept = False
+            self._has_savepoint = False
             self._on_driver(self._borrowed.commit)
 
     def _clean(self) -> None:

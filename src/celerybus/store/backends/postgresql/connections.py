@@ -14,7 +14,9 @@ from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, e
 
 from celerybus.store import forks, outages
 from celerybus.store.backends.postgresql import resets, terminating
-from celerybus.store.backends.postgresql.driver import TRUSTED_FOR, Driver, Unanswered
+from celerybus.store.backends.postgresql.cursor import Cursor, send_by_driver
+from celerybus.store.backends.postgresql.driver import TRUSTED_FOR, Driver
+from celerybus.store.backends.postgresql.libpq import Unanswered
 from celerybus.store.backends.statements import guarded, is_idle
 from celerybus.store.sql import quoted_name
 from celerybus.store.urls import SCHEMA_OPTIONS
@@ -51,12 +53,13 @@ def engine(url: URL, **options: Any) -> Engine:
     @event.listens_for(made, "do_connect")
     def connect(_dialect: object, _record: object, args: Any, params: dict[str, Any]) -> Driver:
         try:
-            return Driver.connect(*args, **_named(params))
+            return Driver.connect(*args, **_named({**params, "cursor_factory": Cursor, "prepare_threshold": None}))
         except psycopg.OperationalError as error:
             if not outages.is_crowded(error):
                 unreachable_at[url] = time.monotonic()
             raise
 
+    send_by_driver(made)
     event.listen(made, "connect", partial(_set_up, url))
     return forks.renew_after_fork(made)
 
@@ -109,7 +112,9 @@ def _set_up(url: URL, connection: Any, record: Any) -> None:
     cursor.execute("SELECT pg_backend_pid()")
     # A pooler makes up the process id that it reports. Behind one, prepared statements and most settings get lost.
     is_pooled = cursor.fetchone()[0] != driver.info.backend_pid
-    if is_pooled:
+    if isinstance(driver, Driver):
+        driver.prepares = not is_pooled
+    elif is_pooled:
         driver.prepare_threshold = None
     if not str(reported(driver, "DateStyle")).startswith("ISO"):
         cursor.execute("SET DateStyle TO ISO")  # psycopg reads no other; the order of day and month in input stays
@@ -134,10 +139,11 @@ def is_alive(pooled: Any, dialect: Dialect) -> bool:
         if not is_idle(driver):
             return not getattr(driver, "closed", False)  # a listener has just used it
         if is_ours:
-            if not driver.may_be_gone:
-                return True
-            driver.patience = _PING_PATIENCE
-        elif time.monotonic() - pooled.info.get(_USED_AT, -TRUSTED_FOR) < TRUSTED_FOR and not _has_news(driver):
+            if driver.may_be_gone:
+                driver.patience = _PING_PATIENCE
+                driver.ping()
+            return True
+        if time.monotonic() - pooled.info.get(_USED_AT, -TRUSTED_FOR) < TRUSTED_FOR and not _has_news(driver):
             return True
         return dialect.do_ping(pooled.dbapi_connection)
     except dialect.loaded_dbapi.Error:

@@ -1,67 +1,53 @@
 """The bus's own connection to PostgreSQL. It sends statements together, and gives up on a silent server."""
 
 import time
+from collections import Counter
 from collections.abc import Callable, Sequence
-from functools import cached_property, partial
+from contextlib import suppress
+from functools import cached_property
 from itertools import count
-from typing import Any, Self, cast
+from typing import Any, NamedTuple
 
 import psycopg
-from psycopg._preparing import Prepare
-from psycopg.abc import PQGen
 from psycopg.adapt import PyFormat, Transformer
-from psycopg.generators import execute, fetch_many, send
 from psycopg.pq import ExecStatus, Format, TransactionStatus
 from psycopg.pq.abc import PGresult
 
+from celerybus.store.backends.postgresql import libpq
+
 TRUSTED_FOR = 1.0  # seconds after its last answer
-_NO_SUCH_STATEMENT = "26000"
+_PREPARE_AFTER = 5  # uses, for a statement that may never come again
+_MOST_STATEMENTS = 500
+_OUTDATED = ("26000", "0A000")  # a prepared statement is gone, or its table has other columns now
+_FAILED, _IDLE = ExecStatus.FATAL_ERROR, TransactionStatus.IDLE
 
 _numbers = count()
 
 
-class Unanswered(psycopg.OperationalError, TimeoutError):
-    pass
-
-
-class _Cursor(psycopg.Cursor[Any]):
-    def execute(self, query: Any, params: Any = None, **how: Any) -> Self:
-        driver = cast(Driver, self.connection)
-        is_plain = params and not how and not self.closed and not driver._pipeline
-        if driver._queued:  # since this cursor was made
-            driver.exchange()
-        if is_plain and driver.must_begin and self._with_begin(driver, query, params):
-            return self
-        super().execute(query, params, **how)
-        if self.statusmessage in ("DEALLOCATE ALL", "DISCARD ALL"):
-            driver.forget_statements()
-        return self
-
-    def _with_begin(self, driver: "Driver", query: Any, params: Any) -> bool:
-        """Once psycopg has prepared a handler's first statement, the BEGIN can go with it."""
-        self._reset()
-        self._tx, self._last_query = Transformer(self), None
-        converted = self._convert_query(query, params)
-        prepared, name = self._get_prepared(converted)
-        if prepared is Prepare.YES:
-            driver.begin()
-            self._set_results([driver.exchange(partial(self._send_query_prepared, name, converted))])
-        return prepared is Prepare.YES
+class Command(NamedTuple):
+    sql: bytes
+    values: Sequence[Any] | None = None
+    types: tuple[int, ...] | None = None
+    formats: Sequence[Format] | None = None
+    result_format: Format = Format.BINARY
+    recurs: bool = True  # so it is prepared at its first use
 
 
 class Driver(psycopg.Connection[Any]):
     """What is queued goes out in libpq's pipeline mode, in one round trip, with the next statement or the COMMIT.
 
-    That passes psycopg's cursors by, which cost more than a short statement does.
+    It prepares statements itself. If psycopg did too, it would now and then deallocate ours without telling.
     """
 
     patience: float | None = None
+    prepares = False  # not behind a pooler, where the next transaction may be on another server
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        self.cursor_factory = _Cursor
-        self._queued: list[tuple[bytes, Any]] = []
-        self._names: dict[bytes, bytes] = {}  # of the statements that are prepared
+        self._queued: list[Command] = []
+        self._statement_names: dict[object, bytes] = {}
+        self._uses: Counter[object] = Counter()
+        self._must_deallocate = False
         self._answered_at = time.monotonic()
 
     @cached_property
@@ -70,89 +56,113 @@ class Driver(psycopg.Connection[Any]):
 
     @property
     def _has_begun(self) -> bool:
-        return bool(self._queued) or self.pgconn.transaction_status != TransactionStatus.IDLE
-
-    @property
-    def must_begin(self) -> bool:
-        return not self.autocommit and not self._has_begun
+        return bool(self._queued) or self.pgconn.transaction_status != _IDLE
 
     @property
     def may_be_gone(self) -> bool:
         try:
-            self.pgconn.consume_input()  # which never waits: a server's last words,
-            self.pgconn.consume_input()  # and then the end of its stream
+            # Neither call waits. A server that has hung up sent an error first, so only the second sees the end.
+            self.pgconn.consume_input()
+            self.pgconn.consume_input()
         except psycopg.OperationalError:
             return True
         return time.monotonic() - self._answered_at > TRUSTED_FOR
 
+    def ping(self) -> None:
+        self._run([Command(b"")])
+
     def begin(self, command: bytes | None = None) -> None:
-        self._queued.append((command or self._get_tx_start_command(), None))
+        self._queued.append(Command(command or self._begin_as_configured()))
+
+    def _begin_as_configured(self) -> bytes:
+        level = f" ISOLATION LEVEL {self.isolation_level.name.replace('_', ' ')}" if self.isolation_level else ""
+        access = {None: "", True: " READ ONLY", False: " READ WRITE"}[self.read_only]
+        deferring = {None: "", True: " DEFERRABLE", False: " NOT DEFERRABLE"}[self.deferrable]
+        return f"BEGIN{level}{access}{deferring}".encode()
 
     def queue(self, sql: bytes, values: Sequence[object] = ()) -> None:
         """An error in it is raised by whatever sends it."""
         dumped = self._adapter.dump_sequence(values, [PyFormat.TEXT] * len(values)) if values else None
-        if self.must_begin:
+        self.queue_commands(Command(sql, dumped))
+
+    def queue_commands(self, *commands: Command) -> None:
+        if not self._has_begun and not self.autocommit:
             self.begin()
-        self._queued.append((sql, dumped))
+        self._queued += commands
 
-    def exchange(self, send_last: Callable[[], None] | None = None) -> PGresult:
-        """Send what is queued, and return the result of the last statement."""
+    def send_queued(self) -> list[PGresult]:
         queued, self._queued = self._queued, []
-        try:
-            if len(queued) == 1 and not send_last and (name := self._names.get(queued[0][0])):
-                self.pgconn.send_query_prepared(name, queued[0][1], None, Format.BINARY)
-                results: list[PGresult] = self.wait(execute(self.pgconn))
-            else:
-                results = self.wait(self._converse(queued, send_last))
-        except BaseException:
-            self.pgconn.finish()  # with answers unread, it is of no more use
-            raise
-        for result in results:
-            if result.status == ExecStatus.FATAL_ERROR:
-                error = psycopg.errors.error_from_result(result, encoding=self.info.encoding)
-                if error.sqlstate == _NO_SUCH_STATEMENT:
-                    self.forget_statements()
-                raise error
-        self._answered_at = time.monotonic()
-        return results[-1]
+        if queued and self._must_deallocate and self.pgconn.transaction_status == _IDLE:
+            self._run([Command(b"DEALLOCATE ALL")])
+            self._statement_names.clear()
+            self._must_deallocate = False
+        return self._run(queued) if queued else []
 
-    def _converse(self, queued: list[tuple[bytes, Any]], send_last: Callable[[], None] | None) -> PQGen[list[PGresult]]:
-        pgconn = self.pgconn
-        pgconn.enter_pipeline_mode()
-        expected: list[bytes | None] = []  # for each answer, the statement that it prepares
-        fresh: dict[bytes, bytes] = {}
-        for sql, values in queued:
-            if self.prepare_threshold is None:
-                pgconn.send_query_params(sql, values, result_format=Format.BINARY)
-            else:
-                if not (name := self._names.get(sql) or fresh.get(sql)):
-                    name = fresh[sql] = b"celerybus_%d" % next(_numbers)
-                    pgconn.send_prepare(name, sql)
-                    expected.append(sql)
-                pgconn.send_query_prepared(name, values, result_format=Format.BINARY)
-            expected.append(None)
-        if send_last:
-            send_last()
-            expected.append(None)
-        pgconn.pipeline_sync()
-        yield from send(pgconn)
+    def exchange(self) -> PGresult:
+        """Send what is queued, and return the result of the last statement."""
+        return self.send_queued()[-1]
 
-        results: list[PGresult] = []
+    def _run(self, commands: list[Command]) -> list[PGresult]:
+        pgconn, results = self.pgconn, list[PGresult]()
+        fresh: dict[object, tuple[bytes, int]] = {}  # what is being prepared: its name, and which result will tell
         try:
-            for prepared in expected:
-                results += yield from fetch_many(pgconn)
-                if prepared and results and results[-1].status == ExecStatus.COMMAND_OK:
-                    self._names[prepared] = fresh[prepared]
-            yield from fetch_many(pgconn)  # the end of the pipeline
-            pgconn.exit_pipeline_mode()
-        except psycopg.OperationalError:
-            if not any(result.status == ExecStatus.FATAL_ERROR for result in results):
+            sql, values, types, formats, result_format, _ = commands[0]
+            if len(commands) == 1 and (name := self._statement_names.get((sql, types))):
+                pgconn.send_query_prepared(name, values, formats, result_format)
+                libpq.round_trip(pgconn, self.patience, results)
+            else:
+                pgconn.enter_pipeline_mode()
+                for sent, command in enumerate(commands):
+                    self._send(command, sent, fresh)
+                pgconn.pipeline_sync()
+                libpq.round_trip(pgconn, self.patience, results)
+                pgconn.exit_pipeline_mode()
+        except BaseException as error:
+            if not isinstance(error, psycopg.Error):  # Ctrl-C or a time limit: the statement would keep its locks
+                with suppress(psycopg.Error):
+                    self.cancel_safe(timeout=1)
+            pgconn.finish()  # with answers unread, it is of no more use
+            if not isinstance(error, psycopg.OperationalError) or all(each.status != _FAILED for each in results):
                 raise
-            pgconn.finish()  # the server has hung up, and the results hold its reason
+            fresh.clear()  # the server has hung up, and the results hold its reason
+        for key, (name, at) in reversed(fresh.items()):
+            if results[at].status == ExecStatus.COMMAND_OK:
+                self._statement_names[key] = name
+                del results[at]
+        for result in results:
+            if result.status == _FAILED:
+                failure = libpq.error_in(result, "utf-8" if self.closed else self.info.encoding)
+                if failure.sqlstate in _OUTDATED:
+                    self.forget_statements()
+                raise failure
+        self._answered_at = time.monotonic()
         return results
 
+    def _send(self, command: Command, sent: int, fresh: dict[object, tuple[bytes, int]]) -> None:
+        sql, values, types, formats, result_format, recurs = command
+        key = (sql, types)
+        name = self._statement_names.get(key) or (key in fresh and fresh[key][0])
+        if not name and self.prepares and (recurs or self._is_frequent(key)):
+            name = b"celerybus_%d" % next(_numbers)
+            fresh[key] = (name, sent + len(fresh))
+            self.pgconn.send_prepare(name, sql, types)
+            self._must_deallocate |= len(self._statement_names) > _MOST_STATEMENTS
+        if name:
+            self.pgconn.send_query_prepared(name, values, formats, result_format)
+        else:
+            self.pgconn.send_query_params(sql, values, types, formats, result_format)
+
+    def _is_frequent(self, key: object) -> bool:
+        if len(self._uses) > _MOST_STATEMENTS:
+            self._uses.clear()
+        self._uses[key] += 1
+        return self._uses[key] > _PREPARE_AFTER and not self._must_deallocate
+
     def forget_statements(self) -> None:
-        self._names.clear()
+        """The server drops them before the next transaction, since a failed one would refuse to."""
+        self._must_deallocate |= bool(self._statement_names)
+        self._statement_names.clear()
+        self._uses.clear()
 
     def rows_of(self, result: PGresult, make_row: Callable[[Any], Any]) -> list[Any]:
         self._adapter.set_pgresult(result)
@@ -163,8 +173,7 @@ class Driver(psycopg.Connection[Any]):
         return rows
 
     def cursor(self, *args: Any, **kwargs: Any) -> Any:
-        if self._queued:
-            self.exchange()
+        self.send_queued()
         return super().cursor(*args, **kwargs)
 
     def commit(self) -> None:
@@ -182,19 +191,7 @@ class Driver(psycopg.Connection[Any]):
 
     def rollback(self) -> None:
         self.drop_queued()
-        if self._has_begun:
+        if self._has_begun and self.patience is not None:
+            self._run([Command(b"ROLLBACK", recurs=False)])
+        elif self._has_begun:
             super().rollback()
-
-    def wait(self, gen: Any, interval: float = 0.1, timeout: float | None = None) -> Any:
-        try:
-            return super().wait(gen, interval, self.patience if timeout is None else timeout)
-        except psycopg.errors._WaitTimeout:
-            if timeout is not None:
-                raise
-            self.pgconn.finish()
-            raise Unanswered(f"The database did not answer within {self.patience:g} s.") from None
-
-    def _deallocate(self, name: bytes | None) -> Any:
-        if name is None:  # psycopg drops all prepared statements after a rollback
-            self.forget_statements()
-        return super()._deallocate(name)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Any
 
-from sqlalchemy import Engine, RootTransaction, exc
+from sqlalchemy import Engine, exc
 
 from celerybus.model.errors import BusError
 from celerybus.store import outages
@@ -75,31 +75,31 @@ class PostgresHandlerConnection(HandlerConnection):
         if self.unsent:
             self._run()
 
-    def _begin(self, transaction: RootTransaction) -> None:
+    def _begin(self, begin: Callable[[], None]) -> None:
         if not self._is_open:
             self._is_open = self._needs_reset = True
             if self._is_pooled and (schema := self.info.get(connections.DEFAULT_SCHEMA)):
                 self._send(f"SET LOCAL search_path TO {quoted_name(schema)}")
             self._send(*self._lasting.begin())
             self.send_unsent()
-        super()._begin(transaction)
+        begin()
 
     def _before(self, effects: Effects) -> None:
         self._is_open = self._needs_reset = True
         self._may_be_read_only |= effects.read_only
-        self._is_spoilt |= effects.temporary and self._baseline is not None and self._baseline.has_temporary
+        self._must_close |= effects.temporary and self._baseline is not None and self._baseline.has_temporary
         self._has_queried |= not effects.only_sets
         if self.spans_commits:
             self._lasting.before(effects.settings)
         self.send_unsent()
 
     def _after(self, effects: Effects) -> None:
-        """Others know this process's transactions by the connection's name, which a handler may have changed."""
+        """Other workers find a frozen process's transactions by application_name. If that was changed, add a tag."""
         if self._has_queried and not self._is_tagged and (tag := connections.tag_if_renamed(self.driver)):
             self._run(terminating.tagging(tag))
-            self._is_tagged = not self.in_nested_transaction() and not self._has_kept  # or a rollback may undo it
+            self._is_tagged = not self.in_nested_transaction() and not self._has_savepoint  # or a rollback may undo it
 
-    # The bus's own
+    # The bus's own statements
 
     @contextmanager
     def _with_our_settings(self, *, before_commit: bool) -> Iterator[None]:
@@ -128,7 +128,7 @@ class PostgresHandlerConnection(HandlerConnection):
             self.begin()
         self._is_open = self._needs_reset = self._has_queried = True
         home = self._database.home
-        if not self._is_spoilt:
+        if not self._must_close:
             enter, self._leave = home.for_handlers
             self._send(enter)
             return
@@ -149,10 +149,10 @@ class PostgresHandlerConnection(HandlerConnection):
         if not is_read_only or (by_default and not by_option and not self._database.takes_writes()):
             return
         if not has_written:
-            self._has_kept = self._is_tagged = False
+            self._has_savepoint = self._is_tagged = False
             self._run("COMMIT", "BEGIN ISOLATION LEVEL READ COMMITTED READ WRITE")
-        elif self._has_kept:  # the end of a savepoint also ends what was chosen after it
-            self._commit_impl()
+        elif self._has_savepoint:  # the end of a savepoint also ends what was chosen after it
+            self.on_commit()
         else:
             raise BusError("The handler wrote, and then made its transaction read-only, so it cannot be marked done.")
 
@@ -169,16 +169,13 @@ class PostgresHandlerConnection(HandlerConnection):
         """From within `as_the_bus`: what is queued, these statements and the COMMIT, in a single round trip."""
         self._send(*last, *filter(None, [self._leave]))
         self._leave = None
-        self._has_kept = False
+        self._has_savepoint = False
         self._finish("COMMIT")
 
     # Ending
 
     def _end(self, *, commit: bool) -> None:
-        if commit:
-            self.dispatch.commit(self)
-        else:
-            self.dispatch.rollback(self)
+        self.tell_listeners(commit=commit)
         if self._is_open and not self.invalidated:
             self._finish("COMMIT" if commit else "ROLLBACK")
         self._is_open = False
@@ -205,7 +202,7 @@ class PostgresHandlerConnection(HandlerConnection):
         if self._baseline is None:
             return ()
         return (
-            (*self._baseline.reset, *resets.THOROUGH) if self._is_spoilt and self._is_pooled else self._baseline.reset
+            (*self._baseline.reset, *resets.THOROUGH) if self._must_close and self._is_pooled else self._baseline.reset
         )
 
     def _clean(self) -> None:
@@ -238,7 +235,7 @@ class PostgresHandlerConnection(HandlerConnection):
             return True
         life = self._baseline.server_life if self._baseline else None
         if self._database.was_unreachable(self._since) or not self._database.takes_writes(life):
-            self._is_spoilt = True  # it may lead to a server that has been demoted
+            self._must_close = True  # it may lead to a server that has been demoted
             return True
         return False
 

@@ -6,7 +6,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-from sqlalchemy import Engine, RootTransaction
+from sqlalchemy import Engine
 
 from celerybus.store import outages
 from celerybus.store.backends.handler_connection import HandlerConnection
@@ -38,7 +38,7 @@ class SqliteHandlerConnection(HandlerConnection):
     def _has_begun(self) -> bool:
         return not self.invalidated and connections.in_transaction(self)
 
-    def _begin(self, transaction: RootTransaction) -> None:
+    def _begin(self, begin: Callable[[], None]) -> None:
         """An application's "begin" listener would start SQLite's transaction too early."""
 
     def _before(self, effects: Effects) -> None:
@@ -60,20 +60,20 @@ class SqliteHandlerConnection(HandlerConnection):
             self._end(commit=False)
 
     def _with_our_settings(self, *, before_commit: bool) -> AbstractContextManager[object]:
-        if self._is_spoilt:
+        if self._must_close:
             self._be_patient()
         return nullcontext()
 
     def make_writable(self, end_savepoints: Callable[[], None]) -> None:
-        if self._is_spoilt:
+        if self._must_close:
             self._run("PRAGMA query_only = OFF")
 
     def _note(self, error: Exception) -> None:
-        # A stale snapshot comes of the handler's own unfinished read.
+        # BUSY_SNAPSHOT is no outage: the handler wrote while a read of its own was unfinished.
         if outages.is_outage(error) and getattr(error, "sqlite_errorname", "") != "SQLITE_BUSY_SNAPSHOT":
             self.trouble = error
         # After some errors SQLite rolls back the whole transaction, savepoints and all.
-        if self._has_written and not self._has_begun() and (self._has_kept or self.trouble is error):
+        if self._has_written and not self._has_begun() and (self._has_savepoint or self.trouble is error):
             self.lost = self.lost or outages.brief(error)
 
     def was_outage(self) -> bool:
@@ -82,8 +82,8 @@ class SqliteHandlerConnection(HandlerConnection):
         if self._was_cut:
             return True
         if code in _OF_THE_DISK:
-            return not (self._is_spoilt and code == sqlite3.SQLITE_FULL)
-        if self._has_begun() or (self._is_spoilt and code != sqlite3.SQLITE_BUSY):
+            return not (self._must_close and code == sqlite3.SQLITE_FULL)
+        if self._has_begun() or (self._must_close and code != sqlite3.SQLITE_BUSY):
             return False
         return not self._database.takes_writes()
 
@@ -99,7 +99,7 @@ class SqliteHandlerConnection(HandlerConnection):
         if self.closed:
             return
         self.lost = self.lost or "the worker gave up on it"  # no further statement starts
-        self.trouble, self._was_cut, self._is_spoilt = ConnectionError(self.lost), True, True
+        self.trouble, self._was_cut, self._must_close = ConnectionError(self.lost), True, True
         deadline = time.monotonic() + _LONGEST_CUT
         while self._is_executing and time.monotonic() < deadline:
             self.cancel_statement()

@@ -1,0 +1,55 @@
+"""One round trip to PostgreSQL through `psycopg.pq`. Unlike psycopg's own calls, it can give up on a silent server."""
+
+import select
+import time
+from contextlib import suppress
+
+import psycopg
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
+from psycopg.pq.abc import PGconn, PGresult
+
+_WAKE_EVERY = 100  # ms: a time limit's exception reaches a thread only while it runs Python
+
+
+class Unanswered(psycopg.OperationalError, TimeoutError):
+    pass
+
+
+def round_trip(pgconn: PGconn, patience: float | None, results: list[PGresult]) -> None:
+    """Send the commands that libpq has been given, and add their results to `results` as they come."""
+    began = time.monotonic()
+    poll = select.poll()
+
+    def wait(events: int) -> None:
+        poll.register(pgconn.socket, events)
+        while not poll.poll(_WAKE_EVERY):
+            if patience is not None and time.monotonic() - began > patience:
+                raise Unanswered(f"The database did not answer within {patience:g} s.")
+        pgconn.consume_input()
+
+    while pgconn.flush():
+        wait(select.POLLIN | select.POLLOUT)  # the server may not read on until its answers are taken
+    while True:
+        while pgconn.is_busy():
+            wait(select.POLLIN)
+        if (result := pgconn.get_result()) is None:  # the end of one command's results
+            if not pgconn.pipeline_status:
+                return
+            if pgconn.status == ConnStatus.BAD:
+                raise psycopg.OperationalError("the connection is lost")
+        elif result.status == ExecStatus.PIPELINE_SYNC:
+            return
+        else:
+            results.append(result)
+
+
+def error_in(result: PGresult, encoding: str) -> psycopg.Error:
+    """The exception that psycopg would raise."""
+    code = (result.error_field(DiagnosticField.SQLSTATE) or b"").decode()
+    kind: type[psycopg.Error] = psycopg.DatabaseError if code else psycopg.OperationalError
+    for known in (f"{code[:2]}000", code):
+        with suppress(KeyError):
+            kind = psycopg.errors.lookup(known)
+    severity = result.error_field(DiagnosticField.SEVERITY) or b""
+    message = result.error_message.removeprefix(severity + b":").decode(encoding, "replace").strip()
+    return kind(message, info=result, encoding=encoding)

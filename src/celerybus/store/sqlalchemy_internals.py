@@ -1,0 +1,92 @@
+"""All that we use of SQLAlchemy's private parts, under names of our own. Each is here for want of a public way."""
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from sqlalchemy import Connection, Engine, RootTransaction
+from sqlalchemy.pool import ConnectionPoolEntry, QueuePool
+from sqlalchemy.util import await_only as await_
+from sqlalchemy.util import greenlet_spawn
+from sqlalchemy.util.concurrency import in_greenlet
+
+# Sync code that `greenlet_spawn` runs can wait for a coroutine with `await_`, as SQLAlchemy's async drivers do.
+__all__ = ["await_", "greenlet_spawn", "in_greenlet"]
+
+
+def raise_as_sqlalchemy(connection: Connection, error: BaseException, sql: str | None = None) -> NoReturn:
+    """Wrap a driver's error, tell the application's listeners, and drop the pool's connections if this one is lost."""
+    connection._handle_dbapi_exception(error, sql, None, None, None)
+
+
+def origin_of(engine: Engine) -> Engine | None:
+    """For an engine made by `execution_options()`, the one whose pool it shares."""
+    return getattr(engine, "_proxied", None)
+
+
+class InterceptedConnection(Connection):
+    """A subclass decides what a statement, a begin, a commit and a rollback do.
+
+    SQLAlchemy's events can only watch these. A proxy of the driver's connection could replace them, but only after
+    the application's listeners had been told of a commit that did not happen, or had begun SQLite's transaction.
+    """
+
+    def on_execute(self, statement: object, execute: Callable[[], Any]) -> Any:
+        return execute()
+
+    def on_begin(self, begin: Callable[[], None]) -> None:
+        begin()
+
+    def on_commit(self) -> None:
+        super()._commit_impl()
+
+    def on_rollback(self) -> None:
+        super()._rollback_impl()
+
+    def on_error(self, error: BaseException, wrap_and_raise: Callable[[], NoReturn]) -> NoReturn:
+        wrap_and_raise()
+
+    def tell_listeners(self, *, commit: bool) -> None:
+        """For a subclass that ends the transaction itself."""
+        (self.dispatch.commit if commit else self.dispatch.rollback)(self)
+
+    def _execute_context(self, dialect: Any, constructor: Any, statement: Any, *args: Any, **kwargs: Any) -> Any:
+        execute = super()._execute_context
+        return self.on_execute(statement, lambda: execute(dialect, constructor, statement, *args, **kwargs))
+
+    def _begin_impl(self, transaction: RootTransaction) -> None:
+        begin = super()._begin_impl
+        self.on_begin(lambda: begin(transaction))
+
+    def _commit_impl(self) -> None:
+        self.on_commit()
+
+    def _rollback_impl(self) -> None:
+        self.on_rollback()
+
+    def _handle_dbapi_exception(self, e: BaseException, *args: Any, **kwargs: Any) -> NoReturn:
+        handle = super()._handle_dbapi_exception
+        self.on_error(e, lambda: handle(e, *args, **kwargs))
+
+
+class InterceptedPool(QueuePool):
+    """For a subclass that must act once a connection is back in the pool: the "checkin" event comes before that."""
+
+    _sqla_logger_namespace = "sqlalchemy.pool.impl.QueuePool"  # or it would chatter in a worker's log at INFO
+
+    def take(self) -> ConnectionPoolEntry:
+        return super()._do_get()
+
+    def put_back(self, record: ConnectionPoolEntry) -> None:
+        super()._do_return_conn(record)
+
+    def _do_get(self) -> ConnectionPoolEntry:
+        return self.take()
+
+    def _do_return_conn(self, record: ConnectionPoolEntry) -> None:
+        self.put_back(record)
+
+
+class AsyncDriverCursor:
+    """The base of a cursor that stands in for an async driver's."""
+
+    async def _async_soft_close(self) -> None: ...

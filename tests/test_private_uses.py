@@ -1,0 +1,119 @@
+"""Each library's private parts are used in one module at most, and an upgrade that removes one is told by name."""
+
+import ast
+import inspect
+import re
+from concurrent.futures import ThreadPoolExecutor
+from importlib import import_module
+from pathlib import Path
+
+import aiosqlite
+import billiard.pool
+import pytest
+import sqlalchemy
+from celery.concurrency import prefork
+from kombu.transport import virtual
+from packaging.version import Version
+from sqlalchemy import Connection, QueuePool, log, util
+from sqlalchemy.engine.base import OptionEngineMixin
+from sqlalchemy.ext.asyncio import result as async_result
+
+import celerybus
+
+PACKAGE = Path(celerybus.__file__).parent
+
+# For each module, the private names that it uses, and the code of the library in which each must still appear.
+ALLOWED = {
+    "store/sqlalchemy_internals.py": {
+        "_begin_impl": Connection,
+        "_commit_impl": Connection,
+        "_rollback_impl": Connection,
+        "_execute_context": Connection,
+        "_handle_dbapi_exception": Connection,
+        "_proxied": OptionEngineMixin,
+        "_do_get": QueuePool,
+        "_do_return_conn": QueuePool,
+        "_sqla_logger_namespace": log,
+        "_async_soft_close": async_result,
+        "await_only": util,
+        "greenlet_spawn": util,
+        "in_greenlet": util.concurrency,
+    },
+    "celery/internals.py": {
+        "_max_workers": ThreadPoolExecutor,
+        "_pool": prefork.TaskPool,
+        "_processes": billiard.pool.Pool,
+        "_putlock": billiard.pool.Pool,
+    },
+    "celery/embedded.py": dict.fromkeys(
+        ["_active_queues", "_deliver", "_get", "_get_many", "_new_queue", "_purge", "_put", "_size"], virtual.base
+    ),
+    "store/backends/sqlite/handler_connection.py": {"_conn": aiosqlite.Connection},
+    "model/tracing.py": {"_TRACER_PROVIDER": "opentelemetry.trace"},
+}
+DOCUMENTED = {"_asdict", "_exit", "_fields", "_make", "_mapping", "_replace"}
+UNDOCUMENTED_MODULES = re.compile(r"sqlalchemy\.util|psycopg\.(generators|waiting)|(?!celerybus).*\._[a-z]")
+MODULES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+
+
+def is_private(name):
+    return isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*[^_]", name) and name not in DOCUMENTED
+
+
+def defined_in(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.FunctionDef(name) | ast.AsyncFunctionDef(name) | ast.Name(name, ast.Store()):
+                yield name
+            case ast.Attribute(ast.Name("self"), name, ast.Store()):
+                yield name
+
+
+def read_in(tree):
+    for node in ast.walk(tree):
+        match node:
+            case ast.Attribute(_, name) | ast.Call(
+                ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_]
+            ):
+                yield name
+
+
+def imported_in(tree):
+    for node in ast.walk(tree):
+        if isinstance(node, ast.Import | ast.ImportFrom):
+            for alias in node.names:
+                if UNDOCUMENTED_MODULES.match(f"{getattr(node, 'module', '')}.{alias.name}".lstrip(".")):
+                    yield alias.name
+
+
+def inherited_in(path, tree):
+    """The private names that a module's classes use, and that a base class from a library has too."""
+    for node in tree.body:
+        if isinstance(node, ast.ClassDef) and node.bases and "migrations" not in path:
+            module = import_module(f"celerybus.{path.removesuffix('.py').replace('/', '.')}")
+            foreign = [base for base in getattr(module, node.name).__mro__ if "celerybus" not in base.__module__]
+            for name in filter(is_private, {*defined_in(node), *read_in(node)}):
+                if any(name in vars(base) for base in foreign):
+                    yield name
+
+
+def test_private_parts_are_used_only_where_they_are_listed():
+    ours = {name for path, tree in MODULES.items() for name in set(defined_in(tree)) - set(ALLOWED.get(path, ()))}
+    unlisted = {}
+    for path, tree in MODULES.items():
+        used = {*filter(is_private, set(read_in(tree)) - ours), *imported_in(tree), *inherited_in(path, tree)}
+        if names := used - set(ALLOWED.get(path, ())):
+            unlisted[path] = names
+
+    assert unlisted == {}
+
+
+@pytest.mark.parametrize(("path", "name"), [(path, name) for path, names in ALLOWED.items() for name in names])
+def test_the_library_still_has(path, name):
+    owner = ALLOWED[path][name]
+    source = inspect.getsource(import_module(owner) if isinstance(owner, str) else owner)
+
+    assert re.search(rf"\b{name}\b", (PACKAGE / path).read_text()), f"{path} no longer uses {name}"
+    if name == "_async_soft_close" and Version(sqlalchemy.__version__) < Version("2.0.44"):
+        pytest.skip("this release does not call it yet")
+    assert re.search(rf"\b{name}\b", source), f"{name}, which {path} relies on, is gone from {owner}"
