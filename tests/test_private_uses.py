@@ -17,6 +17,7 @@ from packaging.version import Version
 from sqlalchemy import Connection, QueuePool, log, util
 from sqlalchemy.engine.base import OptionEngineMixin
 from sqlalchemy.ext.asyncio import result as async_result
+from sqlalchemy.orm import Session
 
 import celerybus
 
@@ -35,6 +36,7 @@ ALLOWED = {
         "_do_return_conn": QueuePool,
         "_sqla_logger_namespace": log,
         "_async_soft_close": async_result,
+        "_Session__binds": Session,
         "await_only": util,
         "greenlet_spawn": util,
         "in_greenlet": util.concurrency,
@@ -50,6 +52,10 @@ ALLOWED = {
     ),
     "store/backends/sqlite/handler_connection.py": {"_conn": aiosqlite.Connection},
     "model/tracing.py": {"_TRACER_PROVIDER": "opentelemetry.trace"},
+}
+ONLY_IF = {
+    "_async_soft_close": Version(sqlalchemy.__version__) >= Version("2.0.44"),
+    "_Session__binds": not hasattr(Session(), "binds"),
 }
 DOCUMENTED = {"_asdict", "_exit", "_fields", "_make", "_mapping", "_replace"}
 UNDOCUMENTED_MODULES = re.compile(r"sqlalchemy\.util|psycopg\.(generators|waiting)|(?!celerybus).*\._[a-z]")
@@ -114,6 +120,7 @@ def test_the_library_still_has(path, name):
     source = inspect.getsource(import_module(owner) if isinstance(owner, str) else owner)
 
     assert re.search(rf"\b{name}\b", (PACKAGE / path).read_text()), f"{path} no longer uses {name}"
-    if name == "_async_soft_close" and Version(sqlalchemy.__version__) < Version("2.0.44"):
-        pytest.skip("this release does not call it yet")
-    assert re.search(rf"\b{name}\b", source), f"{name}, which {path} relies on, is gone from {owner}"
+    if ONLY_IF.get(name, True):
+        assert re.search(rf"\b{name.removeprefix('_Session')}\b", source), (
+            f"{path} needs {name}, which {owner} has lost"
+        )

@@ -14,6 +14,7 @@ from celerybus.store.backends.postgresql import scope
 from celerybus.store.backends.sqlite import connections as sqlite
 from celerybus.store.database import Database
 from celerybus.store.outages import brief, is_outage
+from celerybus.store.sqlalchemy_internals import binds_of
 
 
 class Callers:
@@ -55,7 +56,7 @@ class Callers:
             kind = type(session).__name__
             hint = " Use the async form, such as `await bus.aemit(...)`." if "async" in kind.lower() else ""
             raise BusError(f"session= takes a SQLAlchemy Session, scoped_session or Connection, not {kind}.{hint}")
-        for bind in session.binds.values():
+        for bind in binds_of(session):
             # The session is not made to connect to a database that is known to be another.
             may_be_ours = self._ours.get(bind.engine, bind.dialect.name == self.database.url.get_backend_name())
             if may_be_ours and self.is_ours(connection := session.connection(bind_arguments={"bind": bind})):

@@ -1,6 +1,6 @@
 """All that we use of SQLAlchemy's private parts, under names of our own. Each is here for want of a public way."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, NoReturn
 
 from sqlalchemy import Connection, Engine, RootTransaction
@@ -21,6 +21,12 @@ def raise_as_sqlalchemy(connection: Connection, error: BaseException, sql: str |
 def origin_of(engine: Engine) -> Engine | None:
     """For an engine made by `execution_options()`, the one whose pool it shares."""
     return getattr(engine, "_proxied", None)
+
+
+def binds_of(session: Any) -> Iterable[Engine | Connection]:
+    """What the session was given as `binds=`, which is public only since 2.1."""
+    binds: dict[object, Engine | Connection] = session.binds if hasattr(session, "binds") else session._Session__binds
+    return binds.values()
 
 
 class InterceptedConnection(Connection):
