@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import URL, Connection, Engine, create_engine, event
+from sqlalchemy import URL, AsyncAdaptedQueuePool, Connection, Engine, create_engine, event
 from sqlalchemy.dialects.sqlite.base import SQLiteDialect
 
 from celerybus.model.errors import BusError
@@ -48,6 +48,7 @@ def async_engine(url: URL, connections: int) -> "AsyncEngine":
 
     return create_async_engine(
         url.set(drivername="sqlite+aiosqlite"),
+        poolclass=AsyncAdaptedQueuePool,
         pool_size=connections,
         max_overflow=0,
         pool_timeout=None,
