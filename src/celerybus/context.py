@@ -94,26 +94,30 @@ class Context:
         return instance
 
     def emit(self, event: BaseModel | str, data: Data | None = None, **options: Unpack[EmitOptions]) -> str:
-        return self._write(Emits(self._declared.catalog, [(event, data)], options, self._origin))[0]
+        with self._attempt.lock:
+            return self._write(Emits(self._declared.catalog, [(event, data)], options, self._origin))[0]
 
     async def aemit(self, event: BaseModel | str, data: Data | None = None, **options: Unpack[EmitOptions]) -> str:
         return (await self._awrite(Emits(self._declared.catalog, [(event, data)], options, self._origin)))[0]
 
     def emit_many(self, events: Iterable[Emitted], **options: Unpack[EmitManyOptions]) -> list[str]:
-        return self._write(Emits(self._declared.catalog, pairs(events, options), options, self._origin))
+        with self._attempt.lock:
+            return self._write(Emits(self._declared.catalog, pairs(events, options), options, self._origin))
 
     async def aemit_many(self, events: Iterable[Emitted], **options: Unpack[EmitManyOptions]) -> list[str]:
         return await self._awrite(Emits(self._declared.catalog, pairs(events, options), options, self._origin))
 
     def notify(self, **options: Unpack[NotifyOptions]) -> None:
-        self._write(Notice(self._declared.handlers, options, self._origin_of_notice(options)))
+        with self._attempt.lock:
+            self._write(Notice(self._declared.handlers, options, self._origin_of_notice(options)))
 
     async def anotify(self, **options: Unpack[NotifyOptions]) -> None:
         await self._awrite(Notice(self._declared.handlers, options, self._origin_of_notice(options)))
 
     def start(self, workflow: Callable[Concatenate[Any, P], object], /, *args: P.args, **named: P.kwargs) -> str:
         """Returns the new run's id, or that of the run which already has its key."""
-        return self._write(Start(self._declared.handlers, workflow, args, named, self._origin))
+        with self._attempt.lock:
+            return self._write(Start(self._declared.handlers, workflow, args, named, self._origin))
 
     async def astart(self, workflow: Callable[Concatenate[Any, P], object], /, *args: P.args, **named: P.kwargs) -> str:
         return await self._awrite(Start(self._declared.handlers, workflow, args, named, self._origin))
@@ -122,7 +126,8 @@ class Context:
         """The log's entries, newest first."""
         if self._attempt.is_async:
             raise BusError("In an async handler, use `await ctx.anotifications(...)`.")
-        return self._transaction().run(lambda connection: notices.search(connection, filters))
+        with self._attempt.lock:
+            return self._transaction().run(lambda connection: notices.search(connection, filters))
 
     async def anotifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:
         return await self._aread(lambda connection: notices.search(connection, filters))
@@ -139,6 +144,7 @@ class Context:
                 return self._attempt.call(function, *args)
         finally:
             self._ended = True
+            self._attempt.await_other_threads()
             current.reset(token)
 
     def _span(self, function: Callable[..., Any]) -> Any:

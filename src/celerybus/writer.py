@@ -49,7 +49,8 @@ class Writer:
 
     def write(self, write: Write[T], session: SyncSession) -> T:
         if context := self._handler_for(session):
-            return context._write(write)
+            with context._attempt.lock:
+                return context._write(write)
         return self._write_in(self._transaction_for(session), write)
 
     def _write_in(self, transaction: Transaction, write: Write[T]) -> T:

@@ -4,6 +4,7 @@ import asyncio
 import decimal
 import functools
 import os
+import subprocess
 import sys
 from contextvars import ContextVar
 from dataclasses import dataclass
@@ -268,6 +269,7 @@ def behind(error, cause=None, context=None):
         (httpx.ReadTimeout(""), True),
         (httpx.RemoteProtocolError("the server hung up"), True),
         (ConnectionResetError(), True),
+        (subprocess.TimeoutExpired("charge", 5), True),
         (behind(OSError("an SDK's wrapper"), context=TimeoutError()), True),
         (ExceptionGroup("", [PermanentError(), TimeoutError()]), True),
         (behind(PermanentError(), cause=TimeoutError()), True),

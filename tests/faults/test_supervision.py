@@ -4,11 +4,13 @@ import asyncio
 import ctypes
 import os
 import signal
+import subprocess
 import time
 
 import pytest
 from sqlalchemy import select
 
+from celerybus.engine.coordinator.supervisor import is_gone
 from celerybus.store import tables
 from celerybus.store.processes import LEASE
 from tests.faults.workload import assert_effects, emit_numbers, pass_gate
@@ -32,7 +34,7 @@ def stubborn(bus):
     @bus.subscriber("hang", time_limit=1, max_retries=1)
     def hang(event, ctx):
         write(ctx, "hung")  # on SQLite it now holds the only write lock
-        note("hang")
+        note("hang", child=subprocess.Popen(["sleep", "600"]).pid)
         keep_the_gil(3600)
 
     @bus.subscriber("hang.async", time_limit=1, max_retries=0)
@@ -166,6 +168,7 @@ def test_a_hang_in_c_is_killed_at_its_time_limit_though_it_holds_the_write_lock(
     assert worker.wait(60) == 0
     assert endings(site, "hang") == [("retrying", "TimeLimitExceeded"), ("failed", "TimeLimitExceeded")]
     assert site.effects() == []
+    site.wait_until(lambda: all(is_gone(each["child"]) for each in site.notes("hang")), what="its programs to end")
 
 
 @pytest.mark.slow

@@ -6,7 +6,7 @@ import pytest
 from sqlalchemy import Column, Integer, text
 from sqlalchemy.orm import declarative_base
 
-from celerybus import PermanentError
+from celerybus import PermanentError, Skip
 from tests.workflows.inline import crash
 
 
@@ -48,7 +48,11 @@ def refund(ctx, result):
 TIMES_OUT, IS_DOWN, DECLINES = raising(TimeoutError), raising(ConnectionRefusedError), raising(PermanentError)
 
 
-@pytest.mark.parametrize("errors", [(IS_DOWN, TIMES_OUT), (TIMES_OUT, IS_DOWN)], ids=["last", "earlier"])
+@pytest.mark.parametrize(
+    "errors",
+    [(IS_DOWN, TIMES_OUT), (TIMES_OUT, IS_DOWN), (TIMES_OUT, raising(Skip))],
+    ids=["last", "earlier", "skipped"],
+)
 def test_a_step_with_a_compensation_holds_the_run_if_any_attempt_may_have_acted(inline, errors):
     run, steps, undone = paying(inline, *errors, compensate=refund)
     assert (run.status, steps["charge"], undone) == ("held", "unknown", [])

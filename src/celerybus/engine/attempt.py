@@ -1,6 +1,7 @@
 """One try at one delivery, and what a handler can ask of the engine while it runs."""
 
 import math
+import threading
 import time
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -71,6 +72,7 @@ class Attempt:
     timed_out = False
     outage = False
     lost_backend: int | None = None
+    _lock: "threading.RLock | None" = None
     _borrows_loop = False  # its transaction is async, though its slice is not
 
     # How it ended.
@@ -137,6 +139,18 @@ class Attempt:
             raise GiveWay
 
     # Its transaction
+
+    @property
+    def lock(self) -> "threading.RLock":
+        """A handler may emit from several threads, which then take turns on its one connection."""
+        lock: threading.RLock = vars(self).setdefault("_lock", threading.RLock())  # atomic, and free if never used
+        return lock
+
+    def await_other_threads(self) -> None:
+        """Once the handler's call has ended: one of its threads may be in the midst of an emit."""
+        if self._lock is not None:
+            with self._lock:
+                pass
 
     def open_transaction(self) -> HandlerTransaction:
         if self.transaction is None:

@@ -79,8 +79,8 @@ def _verdict_on_one(attempt: Attempt, error: BaseException) -> Verdict:
 def _seconds_in(error: BaseException, attribute: str, *, otherwise: float) -> float:
     def read() -> float:
         value = getattr(error, attribute)
-        length = value.total_seconds() if isinstance(value, timedelta) else value
-        return min(float(length), LONGEST) if isinstance(length, int | float) and length >= 0 else otherwise
+        length = value.total_seconds() if isinstance(value, timedelta) else float(value)  # a header's is text
+        return min(length, LONGEST) if length >= 0 else otherwise
 
     return raised.safely(read, otherwise)
 

@@ -69,22 +69,24 @@ _NEVER_ANSWERED = frozenset(
         "ClientPayloadError",
         "ConnectionClosedError",
         "ConnectionResetError",
+        "DeadlineExceeded",
         "IncompleteRead",
         "OutcomeUnknown",
         "ReadError",
-        "ReadTimeout",
-        "ReadTimeoutError",
         "RemoteProtocolError",
         "ServerDisconnectedError",
         "TimeLimitExceeded",
-        "TimeoutError",
-        "WriteTimeout",
     }
 )
 
 
 def _is_named(error: BaseException, names: frozenset[str]) -> bool:
     return any(kind.__name__ in names for kind in type(error).__mro__)
+
+
+def _was_never_answered(error: BaseException) -> bool:
+    timed_out = any("Timeout" in kind.__name__ for kind in type(error).__mro__)
+    return (timed_out or _is_named(error, _NEVER_ANSWERED)) and not _is_named(error, _BEFORE_ASKING)
 
 
 def _behind(error: BaseException) -> list[BaseException]:
@@ -98,6 +100,4 @@ def _behind(error: BaseException) -> list[BaseException]:
 
 def leaves_doubt(error: BaseException | None) -> bool:
     """Whether the error, or one that it holds or was raised from, says that a provider may have acted."""
-    return error is not None and any(
-        _is_named(each, _NEVER_ANSWERED) and not _is_named(each, _BEFORE_ASKING) for each in raised.walk(error, _behind)
-    )
+    return error is not None and any(map(_was_never_answered, raised.walk(error, _behind)))

@@ -49,7 +49,8 @@ class OnSession(HandlerTransaction):
     ) -> None:
         """An async one waits for its handler's `share` of the process's connections."""
         self._callers, self._wake_ups = callers, wake_ups
-        self._is_marking = False
+        self._is_marking = self.is_committing = False
+        self._wrote_in: SessionTransaction | None = None
         given: Any = sessions.open_async(async_engine) if async_engine else sessions.open()
         self._given = given
         self.session: Session = given.sync_session if async_engine else given
@@ -180,9 +181,15 @@ class OnSession(HandlerTransaction):
     def flush(self) -> None:
         self.session.flush()
 
+    def write(self, write: Write[T]) -> T:
+        answer = super().write(write)
+        self._wrote_in = self.session.get_transaction()
+        return answer
+
     @property
-    def has_deferred_writes(self) -> bool:
-        return bool(self._deferred)
+    def has_uncommitted_writes(self) -> bool:
+        """Whether an emit, notification or start is newer than the handler's last commit() or rollback()."""
+        return self._wrote_in is not None and self._wrote_in is self.session.get_transaction()
 
     def write_at_commit(self, write: Write[object]) -> None:
         if self._deferred is None:
@@ -190,6 +197,7 @@ class OnSession(HandlerTransaction):
             event.listen(self.session, "after_soft_rollback", self._forget)
         within = self.session.get_nested_transaction() or self.session.get_transaction() or self.session.begin()
         self._deferred.append((within, write))
+        self._wrote_in = self.session.get_transaction()
 
     def _forget(self, _session: object, undone: SessionTransaction) -> None:
         def survives(within: SessionTransaction | None) -> bool:
@@ -214,12 +222,19 @@ class OnSession(HandlerTransaction):
                 self._is_marking = False
         connection.holding = False
         try:
-            self.session.commit()
+            self._commit_session()
             if connection.in_transaction():  # begun on the connection itself, so the session left it open
                 connection.commit()
         finally:
             connection.holding = True
         return result
+
+    def _commit_session(self) -> None:
+        self.is_committing = True
+        try:
+            self.session.commit()
+        finally:
+            self.is_committing = False
 
     def _end_savepoints(self) -> None:
         while savepoint := self.session.get_nested_transaction():
@@ -243,6 +258,7 @@ class OnSession(HandlerTransaction):
             self.connection.discard()
 
     def close(self) -> None:
+        self._wrote_in = None
         try:
             if self.connection is not None:
                 self.connection.release(self.session.close)

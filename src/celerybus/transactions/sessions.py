@@ -1,17 +1,19 @@
 """Makes `ctx.session`, after the application's own sessionmaker if it gave one."""
 
+import sys
 from functools import cached_property
 from typing import Any
 
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
-from sqlalchemy.orm import Session, scoped_session, sessionmaker
+from sqlalchemy.orm import Session, SessionTransaction, scoped_session, sessionmaker
 
 from celerybus.model.errors import BusError
 from celerybus.store import forks
 from celerybus.store.callers import Callers
 from celerybus.store.database import Database
 from celerybus.store.routes import Route, Routes, read_only_connection
+from celerybus.transactions.after_commit import AfterCommitGate
 
 
 def sessionmaker_in(factory: object) -> "sessionmaker[Any] | async_sessionmaker[Any]":
@@ -78,11 +80,32 @@ class _OnHandlerConnection(Session):
         None  # the bind whose schema_translate_map is on the connection, if not the transaction's own engine
     )
 
+    _gate: AfterCommitGate | None = None
+    _commits_for_itself = False  # such a handler knows that closing takes back what it has not committed
+
+    def commit(self) -> None:
+        self._gate_after_commit()
+        self._commits_for_itself = True
+        super().commit()
+
+    def begin(self, nested: bool = False) -> SessionTransaction:
+        self._gate_after_commit()
+        return super().begin(nested)
+
+    def _gate_after_commit(self) -> None:
+        if self._gate is None and self.owner is not None and not self.owner.is_committing:
+            self._gate = AfterCommitGate(self, lambda session: session.owner.is_committing)
+
     def close(self) -> None:
-        """Closing rolls back without telling listeners, and an async handler's unwritten emits must go too."""
-        if self.owner is not None and self.owner.has_deferred_writes:
+        """Closing rolls back without telling listeners, so the handler's emits would go unnoticed."""
+        if self.owner is not None and self.owner.has_uncommitted_writes:
             self.expunge_all()
             self.rollback()
+            if sys.exception() is None and not self._commits_for_itself:
+                raise BusError(
+                    "Closing ctx.session, as `with ctx.session` does, has rolled back what this handler emitted, "
+                    "notified or started. Leave it open, or call its commit() or rollback() first."
+                )
         super().close()
 
     def get_bind(self, *args: Any, **kwargs: Any) -> Any:

@@ -8,7 +8,7 @@ from celerybus.engine import verdicts
 from celerybus.engine.attempt import Attempt, GiveWay
 from celerybus.engine.reporting import log
 from celerybus.model import payloads
-from celerybus.model.outcomes import Outcome, PermanentError, Skip, leaves_doubt
+from celerybus.model.outcomes import Outcome, PermanentError, leaves_doubt
 from celerybus.model.raised import is_a
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
@@ -68,6 +68,10 @@ class RunError:
             journal.run.steps[entry.position] = journal.written[entry.position]
         if journal.undo_reason is None:
             attempt.doubtful, attempt.part = holds, step.name
+            if holds and self._outcome is Outcome.SKIPPED:  # which would end the run as it stands, doubt and all
+                raise PermanentError(
+                    f"it was skipped ({self._described}), but it may already have acted"
+                ) from self._error
             raise self._error
         if reason is None:  # cancelled meanwhile: it is undone now, with fresh retries, and not after a backoff
             journal.note(lambda connection: None, progressed=True)
@@ -79,7 +83,7 @@ class RunError:
         if leaves_doubt(self._error) or (could_not_commit and step.minds_doubt):
             return True
         errors = verdicts.inside(self._attempt, self._error)
-        refused = all(is_a(error, PermanentError, Skip) for error in errors)  # the provider's word that it did not
+        refused = all(is_a(error, PermanentError) for error in errors)  # the provider's word that it did not
         return entry.record.status in runs.IN_DOUBT and not refused
 
     @property

@@ -4,7 +4,6 @@ A process cannot do either for itself while a call keeps the GIL.
 """
 
 import os
-import signal
 import time
 from contextlib import suppress
 from typing import NamedTuple
@@ -91,6 +90,11 @@ class Supervisor:
     def _kill(self, activity: Activity, pid: int) -> None:
         log.error("A handler in process %d does not stop at its time limit, so that process is killed.", pid)
         activity.note_killed()
-        with suppress(ProcessLookupError):
-            os.kill(pid, signal.SIGKILL)
+        with suppress(psutil.NoSuchProcess):
+            stuck = psutil.Process(pid)
+            # A program that the handler started would otherwise go on beside the retry.
+            for each in (stuck, *stuck.children(recursive=True)):
+                if each.pid != os.getpid():
+                    with suppress(psutil.Error):
+                        each.kill()
         activity.note_gone()
