@@ -3,6 +3,8 @@
 import time
 
 import pytest
+from celery import signals
+from celery.exceptions import SoftTimeLimitExceeded
 
 from tests.support.scenario import note, write
 
@@ -14,12 +16,43 @@ def slow(bus):
         time.sleep(3.5)
         write(ctx, "done")
 
+    @bus.app.task(name="theirs", shared=False)
+    def theirs():
+        try:
+            time.sleep(30)
+        except SoftTimeLimitExceeded:
+            note("limited")
+
+
+def counting_timers(bus):
+    bus.subscriber("work", name="nothing")(lambda event, ctx: None)
+
+    def watch(sender, **_):
+        def count(*_):
+            note("timers", distant=sum(entry.eta > time.monotonic() + 3000 for entry in sender.timer.queue))
+
+        signals.task_received.connect(lambda **_: sender.timer.call_after(0.2, count), weak=False)
+
+    signals.worker_ready.connect(watch, weak=False)
+
 
 def test_the_workers_time_limits_leave_a_handler_its_own(embedded):
     embedded.deploy(slow).emit("work", {})
     embedded.worker("--time-limit", "2", "--soft-time-limit", "1")
     embedded.settle()
     assert (embedded.outcomes(), len(embedded.notes("called"))) == (["done"], 1)
+    embedded.bus.app.send_task("theirs")
+    embedded.wait_for_notes("limited", timeout=20)
+
+
+def test_a_wake_up_sets_no_timer_in_the_worker(embedded):
+    """Celery keeps a cancelled timer until it is due."""
+    bus = embedded.deploy(counting_timers, task_time_limit=3600)
+    embedded.worker()
+    for number in range(1, 4):
+        bus.emit("work", {})
+        embedded.wait_for_notes("timers", number)
+    assert {each["distant"] for each in embedded.notes("timers")} == {0}
 
 
 @pytest.mark.parametrize(("flags", "prefetched"), [((), 2), (("--prefetch-multiplier", "4"), 8)])

@@ -1,5 +1,7 @@
 """Statements that travel together behave as if each had been sent alone."""
 
+import ctypes
+import threading
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -185,3 +187,26 @@ def test_a_statement_that_gets_no_answer_is_given_up(database, run):
         run(connection, text("SELECT pg_sleep(3)"))
     with database.transaction() as connection:
         assert DIVIDE.scalar(connection, by=2) == 3
+
+
+def test_time_in_which_another_thread_kept_the_gil_is_not_held_against_the_server(database):
+    keeping_the_gil = threading.Timer(0.05, ctypes.PyDLL(None).sleep, [2])
+    with database.transaction(patience=1) as connection:
+        keeping_the_gil.start()
+        assert connection.scalar(text("SELECT 1 FROM pg_sleep(2.3)")) == 1
+    keeping_the_gil.join()
+
+
+def test_a_statement_that_a_migration_has_outdated_fails_once_at_most(production, database):
+    def read():
+        with database.engine.begin() as connection:
+            return list(connection.execute(text("SELECT * FROM effects WHERE id = :id"), {"id": 1}).keys())
+
+    for _ in range(PREPARED_BY_THEN):
+        read()
+    with production.engine.begin() as connection:
+        connection.execute(text("ALTER TABLE effects ADD COLUMN more int"))
+    with suppress(exc.NotSupportedError):
+        read()
+
+    assert [read() for _ in range(PREPARED_BY_THEN)] == [["id", "what", "more"]] * PREPARED_BY_THEN

@@ -156,7 +156,9 @@ def test_a_handler_may_choose_its_kind_of_transaction(site, forms, steps):
         ([f"{WRITE}; COMMIT"], "cannot run COMMIT"),
         (["python session.connection(execution_options={'isolation_level': 'AUTOCOMMIT'})", WRITE], "AUTOCOMMIT"),
         ([WRITE, "python session.connection().connection.commit(); 1 / 0"], "division"),
-        ([WRITE, "commit", "python session.connection().close(); 1 / 0"], "division"),
+        ([WRITE, "commit", "python session.connection().close()"], "cannot close"),
+        ([WRITE, "python with session.connection(): pass"], "cannot close"),
+        ([WRITE, "commit", "python with session.connection(): 1 / 0"], "division"),
     ],
 )
 def test_what_befalls_one_transaction_spends_a_retry_and_names_its_cause(site, subscribers, steps, cause):

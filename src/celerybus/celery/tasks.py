@@ -18,8 +18,6 @@ from celerybus.engine.handler import Handler
 from celerybus.runtime import Runtime
 from celerybus.store.wake_ups import Lane, WakeUp
 
-_NEVER = 10**8  # seconds
-
 
 class Tasks:
     def __init__(self, runtime: Runtime) -> None:
@@ -50,9 +48,6 @@ class Tasks:
             "store_errors_even_if_ignored": False,
             "track_started": False,
             "base": Task,
-            # The limits of the application and of the worker's flags are for its own tasks; a handler has ours.
-            "time_limit": _NEVER,
-            "soft_time_limit": _NEVER,
         }
         for handler in runtime.handlers:
             for name in (handler.name, *handler.options.aliases):

@@ -10,7 +10,7 @@ from celery import bootsteps, signals
 from click.core import ParameterSource
 from sqlalchemy import exc
 
-from celerybus.celery import pool
+from celerybus.celery import pool, time_limits
 from celerybus.celery.forwarder import WakeUpForwarder
 from celerybus.celery.publisher import Listener, Publisher
 from celerybus.celery.spare_processes import LOOK_PERIOD, SpareProcesses
@@ -70,6 +70,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         except BusError as error:
             raise SystemExit(f"celerybus: {error}") from None
         runtime.sessions.engine.dispose()
+        time_limits.exempt_handlers(worker)
 
         process = this_process("worker", queues=",".join(runtime.app.amqp.queues.consume_from))
         self._handlers, self._ticks = list(runtime.handlers), beat

@@ -1,6 +1,7 @@
 """The connection that a handler works on. Each backend has a subclass."""
 
 import asyncio
+import sys
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
@@ -42,7 +43,7 @@ class HandlerConnection(InterceptedConnection):
     _has_savepoint = False  # the handler has called commit()
     _must_close = False  # it has state that only closing it clears
     _lock: asyncio.Lock | None = None
-    _running: object = None  # the task that has the lock
+    _running: asyncio.Task[Any] | None = None  # the task that has the lock
 
     def __init__(self, engine: Engine) -> None:
         super().__init__(engine)
@@ -251,6 +252,8 @@ class HandlerConnection(InterceptedConnection):
         """Only the engine gives it back: the pool would get it with the handler's transaction still open."""
         if self._is_over:
             super().close()
+        elif self.in_transaction() and sys.exception() is None:
+            raise BusError(f"{_WITH_ITS_DELIVERY} close ctx.session's connection, or use it in a `with` statement.")
         else:
             self.rollback()
 
@@ -263,6 +266,10 @@ class HandlerConnection(InterceptedConnection):
             self._end(commit=False)
 
     def release(self, close_session: Callable[[], None] = lambda: None) -> None:
+        if (task := self._running) and task is not asyncio.current_task():  # left behind, as by a failed gather()
+            self.lost = self.lost or "its handler has ended"  # so that no statement that waits behind it starts
+            task.cancel()
+            await_(asyncio.to_thread(self.cancel_statement))
         with self._exclusively():
             self._is_over = True
             is_clean = False

@@ -1,14 +1,14 @@
 """One round trip to PostgreSQL through `psycopg.pq`. Unlike psycopg's own calls, it can give up on a silent server."""
 
 import select
-import time
 from contextlib import suppress
+from itertools import count
 
 import psycopg
 from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 
-_WAKE_EVERY = 100  # ms: a time limit's exception reaches a thread only while it runs Python
+_WAKE_EVERY = 0.1  # seconds: a time limit's exception reaches a thread only while it runs Python
 
 
 class Unanswered(psycopg.OperationalError, TimeoutError):
@@ -17,13 +17,13 @@ class Unanswered(psycopg.OperationalError, TimeoutError):
 
 def round_trip(pgconn: PGconn, patience: float | None, results: list[PGresult]) -> None:
     """Send the commands that libpq has been given, and add their results to `results` as they come."""
-    began = time.monotonic()
-    poll = select.poll()
+    poll, waits = select.poll(), count(1)
 
     def wait(events: int) -> None:
         poll.register(pgconn.socket, events)
-        while not poll.poll(_WAKE_EVERY):
-            if patience is not None and time.monotonic() - began > patience:
+        while not poll.poll(_WAKE_EVERY * 1000):
+            # Not by the clock: while another thread keeps the GIL, the silence is ours and not the server's.
+            if patience is not None and next(waits) * _WAKE_EVERY >= patience and not poll.poll(0):
                 raise Unanswered(f"The database did not answer within {patience:g} s.")
         pgconn.consume_input()
 
