@@ -63,7 +63,7 @@ def seed(bus: Bus, size: int) -> None:
     bus.migrate()
     database = bus.runtime.database
     ago = f"(518400.0 * ({size} - n) / {size})"
-    if database.is_sqlite:
+    if database.engine.name == "sqlite":
         series = "(WITH RECURSIVE c(n) AS (SELECT {0} UNION ALL SELECT n + {0} FROM c WHERE n < {1}) SELECT n FROM c)"
         moment, minute = f"strftime('%s', 'now') - {ago}", "CAST(created_at / 60 AS integer)"
     else:
@@ -72,10 +72,10 @@ def seed(bus: Bus, size: int) -> None:
     words = {handler.name: handler.id for handler in bus.runtime.handlers} | {"size": size, "failed": FAILED}
     sql = {"numbers": series.format(1, size), "tenths": series.format(10, size), "moment": moment, "minute": minute}
     with database.unhurried() as connection:
-        if database.is_sqlite:
+        if database.engine.name == "sqlite":
             connection.execute(text("PRAGMA cache_size = -200000"))
         # SQLite never analyzes by itself, so a real file has no statistics.
-        for statement in _STATEMENTS[:-1] if database.is_sqlite else _STATEMENTS:
+        for statement in _STATEMENTS[:-1] if database.engine.name == "sqlite" else _STATEMENTS:
             connection.execute(text(statement.format(**words, **sql)))
     database.close()
 

@@ -1,12 +1,10 @@
 """Makes the parts of a bus, each on first use, and gives each what it needs of the others."""
 
-import os
 import threading
 import time
 from collections.abc import Callable
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
-from weakref import WeakSet
 
 from sqlalchemy import Connection, exc
 
@@ -16,14 +14,15 @@ from celerybus.engine.discovery import import_packages
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.reporting import Failure, Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
+from celerybus.model import forks
 from celerybus.model.errors import BusError
 from celerybus.model.settings import Settings
 from celerybus.schedules.ticker import start_ticking
 from celerybus.store import handlers, migrating
-from celerybus.store.backends.sqlite import connections as sqlite
+from celerybus.store.backends import savepoints
 from celerybus.store.callers import Callers
-from celerybus.store.database import Database
-from celerybus.store.outages import brief, is_outage, is_refusal
+from celerybus.store.database import Database, open_database
+from celerybus.store.outages import Trouble, brief, classify, is_outage
 from celerybus.transactions.base import HandlerTransactions, Transaction
 from celerybus.transactions.caller import CallerTransaction, OwnTransaction
 
@@ -42,8 +41,8 @@ class Runtime:
         self.migration_hooks: list[Callable[[Connection], object]] = []
         self._wake_up_sender: WakeUpSender | None = None
         self._making = threading.Lock()
-        sqlite.savepoint_guards[self] = Runtime._is_on_our_sqlite
-        _runtimes.add(self)
+        savepoints.guard(self, Runtime._is_on_our_database)
+        forks.in_child_of(self, Runtime._after_fork)
 
     @cached_property
     def settings(self) -> Settings:
@@ -56,7 +55,7 @@ class Runtime:
             from celerybus.transactions.sessions import sessionmaker_in
 
             url = getattr(sessionmaker_in(self.session_factory).kw.get("bind"), "url", None)
-        return Database(url, self.settings.tables_schema)
+        return open_database(url, self.settings.tables_schema)
 
     @cached_property
     def callers(self) -> Callers:
@@ -128,7 +127,7 @@ class Runtime:
             try:
                 return self.record()
             except exc.SQLAlchemyError as error:
-                if not waiting or not is_outage(error) or is_refusal(error):
+                if not waiting or not is_outage(error) or Trouble.REFUSED in classify(error):
                     raise BusError(f"Cannot use the database ({self.database}): {brief(error)}") from None
                 log.warning("Waiting for the database (%s): %s", self.database, brief(error))
                 time.sleep(1)
@@ -144,25 +143,13 @@ class Runtime:
         if "database" in vars(self):
             self.database.close()
 
-    def _is_on_our_sqlite(self, connection: Connection) -> bool:
+    def _is_on_our_database(self, connection: Connection) -> bool:
         try:
-            return self.database.is_sqlite and self.callers.is_ours(connection)
+            return self.callers.is_ours(connection)
         except BusError:
             return False  # bad settings are reported by the bus's own calls, not by a stranger's savepoint
 
     def _after_fork(self) -> None:
-        _inherited.append(self._wake_up_sender)
+        forks.leave_to_parent(self._wake_up_sender)
         self._wake_up_sender, self._making = None, threading.Lock()
         self.declared.services.forget_instances()
-
-
-_runtimes: WeakSet[Runtime] = WeakSet()
-_inherited: list[object] = []  # kept, so that the garbage collector never closes the parent's connections
-
-
-def _in_child() -> None:
-    for runtime in list(_runtimes):
-        runtime._after_fork()
-
-
-os.register_at_fork(after_in_child=_in_child)

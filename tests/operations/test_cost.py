@@ -30,7 +30,9 @@ def costs(url, size):
     with closing((bus := history.shop(url)).runtime):
         history.seed(bus, size)
         database = bus.runtime.database
-        event.listen(database.engine, "before_cursor_execute", count_steps if database.is_sqlite else explain)
+        event.listen(
+            database.engine, "before_cursor_execute", count_steps if database.engine.name == "sqlite" else explain
+        )
         found = {}
         for line in history.COMMANDS:
             spent.clear()

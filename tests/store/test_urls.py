@@ -10,7 +10,7 @@ from pydantic import PostgresDsn, SecretStr
 from sqlalchemy import make_url
 
 from celerybus import BusError
-from celerybus.store.database import Database
+from celerybus.store.database import open_database
 from celerybus.store.tables import events
 from harness import Postgres
 from harness.waiting import free_port
@@ -50,12 +50,12 @@ def test_every_spelling_of_a_postgresql_url_reaches_the_database(production):
 def test_a_sqlite_url_is_fixed_to_one_file_whatever_the_driver(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     urls = ["sqlite:///shop.db ", "sqlite+aiosqlite:///./shop.db", "sqlite:///file:shop.db?uri=true"]
-    assert {str(Database(url)) for url in urls} == {f"sqlite:///{tmp_path.resolve()}/shop.db"}
+    assert {str(open_database(url)) for url in urls} == {f"sqlite:///{tmp_path.resolve()}/shop.db"}
 
 
 @pytest.mark.parametrize("user", ["ada", "ada:p%40ss", "ada@server:pass"])
 def test_an_at_sign_in_an_option_or_a_user_name_does_not_change_the_host(user):
-    url = Database(f"postgresql://{user}@localhost:6000/shop?application_name=a@b").url
+    url = open_database(f"postgresql://{user}@localhost:6000/shop?application_name=a@b").url
     assert (url.host, url.port, url.database, url.query) == ("localhost", 6000, "shop", {"application_name": "a@b"})
 
 
@@ -82,13 +82,13 @@ def refusal(action):
     ],
 )
 def test_a_url_that_cannot_work_is_refused_without_its_password(url, complaint):
-    assert complaint in refusal(lambda: Database(url))
+    assert complaint in refusal(lambda: open_database(url))
 
 
 @given(st.text("@:/?#&%+ a", max_size=5))
 def test_no_part_of_a_password_is_shown_whatever_it_holds(marks):
     try:
-        shown = str(Database(f"postgresql://ada:{PASSWORD}{marks}{PASSWORD}@localhost/shop"))
+        shown = str(open_database(f"postgresql://ada:{PASSWORD}{marks}{PASSWORD}@localhost/shop"))
     except BusError as error:
         shown = str(error)
     assert PASSWORD not in shown
@@ -123,6 +123,6 @@ def test_several_hosts_and_a_sockets_folder_are_read_as_libpq_reads_them():
             f"postgresql://postgres@localhost:{port}/postgres?host=/tmp&socket_timeout=5",
             f"postgresql:///?host=/tmp&port={port}&user=postgres&dbname=postgres",
         ):
-            with closing(Database(url)) as database, database.transaction() as connection:
+            with closing(open_database(url)) as database, database.transaction() as connection:
                 assert connection.exec_driver_sql("SHOW port").scalar() == str(port)
-    assert Database("postgresql://[::1]:6000,b/shop").url.query == {"host": "::1,b", "port": "6000,5432"}
+    assert open_database("postgresql://[::1]:6000,b/shop").url.query == {"host": "::1,b", "port": "6000,5432"}

@@ -5,6 +5,7 @@ from typing import Any
 from kombu import Connection as KombuConnection
 
 from celerybus.celery import rabbitmq, redis
+from celerybus.store.backends.broker_queue import is_embedded
 
 
 class Connection(KombuConnection):  # type: ignore[misc]
@@ -13,7 +14,7 @@ class Connection(KombuConnection):  # type: ignore[misc]
     _made: Any = None  # the transport; kombu's own property would make one if there were none
 
     def get_transport_cls(self) -> Any:
-        if self.transport_cls in ("sqla", "sqlalchemy") and str(self.hostname).startswith("sqlite"):
+        if self.transport_cls in ("sqla", "sqlalchemy") and is_embedded(str(self.hostname)):
             from celerybus.celery.embedded import Transport
 
             return Transport

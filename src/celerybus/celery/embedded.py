@@ -3,7 +3,6 @@
 A transport is written by overriding kombu's underscored methods. No other module uses kombu's private parts.
 """
 
-import sqlite3
 import time
 from contextlib import suppress
 from functools import cache
@@ -14,8 +13,7 @@ from kombu.transport import sqlalchemy as stock
 from kombu.utils.json import dumps, loads
 
 from celerybus.celery.queues import by_level
-from celerybus.store.backends.sqlite.broker_queue import BrokerQueue
-from celerybus.store.outages import is_outage
+from celerybus.store.backends.broker_queue import CONNECTION_ERRORS, BrokerQueue
 
 _MORE_MAY_WAIT, _BUSY_POLL, _IDLE_POLL = 0.001, 0.003, 0.04
 _BUSY_FOR = 0.5
@@ -43,12 +41,7 @@ class Channel(stock.Channel):  # type: ignore[misc]
         raise Empty
 
     def _get_many(self, _queues: object, timeout: float | None = None) -> None:
-        try:
-            taken = self._store.take(by_level(self._active_queues))
-        except sqlite3.OperationalError as error:
-            if not is_outage(error):
-                raise
-            raise Empty from None  # reconnecting cannot help a full disk, and kombu would die of it
+        taken = self._store.take(by_level(self._active_queues))
         if taken is None:
             raise Empty
         queue, payload = taken
@@ -69,7 +62,7 @@ class Channel(stock.Channel):  # type: ignore[misc]
 
 class Transport(stock.Transport):  # type: ignore[misc]
     Channel = Channel
-    connection_errors = (*stock.Transport.connection_errors, sqlite3.OperationalError)
+    connection_errors = (*stock.Transport.connection_errors, *CONNECTION_ERRORS)
     # Without Celery's event loop, pool processes share a lock, which stays locked if an idle one is killed.
     implements = stock.Transport.implements.extend(asynchronous=True)
 

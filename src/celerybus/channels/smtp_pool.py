@@ -1,10 +1,11 @@
 """SMTP connections that are kept open between sends."""
 
-import os
 import smtplib
 import time
-from collections import defaultdict, deque
+from collections import deque
 from contextlib import suppress
+
+from celerybus.model import forks
 
 LONGEST_IDLE = 15.0  # seconds; well before a server or firewall silently forgets the connection
 
@@ -16,15 +17,20 @@ class IdleConnections:
     """
 
     def __init__(self) -> None:
-        self._by_process: dict[int, deque[tuple[smtplib.SMTP, float]]] = defaultdict(deque)
+        self._idle: deque[tuple[smtplib.SMTP, float]] = deque()
+        forks.in_child_of(self, type(self)._start_afresh)
+
+    def _start_afresh(self) -> None:
+        forks.leave_to_parent(self._idle)
+        self._idle = deque()
 
     def keep(self, smtp: smtplib.SMTP) -> None:
-        self._by_process[os.getpid()].append((smtp, time.monotonic()))
+        self._idle.append((smtp, time.monotonic()))
 
     def take(self, longest_idle: float = LONGEST_IDLE) -> smtplib.SMTP | None:
         while True:
             try:
-                smtp, idle_since = self._by_process[os.getpid()].popleft()
+                smtp, idle_since = self._idle.popleft()
             except IndexError:
                 return None
             if time.monotonic() - idle_since < longest_idle:

@@ -11,9 +11,9 @@ from sqlalchemy import exc
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop
 from celerybus.store import processes
-from celerybus.store.backends.postgresql import terminating
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import Database
-from celerybus.store.outages import is_silence
+from celerybus.store.outages import Trouble, classify
 from celerybus.store.processes import HEARTBEAT, LEASE, Process
 from celerybus.store.wake_ups import new_token
 
@@ -35,7 +35,7 @@ class Heartbeat:
         self._shared, self.process = database, process
         self._on_silence, self._on_return = on_silence, on_return
         # With a connection that nothing else borrows, it is sure to notice when all of them have frozen.
-        self._database = database if database.is_sqlite else Database(database.url)
+        self._database = database.twin() if database.has_server else database
         self._last_beat = self._connected_since = -LEASE
         self._after_silence = False
         self.background = BackgroundLoop("heartbeat", self._beat)
@@ -58,15 +58,15 @@ class Heartbeat:
     def _beat(self) -> float:
         began = time.monotonic()
         try:
-            with processes.heartbeat_transaction(self._database) as connection:
+            with self._database.heartbeat_transaction(patience=LEASE / 2) as connection:
                 if self._after_silence:
-                    terminating.end_transactions(connection, self.process.id)
+                    backend_of(connection).end_transactions(connection, self.process.id)
                 processes.beat(connection, self.process, troubles.dump())
         except exc.DBAPIError as error:
             self._last_beat = -LEASE
-            if not self._shared.is_sqlite:  # the pooled connections are gone too, and a handler would trip on one
+            if self._shared.has_server:  # the pooled connections are gone too, and a handler would trip on one
                 self._shared.close()
-            if is_silence(error):
+            if Trouble.SILENCE in classify(error):
                 self._after_silence = True
                 self._on_silence()
             raise

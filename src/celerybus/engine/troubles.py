@@ -1,11 +1,11 @@
 """What keeps going wrong in this process. Its heartbeat stores that, for `health`."""
 
 import json
-import os
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+from celerybus.model import forks
 from celerybus.model.names import storable
 from celerybus.store.outages import brief
 
@@ -14,7 +14,7 @@ _LONGEST_ERROR = 300
 # For each thing: its latest error, since when it has been failing, and when that is forgotten.
 _current: dict[str, tuple[str, float, float]] = {}
 
-os.register_at_fork(after_in_child=_current.clear)
+forks.in_child(_current.clear)
 
 
 def note(what: str, error: str, *, since: float | None = None, lasts: float = float("inf")) -> None:

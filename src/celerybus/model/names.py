@@ -1,7 +1,6 @@
 """The rules for names, patterns and keys, and the making of ids."""
 
 import hashlib
-import os
 import random
 import re
 import time
@@ -11,6 +10,7 @@ from functools import lru_cache
 from typing import Any
 from uuid import UUID
 
+from celerybus.model import forks
 from celerybus.model.errors import BusError
 
 MAX_NAME = 200
@@ -110,7 +110,7 @@ def digest(*parts: object) -> str:
 
 
 _ids = random.Random()  # our own, which no application seeds; asking the kernel each time is slow
-os.register_at_fork(after_in_child=_ids.seed)
+forks.in_child(_ids.seed)
 
 
 def new_id(prefix: str) -> str:

@@ -5,20 +5,17 @@ from contextlib import AbstractContextManager, closing, contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from sqlalchemy import URL, Connection, Engine, exc
+from sqlalchemy import Connection, Engine, exc
 
 from celerybus.model.errors import BusError
 from celerybus.store import schema
 from celerybus.store.backends.handler_connection import HandlerConnection
-from celerybus.store.backends.postgresql import scope
-from celerybus.store.backends.sqlite import connections as sqlite
-from celerybus.store.database import Database
+from celerybus.store.database import Database, open_database
 from celerybus.store.outages import brief, is_outage
 from celerybus.store.sqlalchemy_internals import binds_of
 
 
 class Callers:
-    takes_shortcuts = True  # it may go to the driver itself
     has_one_route = False  # every engine on the database leads to the same connection
 
     def __init__(self, database: Database) -> None:
@@ -43,9 +40,7 @@ class Callers:
         """For our statements on a caller's or a handler's connection."""
         if isinstance(connection, HandlerConnection):
             return connection.as_the_bus()
-        if self.database.is_sqlite:
-            return scope.untranslated(connection)
-        return scope.within(connection, self.database.home.for_callers)
+        return self.database.as_the_bus(connection)
 
     def _from_session(self, session: Any) -> Connection:
         from sqlalchemy.orm import Session, scoped_session
@@ -58,7 +53,7 @@ class Callers:
             raise BusError(f"session= takes a SQLAlchemy Session, scoped_session or Connection, not {kind}.{hint}")
         for bind in binds_of(session):
             # The session is not made to connect to a database that is known to be another.
-            may_be_ours = self._ours.get(bind.engine, bind.dialect.name == self.database.url.get_backend_name())
+            may_be_ours = self._ours.get(bind.engine, self.database.is_same_kind(bind.dialect))
             if may_be_ours and self.is_ours(connection := session.connection(bind_arguments={"bind": bind})):
                 return connection
         try:
@@ -73,35 +68,38 @@ class Callers:
         return known
 
     def has_engine(self, engine: Engine) -> bool:
-        if engine.dialect.name != self.database.url.get_backend_name():
+        if not self.database.is_same_kind(engine.dialect):
             return False
         if not engine.dialect.is_async:
             with engine.connect() as connection:
                 return self.is_ours(connection)
-        with closing(Database(engine.url)) as theirs, theirs.engine.connect() as connection:
+        with closing(open_database(engine.url)) as theirs, theirs.engine.connect() as connection:
             return self._same_database(connection)
 
     def _same_database(self, connection: Connection) -> bool:
-        ours, theirs = self.database.url, connection.engine.url
-        if connection.dialect.name != ours.get_backend_name():
-            return False
-        if self.database.is_sqlite:
-            return sqlite.file_of(connection) == ours.database
-        if ours.host and _address(ours) == _address(theirs):
-            return True
-        from celerybus.store.backends.postgresql import connections as postgres
+        return self.database.is_same_kind(connection.dialect) and self.database.is_reached_by(connection)
 
-        # Two routes, such as a pooler and a direct one, may lead to one database.
-        with self.database.transaction() as own:
-            return postgres.identity(own) == postgres.identity(connection)
+    def _check_schema(self, theirs: Connection) -> None:
+        if self.database.makes_tables_on_first_use:
+            self._make_tables(theirs)
+            return
+        try:  # only a connection of our own shows the bus's schema: the caller's may have any search path
+            with closing(self.database.twin()) as once, once.transaction(writes=False) as own:
+                self._locate_tables(own)
+        except exc.OperationalError:  # only the application's engine may have a way in, such as by a token
+            with self.database.as_the_bus(theirs, located=False):
+                self._locate_tables(theirs)
 
-    def _check_schema(self, connection: Connection) -> None:
-        if not self.database.is_sqlite:
-            self._find_home(connection)
-        elif sqlite.in_transaction(connection):
+    def _locate_tables(self, connection: Connection) -> None:
+        schema.require_current(connection)
+        self.database.locate_tables(connection)
+        self.is_prepared = True
+
+    def _make_tables(self, connection: Connection) -> None:
+        if self.database.is_in_transaction(connection):
             if not schema.is_current(connection):
                 self._may_be_undone = True
-                schema.upgrade(connection)  # the caller may hold the write lock
+                schema.upgrade(connection)  # the caller may have the write lock
             if self._may_be_undone:
                 return
         elif not schema.is_current(connection):
@@ -109,29 +107,17 @@ class Callers:
                 schema.upgrade(own)
         self.is_prepared = True
 
-    def _find_home(self, theirs: Connection) -> None:
-        """Only a connection of our own shows the bus's schema: the caller's may have any search path."""
-        try:
-            with closing(Database(self.database.url)) as once, once.transaction(writes=False) as own:
-                schema.require_current(own)
-                self.database.home = scope.find_home(own)
-        except exc.OperationalError:  # only the application's engine may have a way in, such as by a token
-            with scope.within(theirs, scope.Home(self.database.schema).for_callers):
-                schema.require_current(theirs)
-                self.database.home = scope.find_home(theirs)
-
     @contextmanager
     def own_transaction(self, *, writes: bool = True) -> Iterator[Connection]:
         """For a call that was given no session."""
         connected = False
         try:
-            if not self.is_prepared and self.database.is_sqlite:
+            if not self.is_prepared and self.database.makes_tables_on_first_use:
                 with self.database.engine.connect() as connection:
-                    self._check_schema(connection)
+                    self._make_tables(connection)
             with self.database.transaction(writes=writes) as connection:
-                if not self.is_prepared and not self.database.is_sqlite:
-                    schema.require_current(connection)
-                    self.database.home, self.is_prepared = scope.find_home(connection), True
+                if not self.is_prepared:
+                    self._locate_tables(connection)
                 connected = True
                 yield connection
         except exc.SQLAlchemyError as error:
@@ -139,7 +125,3 @@ class Callers:
                 raise
             hint = " If this code has written in a transaction, pass its session=." * ("locked" in brief(error))
             raise BusError(f"The database ({self.database}) is not available: {brief(error)}.{hint}") from error
-
-
-def _address(url: URL) -> tuple[object, ...]:
-    return url.host, url.port, url.database, *map(url.query.get, ("host", "hostaddr", "port", "dbname"))

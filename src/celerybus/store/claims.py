@@ -37,8 +37,8 @@ class Claimed:
 
 
 # A time as seconds since 1970, and back, without losing a microsecond.
-_Seconds = construct("Seconds", Float(), "{0}", "date_part('epoch', {0})")
-_Time = construct("Time", None, "{0}", "to_timestamp({0})")
+_Seconds = construct("to_seconds", Float())
+_Time = construct("from_seconds")
 
 _PAUSED = exists().where(handlers.c.id == bindparam("handler"), handlers.c.paused)
 _DUE = (

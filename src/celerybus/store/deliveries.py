@@ -35,15 +35,10 @@ UNCLAIMED = d.claim.is_(None)
 QUEUE_ORDER = (d.priority, d.due_at, d.subject)
 RELEASED: dict[str, Any] = {"claim": None, "process_id": None, "counted": None}
 
-# The deliveries of the parameters `handler` and `subjects`, each looked up by itself. Given a plain list, and stale
-# statistics, PostgreSQL reads all of a handler's rows. A row that another transaction is changing may be passed over.
-THESE: ColumnElement[bool] = construct(
-    "These",
-    None,
-    "(handler_id = {0} AND subject IN (SELECT value FROM json_each({1})))",
-    "(ctid = ANY(ARRAY(SELECT (SELECT ctid FROM bus_deliveries WHERE handler_id = {0} AND subject = one) "
-    "FROM unnest(CAST({1} AS bigint[])) AS one)))",
-)(bindparam("handler", type_=Integer), bindparam("subjects", type_=Numbers()))
+# The deliveries of the parameters `handler` and `subjects`. One that another transaction is changing may be missed.
+THESE: ColumnElement[bool] = construct("deliveries_of")(
+    bindparam("handler", type_=Integer), bindparam("subjects", type_=Numbers())
+)
 
 _PROMOTION_BATCH = 2000
 
@@ -61,23 +56,11 @@ def add(connection: Connection, handler_id: int, subject: int, priority: int, ke
 
 _INTO = "INSERT INTO bus_deliveries (handler_id, priority, subject, key, state, due_at)"
 _ADD_NEW = spelt(
-    _INTO
-    + " SELECT handler.value, :priority, subject.value, NULL, 'ready', {now} FROM {handlers} CROSS JOIN {subjects}",
-    handlers=(
-        "unnest(CAST(translate(:handlers, '[]', '{}') AS int[])) AS handler (value)",
-        "json_each(:handlers) AS handler",
-    ),
-    # Lateral, so that each handler's rows lie together.
-    subjects=(
-        "LATERAL (SELECT unnest(CAST(translate(:subjects, '[]', '{}') AS bigint[])), handler.value) "
-        "AS subject (value, _)",
-        "json_each(:subjects) AS subject",
-    ),
+    _INTO + " SELECT handler.value, :priority, subject.value, NULL, 'ready', {now} FROM {handlers_by_subjects}"
 )
 _ADD_KEYED = spelt(
-    _INTO + " SELECT :handler, :priority, CAST(key AS bigint), value, 'ready', {now} FROM {keys} "
-    "WHERE true ON CONFLICT DO NOTHING",
-    keys=("json_each_text(CAST(:keys AS json))", "json_each(:keys)"),
+    _INTO + " SELECT :handler, :priority, CAST(key AS bigint), value, 'ready', {now} FROM {entries(:keys)} "
+    "WHERE true ON CONFLICT DO NOTHING"
 )
 
 

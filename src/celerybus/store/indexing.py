@@ -9,13 +9,14 @@ from itertools import accumulate, takewhile
 from typing import Any
 
 from pydantic_core import from_json, to_json
-from sqlalchemy import BigInteger, Connection, Integer, Row, Select, delete, func, literal, select, update
+from sqlalchemy import BigInteger, Connection, Row, Select, delete, func, literal, select, update
 
 from celerybus.model.names import references_in
-from celerybus.store import locks, terms, writers
+from celerybus.store import locks, terms
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.backends.statements import spelt
 from celerybus.store.database import Database
-from celerybus.store.sql import among, construct, upsert
+from celerybus.store.sql import among, bytes_of, upsert
 from celerybus.store.tables import SUBJECTS, Kind, indexed
 from celerybus.store.tables import terms as stored_terms
 from celerybus.store.terms import Term
@@ -34,13 +35,9 @@ COLUMNS = {
 
 AnyRow = Row[*tuple[Any, ...]]
 
-_Size = construct("Size", Integer(), "length(CAST({0} AS blob))", "octet_length({0})")
 _ADD = spelt(
-    "INSERT INTO bus_terms (term, kind, subject) SELECT {term}, :kind, {subject} FROM {pairs} "
-    "WHERE true ON CONFLICT DO NOTHING",
-    term=("value->>0", "json_extract(value, '$[0]')"),
-    subject=("(value->>1)::bigint", "json_extract(value, '$[1]')"),
-    pairs=("json_array_elements(CAST(:pairs AS json))", "json_each(:pairs)"),
+    "INSERT INTO bus_terms (term, kind, subject) SELECT {item(0)}, :kind, CAST({item(1)} AS bigint) "
+    "FROM {arrays(:pairs)} WHERE true ON CONFLICT DO NOTHING"
 )
 
 
@@ -56,7 +53,7 @@ def terms_of(kind: Kind, row: AnyRow) -> list[Term]:
 def read(connection: Connection, kind: Kind, seqs: Select[int]) -> list[AnyRow]:
     """The first of these rows, in the query's order, that fit in memory together. At least one."""
     table = SUBJECTS[kind]
-    sizes = connection.execute(seqs.add_columns(func.coalesce(_Size(table.c[COLUMNS[kind][0]]), 0))).all()
+    sizes = connection.execute(seqs.add_columns(func.coalesce(bytes_of(table.c[COLUMNS[kind][0]]), 0))).all()
     fitting = len(list(takewhile(lambda sum_: sum_ <= _BYTES_AT_ONCE, accumulate(size for _, size in sizes))))
     order = {seq: number for number, (seq, _) in enumerate(sizes[: fitting or 1])}
     query = select(table.c.seq, *(table.c[name] for name in COLUMNS[kind])).where(among(table.c.seq, order))
@@ -98,7 +95,7 @@ class Indexer:
         table = SUBJECTS[kind]
         last = connection.scalar(select(func.max(table.c.seq))) or 0
         if last > self._settled[kind]:
-            open_now = writers.of(connection, table)
+            open_now = backend_of(connection).open_writers(connection, table.name)
             awaited, open_then = self._awaited.setdefault(kind, (last, open_now))
             if not open_then & open_now:
                 self._settled[kind] = awaited if open_now else last

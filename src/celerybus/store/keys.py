@@ -66,13 +66,9 @@ _HURRY = Statement(
     .values(priority=bindparam("to"))
 )
 _UNBLOCK = spelt(
-    "UPDATE bus_deliveries SET state = 'ready' WHERE state = 'blocked' AND {rows}(SELECT ("
+    "UPDATE bus_deliveries SET state = 'ready' WHERE state = 'blocked' AND {at_addresses((SELECT ("
     "SELECT {address} FROM bus_deliveries WHERE handler_id + 0 = :handler AND state != 'failed' AND key = line.value "
-    "ORDER BY subject LIMIT 1) FROM {lines} AS line){end}",
-    rows=("ctid = ANY(ARRAY", "rowid IN "),
-    address=("ctid", "rowid"),
-    lines=("json_array_elements_text(CAST(:keys AS json))", "json_each(:keys)"),
-    end=(")", ""),
+    "ORDER BY subject LIMIT 1) FROM {texts(:keys)} AS line))}"
 )
 
 

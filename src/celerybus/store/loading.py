@@ -6,7 +6,7 @@ from typing import Any
 from sqlalchemy import ColumnElement, Connection, Integer, bindparam, func, literal_column, select
 
 from celerybus.store.backends.statements import Statement
-from celerybus.store.sql import among, construct
+from celerybus.store.sql import among, bytes_of
 from celerybus.store.tables import Kind, events, notifications, runs, steps
 
 CLAIM_BYTES = 32 * 2**20
@@ -15,15 +15,17 @@ CLAIM_BYTES = 32 * 2**20
 _SMALL = literal_column("8192", Integer)
 _FEW_EVENTS = 24  # these are within it even at the limit of an event's size
 
-# PostgreSQL knows this of a large value without reading it.
-_Bytes = construct("Bytes", Integer(), "coalesce(length(CAST({0} AS blob)), 0)", "coalesce(octet_length({0}), 0)")
-
 e, n, r = events.c, notifications.c, runs.c
 
+
+def _size(column: Any) -> ColumnElement[int]:
+    return func.coalesce(bytes_of(column), literal_column("0"))
+
+
 _IN_RANGE = e.seq.between(bindparam("first"), bindparam("last"))
-_OF_EVENT = _Bytes(e.payload) + _Bytes(e.metadata)
-_OF_STEPS = select(func.sum(_Bytes(steps.c.result))).where(steps.c.run_seq == r.seq).scalar_subquery()
-_OF_RUN = _Bytes(r.arguments) + func.coalesce(_OF_STEPS, literal_column("0"))
+_OF_EVENT = _size(e.payload) + _size(e.metadata)
+_OF_STEPS = select(func.sum(_size(steps.c.result))).where(steps.c.run_seq == r.seq).scalar_subquery()
+_OF_RUN = _size(r.arguments) + func.coalesce(_OF_STEPS, literal_column("0"))
 
 
 def _large(seq: Any, size: Any, where: ColumnElement[bool] | None = None) -> Statement:
@@ -33,7 +35,7 @@ def _large(seq: Any, size: Any, where: ColumnElement[bool] | None = None) -> Sta
 _LARGE_IN_RANGE = _large(e.seq, _OF_EVENT, _IN_RANGE)
 _LARGE = {
     Kind.SUBSCRIBER: _large(e.seq, _OF_EVENT),
-    Kind.CHANNEL: _large(n.seq, _Bytes(n.data) + _Bytes(n.sealed)),
+    Kind.CHANNEL: _large(n.seq, _size(n.data) + _size(n.sealed)),
     Kind.WORKFLOW: _large(r.seq, _OF_RUN),
 }
 

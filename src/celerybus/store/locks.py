@@ -1,21 +1,15 @@
-"""Locks that end with their transaction. SQLite needs none: it has one writer."""
+"""Locks that end with their transaction."""
 
-from sqlalchemy import Connection, text
+from sqlalchemy import Connection
 
-from celerybus.store.backends.statements import Statement
-from celerybus.store.sql import is_sqlite
+from celerybus.store.backends.registry import backend_of
 
-_SPACE = 0x62757321  # "bus!", to stay clear of the application's own advisory locks
-_EXCLUSIVE = Statement(text(f"SELECT pg_advisory_xact_lock({_SPACE}, :id)"))
-_SHARED = Statement(text(f"SELECT pg_advisory_xact_lock_shared({_SPACE}, :id)"))
-
-# Positive ids are handlers'.
+# What can be locked. Positive ids are handlers'.
 SCHEMA = -1
 PRUNING = -2
 RESCUE = -3
 
 
 def lock(connection: Connection, what: int, *, shared: bool = False) -> None:
-    """It is held from the next statement on."""
-    if not is_sqlite(connection):
-        (_SHARED if shared else _EXCLUSIVE).send(connection, id=what)
+    """It is in force from the next statement on."""
+    backend_of(connection).lock(connection, what, shared=shared)

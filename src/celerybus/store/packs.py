@@ -36,8 +36,7 @@ class Unpacked(NamedTuple):
 
 _ADD = spelt(
     "INSERT INTO bus_packs (handler_id, block, finished_at, microseconds) "
-    "SELECT :handler, CAST(key AS bigint), {now}, value FROM {packs}",
-    packs=("json_each_text(CAST(:packs AS json))", "json_each(:packs)"),
+    "SELECT :handler, CAST(key AS bigint), {now}, value FROM {entries(:packs)}"
 )
 
 

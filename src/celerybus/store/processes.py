@@ -1,16 +1,12 @@
 """Which processes are alive, and which claims they hold."""
 
-import time
-from collections.abc import Collection, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from sqlalchemy import Connection, Row, bindparam, delete, exc, exists, select, update
+from sqlalchemy import Connection, Row, bindparam, delete, exists, select, update
 
 from celerybus.store import settling
-from celerybus.store.backends.sqlite import connections as sqlite
-from celerybus.store.database import Database
 from celerybus.store.deliveries import READY, d
 from celerybus.store.sql import among, now, seconds_since, upsert
 from celerybus.store.tables import Kind, deliveries, handlers, processes
@@ -27,34 +23,6 @@ class Process:
     pid: int
     parent_id: int | None = None
     queues: str | None = None
-
-
-@contextmanager
-def heartbeat_transaction(database: Database) -> Iterator[Connection]:
-    """SQLite's lock goes to whoever asks at the right moment, so a heartbeat asks far more often than the rest."""
-    if not database.is_sqlite:
-        with database.transaction(patience=LEASE / 2) as connection:
-            yield connection
-        return
-    with database.engine.begin() as connection:
-        connection.exec_driver_sql("PRAGMA busy_timeout = 20")  # it backs off to 100 ms in a longer wait
-        try:
-            _take_write_lock(connection)
-        finally:
-            connection.exec_driver_sql(f"PRAGMA busy_timeout = {sqlite.LOCK_WAIT * 1000:.0f}")
-        yield connection
-
-
-def _take_write_lock(connection: Connection) -> None:
-    deadline = time.monotonic() + sqlite.LOCK_WAIT
-    while True:
-        try:
-            connection.exec_driver_sql("BEGIN IMMEDIATE")
-        except exc.OperationalError as error:
-            if getattr(error.orig, "sqlite_errorname", None) != "SQLITE_BUSY" or time.monotonic() > deadline:
-                raise
-        else:
-            return
 
 
 _BEAT = update(processes).where(processes.c.id == bindparam("process")).values(seen_at=now())

@@ -11,7 +11,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from sqlalchemy import Connection
+from sqlalchemy import URL, Connection
 
 if TYPE_CHECKING:
     from alembic.script import ScriptDirectory
@@ -29,10 +29,10 @@ def run(connection: Connection, since: str | None) -> None:
     _upgrade(since, {}, connection=connection)
 
 
-def as_sql(dialect: str, since: str | None) -> str:
+def as_sql(url: URL, since: str | None) -> str:
     output = io.StringIO()
     options = {"as_sql": True, "literal_binds": True, "output_buffer": output, "starting_rev": since}
-    _upgrade(since, options, dialect_name=dialect, dialect_opts={"paramstyle": "named"})
+    _upgrade(since, options, url=url, dialect_opts={"paramstyle": "named"})
     return output.getvalue()
 
 

@@ -1,18 +1,15 @@
 """What becomes of an engine to which a handler's session is routed, by `get_bind` or `bind_arguments`."""
 
 import re
-from contextlib import closing
 from enum import Enum, auto
-from functools import cached_property
 from typing import Any
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import Connection, Dialect, Engine, event
 
 from celerybus.model.errors import BusError
-from celerybus.store.backends.postgresql import resets
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.callers import Callers
-from celerybus.store.database import Database
 
 _WRITE = re.compile(r"\s*(?:INSERT|UPDATE|DELETE|MERGE)\b", re.IGNORECASE)
 
@@ -39,37 +36,19 @@ class Routes:
     def _find(self, engine: Engine) -> Route:
         if engine.dialect is self._handlers_engine.dialect:
             return Route.JOINS
-        if engine.dialect.name != self._handlers_engine.dialect.name:
+        if not self._callers.database.is_same_kind(engine.dialect):
             return Route.ELSEWHERE
         with engine.connect() as connection:
             if not self._callers.is_ours(connection):
                 return Route.ELSEWHERE
-        if self._callers.database.is_sqlite:
-            return Route.JOINS
-        resets.watch(engine)
-        return Route.JOINS if _likeness(engine) == self._likeness_for(engine) else Route.READS
-
-    def _likeness_for(self, engine: Engine) -> object:
-        """An async handler's connection is the bus's own, whatever engine the sync ones use."""
-        return self._own_likeness if engine.dialect.is_async else _likeness(self._handlers_engine)
-
-    @cached_property
-    def _own_likeness(self) -> object:
-        with closing(Database(self._callers.database.url)) as fresh:
-            return _likeness(fresh.engine)
-
-
-def _likeness(engine: Engine) -> object:
-    with engine.connect() as connection:
-        return resets.baseline_of(connection.connection).likeness
+        return Route.JOINS if self._callers.database.is_alike(engine, self._handlers_engine) else Route.READS
 
 
 def read_only_connection(engine: Engine) -> Connection:
     connection = engine.connect()
-    if getattr(connection.connection.dbapi_connection, "autocommit", False):
-        connection.execution_options(isolation_level="READ COMMITTED")
     event.listen(connection, "before_cursor_execute", _refuse_write)
-    return connection.execution_options(postgresql_readonly=True)  # for writes that do not look like one
+    backend_of(connection).make_read_only(connection)  # for writes that do not look like one
+    return connection
 
 
 def _refuse_write(connection: Connection, _cursor: object, statement: str, *_: Any) -> None:

@@ -7,6 +7,7 @@ from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, inse
 
 from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import keys, locks, progress, successes
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import among, now
@@ -87,8 +88,10 @@ def settle_in_handler(
     """In a handler's own transaction. False if the claim is lost, and the transaction must be rolled back."""
     first = endings[0]
     alone = len(endings) == 1 and first.key is None and _plain(claim, endings)
-    if may_commit and alone and connection.dialect.driver.startswith("psycopg"):
-        return successes.mark_and_commit(connection, claim.handler_id, claim.token, first)
+    if may_commit and alone:
+        this = claim.handler_id, claim.token, first.subject, first.duration
+        if (marked := backend_of(connection).mark_and_commit(connection, *this)) is not None:
+            return marked
     return len(settle(connection, claim, endings, whole_claim=whole_claim)) == len(endings)
 
 

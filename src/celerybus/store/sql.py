@@ -1,7 +1,6 @@
-"""The few pieces of SQL that SQLite and PostgreSQL spell differently, so that statements are written once."""
+"""Column types and expressions that work on every database, by way of each one's `Spelling`."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import Any
 
@@ -12,6 +11,7 @@ from sqlalchemy import (
     DateTime,
     Dialect,
     Float,
+    Integer,
     Select,
     Table,
     Text,
@@ -21,46 +21,36 @@ from sqlalchemy import (
     literal,
     literal_column,
 )
-from sqlalchemy.dialects import postgresql, sqlite
 from sqlalchemy.ext.compiler import compiles
 from sqlalchemy.sql.compiler import SQLCompiler
 from sqlalchemy.sql.functions import FunctionElement
 from sqlalchemy.types import TypeEngine
 
-
-@dataclass
-class Clock:
-    """Time is the database's. A test can move it on for this process by `offset` seconds."""
-
-    offset: float = 0.0
-
-
-clock = Clock()
-
-# The time so many seconds from now, for PostgreSQL and for SQLite.
-NOW = ("(statement_timestamp() + make_interval(secs => {0}))", "((julianday('now') - 2440587.5) * 86400.0 + {0})")
-
-
-def is_sqlite(connection: Connection) -> bool:
-    return connection.dialect.name == "sqlite"
+from celerybus.store.backends.registry import spelling_for
+from celerybus.store.backends.spelling import CLOCK_OFFSET
+from celerybus.store.backends.spelling import clock as clock
 
 
 class Moment(TypeDecorator[datetime]):
-    """An aware datetime: a timestamptz on PostgreSQL, seconds since 1970 on SQLite."""
+    """An aware datetime, kept as seconds since 1970 where the database has no type for one."""
 
     impl = DateTime
     cache_ok = True
 
     def load_dialect_impl(self, dialect: Dialect) -> TypeEngine[Any]:
-        return Float() if dialect.name == "sqlite" else DateTime(timezone=True)
+        return Float() if _as_seconds(dialect) else DateTime(timezone=True)
 
     def process_bind_param(self, value: datetime | None, dialect: Dialect) -> Any:
-        return value.timestamp() if value is not None and dialect.name == "sqlite" else value
+        return value.timestamp() if value is not None and _as_seconds(dialect) else value
 
     def result_processor(self, dialect: Dialect, coltype: object) -> Callable[[Any], datetime | None]:
-        if dialect.name == "sqlite":
+        if _as_seconds(dialect):
             return lambda value: None if value is None else datetime.fromtimestamp(value, UTC)
         return lambda value: None if value is None else value.astimezone(UTC)
+
+
+def _as_seconds(dialect: Dialect) -> bool:
+    return spelling_for(dialect.name).keeps_time_as_seconds
 
 
 class Numbers(TypeDecorator[Iterable[Any]]):
@@ -70,7 +60,7 @@ class Numbers(TypeDecorator[Iterable[Any]]):
     cache_ok = True
 
     def process_bind_param(self, value: Iterable[Any] | None, dialect: Dialect) -> str:
-        return to_json(value).decode() if dialect.name == "sqlite" else array_text(value)
+        return spelling_for(dialect.name).numbers(value)
 
 
 class _Json(TypeDecorator[Iterable[str]]):
@@ -81,41 +71,26 @@ class _Json(TypeDecorator[Iterable[str]]):
         return to_json(value).decode()
 
 
-def array_text(numbers: object) -> str:
-    """A PostgreSQL array, made several times faster than the driver would."""
-    return f"{{{to_json(numbers).decode()[1:-1]}}}"
-
-
-def construct(name: str, kind: TypeEngine[Any] | None, on_sqlite: str, on_postgresql: str) -> Any:
-    made = type(name, (FunctionElement,), {"inherit_cache": True, **({"type": kind} if kind else {})})
+def construct(piece: str, kind: TypeEngine[Any] | None = None) -> Any:
+    """A function that makes an expression of this type, from the field of `Spelling` that is named `piece`."""
+    made = type(piece, (FunctionElement,), {"inherit_cache": True, **({"type": kind} if kind else {})})
 
     @compiles(made)
     def spell(element: FunctionElement[Any], compiler: SQLCompiler, **how: Any) -> str:
-        template = on_sqlite if compiler.dialect.name == "sqlite" else on_postgresql
+        template: str = getattr(spelling_for(compiler.dialect.name), piece)
         return template.format(*(compiler.process(part, **how) for part in element.clauses))
 
     return made
 
 
-_Now = construct("Now", Moment(), on_postgresql=NOW[0], on_sqlite=NOW[1])
-_Between = construct("Between", Float(), "({1} - {0})", "date_part('epoch', {1} - {0})")
-# Without the subquery PostgreSQL would parse the list again for each row that it filters.
-_Among = construct(
-    "Among",
-    None,
-    "({0} IN (SELECT value FROM json_each({1})))",
-    "({0} = ANY(CAST((SELECT CAST({1} AS bigint[])) AS bigint[])))",
-)
-_OneOf = construct(
-    "OneOf",
-    None,
-    "({0} IN (SELECT value FROM json_each({1})))",
-    "({0} = ANY(ARRAY(SELECT json_array_elements_text(CAST({1} AS json)))))",
-)
-_Rows = construct("Rows", None, "(rowid IN {0})", "(ctid = ANY(ARRAY{0}))")
-_Address = construct("Address", None, "rowid", "ctid")
+_Now = construct("time_in", Moment())
+_Between = construct("seconds_between", Float())
+_Among = construct("among")
+_OneOf = construct("one_of")
+_Rows = construct("at_addresses")
+_Address = construct("address")
 
-CLOCK_OFFSET = bindparam("clock_offset", type_=Float, callable_=lambda: clock.offset)
+bytes_of = construct("bytes_of", Integer())
 
 
 def now(plus: float | ColumnElement[float] | None = None) -> ColumnElement[datetime]:
@@ -153,19 +128,6 @@ def constant(word: str) -> ColumnElement[str]:
     return literal_column(f"'{word}'", Text)
 
 
-def quoted_name(name: str) -> str:
-    return '"' + name.replace('"', '""') + '"'
-
-
-def quoted_text(value: str) -> str:
-    """A literal for PostgreSQL, for statements that must go without parameters. It suits any setting of the server."""
-    return "E'" + value.replace("\\", "\\\\").replace("'", "''") + "'"
-
-
-def upsert_for(dialect: str, table: Table) -> postgresql.Insert | sqlite.Insert:
-    """An INSERT that takes ON CONFLICT."""
-    return sqlite.insert(table) if dialect == "sqlite" else postgresql.insert(table)
-
-
-def upsert(connection: Connection, table: Table) -> postgresql.Insert | sqlite.Insert:
-    return upsert_for(connection.dialect.name, table)
+def upsert(connection: Connection, table: Table) -> Any:
+    """An INSERT that has `on_conflict_do_nothing` and `on_conflict_do_update`."""
+    return spelling_for(connection.dialect.name).upsert(table)

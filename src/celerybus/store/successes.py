@@ -2,20 +2,16 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Protocol, cast
+from typing import Protocol
 
 from pydantic_core import to_json
-from sqlalchemy import Connection, bindparam, delete, exc, text
+from sqlalchemy import Connection, bindparam, delete
 
 from celerybus.store import packs
-from celerybus.store.backends.statements import Statement, own_driver, spelt
+from celerybus.store.backends.statements import Statement, spelt
 from celerybus.store.deliveries import THESE, d
 from celerybus.store.packs import BLOCK, FEWEST
-from celerybus.store.sql import NOW, clock
 from celerybus.store.tables import deliveries
-
-if TYPE_CHECKING:
-    from celerybus.store.backends.postgresql.handler_connection import PostgresHandlerConnection
 
 _SPARSEST = 30
 
@@ -32,8 +28,8 @@ _REMOVE_SPAN = Statement(
 )
 _INTO = "INSERT INTO bus_attempts (handler_id, number, outcome, subject, duration, finished_at)"
 _ADD_ATTEMPTS = spelt(
-    _INTO + " SELECT :handler, 1, 'done', CAST(key AS bigint), CAST(value AS double precision) / 1e6, {now} FROM {all}",
-    all=("json_each_text(CAST(:microseconds AS json))", "json_each(:microseconds)"),
+    _INTO + " SELECT :handler, 1, 'done', CAST(key AS bigint), CAST(value AS double precision) / 1e6, {now} FROM "
+    "{entries(:microseconds)}"
 )
 
 
@@ -64,33 +60,3 @@ def _add(connection: Connection, handler_id: int, successes: Sequence[Success]) 
         packs.add(connection, handler_id, packed)
     if single := {subject: took for block in by_block.keys() - packed for subject, took in by_block[block].items()}:
         _ADD_ATTEMPTS.send(connection, handler=handler_id, microseconds=to_json(single).decode())
-
-
-# If the claim is lost the subject is NULL, which is an error, and the server skips the COMMIT behind it.
-def _mark(handler: object, token: object, subject: object, duration: object, clock_offset: object) -> str:
-    return (
-        f"WITH gone AS (DELETE FROM bus_deliveries WHERE handler_id = {handler} AND claim = {token} "
-        f"AND subject = {subject} RETURNING subject) "
-        f"{_INTO} VALUES ({handler}, 1, 'done', (SELECT subject FROM gone), {duration}, {NOW[0].format(clock_offset)})"
-    )
-
-
-_MARK = Statement(text(_mark(":handler", ":token", ":subject", ":duration", ":clock_offset")))
-_NOT_NULL_VIOLATION = "23502"
-
-
-def mark_and_commit(connection: Connection, handler_id: int, token: int, success: Success) -> bool:
-    """One success and the handler's COMMIT in a single round trip, on psycopg. False if the claim is lost."""
-    held = cast("PostgresHandlerConnection", connection)
-    try:
-        if own_driver(connection):
-            _MARK.send(connection, handler=handler_id, token=token, subject=success.subject, duration=success.duration)
-            held.commit_now()
-        else:  # a second statement can follow only one without parameters; these numbers are all our own
-            held.commit_now(_mark(handler_id, token, success.subject, success.duration, clock.offset))
-    except exc.DBAPIError as error:
-        diagnosis = getattr(error.orig, "diag", None)
-        if diagnosis and (diagnosis.sqlstate, diagnosis.table_name) == (_NOT_NULL_VIOLATION, "bus_attempts"):
-            return False
-        raise
-    return True

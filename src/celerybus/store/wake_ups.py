@@ -32,14 +32,9 @@ _tokens = random.SystemRandom()  # an application may seed the shared generator
 # The empty update locks the row, so a task that answers the earlier wake-up waits for our commit, and then sees
 # the work that we add.
 _RESERVE = spelt(
-    """
-    INSERT INTO bus_wake_ups (handler_id, level, token, sent_at) SELECT {handler}, {level}, :token, {now}
-    FROM {lanes} WHERE true ON CONFLICT (handler_id, level) DO UPDATE SET token = bus_wake_ups.token
-    RETURNING handler_id, level, token
-    """,
-    handler=("(value->>0)::int", "json_extract(value, '$[0]')"),
-    level=("(value->>1)::int", "json_extract(value, '$[1]')"),
-    lanes=("jsonb_array_elements(CAST(:lanes AS jsonb))", "json_each(:lanes)"),
+    "INSERT INTO bus_wake_ups (handler_id, level, token, sent_at) "
+    "SELECT CAST({item(0)} AS int), CAST({item(1)} AS int), :token, {now} FROM {arrays(:lanes)} WHERE true "
+    "ON CONFLICT (handler_id, level) DO UPDATE SET token = bus_wake_ups.token RETURNING handler_id, level, token"
 )
 
 

@@ -77,7 +77,6 @@ class Diversion:
 
 
 class TestCallers(Callers):
-    takes_shortcuts = False
     has_one_route = True
 
     def __init__(self, database: TestDatabase, diversion: Diversion) -> None:
@@ -106,5 +105,5 @@ def _database_of(url: URL | str | None) -> tuple[str, str | None] | None:
     """By name alone on PostgreSQL, because a pooler or a replica reaches one database by another address."""
     with suppress(BusError):
         ours = database_url(url)
-        return ours.get_backend_name(), ours.database
+        return ours.drivername, ours.database
     return None

@@ -15,11 +15,12 @@ from celerybus.model.errors import BusError, did_you_mean
 from celerybus.notifications.notification import Notification
 from celerybus.runtime import Runtime
 from celerybus.store.backends.borrowed import Lender
-from celerybus.store.database import Database
+from celerybus.store.backends.registry import backend_of
+from celerybus.store.database import open_database
 from celerybus.store.sql import clock
 from celerybus.store.tables import Kind
 from celerybus.testing.channels import Recorder
-from celerybus.testing.databases import BorrowedDatabase, TemporaryDatabase, TestDatabase
+from celerybus.testing.databases import TestDatabase, temporary_database
 from celerybus.testing.diversion import Diversion, TestCallers
 from celerybus.testing.worker import SilentSender, Worker
 
@@ -56,7 +57,7 @@ class Sandbox:
     def _open(self, place: Any, loop: asyncio.AbstractEventLoop | None) -> TestDatabase:
         enter = self._undo.enter_context
         if place is None:
-            return enter(closing(TemporaryDatabase(enter(TemporaryDirectory(prefix="celerybus-")))))
+            return enter(closing(temporary_database(enter(TemporaryDirectory(prefix="celerybus-")))))
         if isinstance(place, AsyncConnection) and loop is None:
             raise BusError("With an AsyncConnection, use `async with TestBus(bus, connection)`.")
         if isinstance(place, Connection | AsyncConnection):
@@ -70,11 +71,11 @@ class Sandbox:
         elif isinstance(place, Engine) and not place.dialect.is_async:
             lender = Lender(self._rolled_back(place))
         elif isinstance(place, AsyncEngine | URL | str):
-            lender = Lender(self._rolled_back(enter(closing(Database(getattr(place, "url", place)))).engine))
+            lender = Lender(self._rolled_back(enter(closing(open_database(getattr(place, "url", place)))).engine))
         else:
             raise BusError(f"TestBus takes a database's URL, Engine or Connection, not {type(place).__name__}.")
         self._undo.callback(lender.savepoints.clear)  # a session that is closed later has nothing left to undo
-        return BorrowedDatabase(lender, self.runtime.settings.tables_schema)
+        return backend_of(lender.connection).borrow(lender, self.runtime.settings.tables_schema)
 
     def _rolled_back(self, engine: Engine) -> Connection:
         connection = self._undo.enter_context(engine.connect())

@@ -5,7 +5,6 @@ from typing import TypeVar
 
 from sqlalchemy import Connection
 
-from celerybus.store import events
 from celerybus.store.callers import Callers
 from celerybus.store.events import NewEvent
 from celerybus.store.wake_ups import Lane
@@ -29,7 +28,7 @@ class CallerTransaction(Transaction):
         self._wake_ups.after_commit(self._connection, lane)
 
     def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
-        return events.insert_for_caller(self._callers, self._connection, new)
+        return not new or self._callers.database.emit_at_once(new, self._connection)
 
 
 class OwnTransaction(Transaction):
@@ -46,4 +45,4 @@ class OwnTransaction(Transaction):
         self._wake_ups.later(lane)
 
     def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
-        return not new or events.insert_at_once(self._callers, new) == len(new)
+        return not new or (self._callers.is_prepared and self._callers.database.emit_at_once(new))

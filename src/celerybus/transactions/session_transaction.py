@@ -89,13 +89,8 @@ class OnSession(HandlerTransaction):
     def _was_outage(self) -> bool:
         if self._refusal is None:
             return self.connection is not None and self.connection.was_outage()
-        error, at = self._refusal
-        if outages.is_crowded(error):
-            return False
-        if self._connecting or self.engine is self._database.engine or outages.is_in_transition(error):
-            return outages.is_outage(error)
-        # An application's own engine may have run out of connections, or have the wrong password.
-        return self._database.was_unreachable(at) or not self._database.takes_writes()
+        on_own_engine = self._connecting is not None or self.engine is self._database.engine
+        return outages.kept_from_connecting(self._database, *self._refusal, on_own_engine=on_own_engine)
 
     @property
     def touched(self) -> bool:
@@ -138,7 +133,7 @@ class OnSession(HandlerTransaction):
             try:
                 return self._live_connection()
             except exc.DBAPIError as error:
-                if not outages.is_crowded(error):
+                if outages.Trouble.CROWDED not in outages.classify(error):
                     raise
             if self._connecting:
                 await_(asyncio.sleep(pause))

@@ -9,7 +9,6 @@ from sqlalchemy.ext.asyncio import AsyncEngine, AsyncSession, async_sessionmaker
 from sqlalchemy.orm import Session, SessionTransaction, scoped_session, sessionmaker
 
 from celerybus.model.errors import BusError
-from celerybus.store import forks
 from celerybus.store.callers import Callers
 from celerybus.store.database import Database
 from celerybus.store.routes import Route, Routes, read_only_connection
@@ -45,7 +44,7 @@ class Sessions:
         # The application's engine is preferred, for the sake of its listeners and options.
         self.engine = next((engine for engine in ours if isinstance(engine, Engine)), database.engine)
         if self.engine is not database.engine:
-            database.adopt(forks.renew_after_fork(self.engine))
+            database.adopt(self.engine)
         self.database = database
         self._class = type("Session", (_OnHandlerConnection, base), {"_routes": Routes(callers, self.engine)})
         self._elsewhere = {key: engine for key, engine in binds.items() if engine not in ours}

@@ -7,13 +7,13 @@ from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import Priority
 from celerybus.store import fan_out, wake_ups
-from celerybus.store.backends.postgresql import tuning
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.cursors import START, Position, ScanCursor
 from celerybus.store.database import Database
 
 _FIRST_BATCH, _SMALLEST_BATCH, _LARGEST_BATCH = 100, 10, 2000
 _BATCH_SECONDS = 0.2
-_BATCH_SECONDS_ON_SQLITE = 0.025  # where all other writers must wait for it
+_BATCH_SECONDS_AS_ONLY_WRITER = 0.025  # where all other writers must wait for it
 _DELIVERING_EACH = 5e-6  # seconds
 _MAKE_WAY_FOR, _MAKING_WAY_SECONDS = 1.0, 0.005
 
@@ -31,7 +31,7 @@ class FanOut:
         self._cursor = ScanCursor()
         self._backlog_from: int | None = None  # the priority that the backlog has reached, while there is one
         self._size = _FIRST_BATCH
-        self._batch_seconds = _BATCH_SECONDS_ON_SQLITE if self._database.is_sqlite else _BATCH_SECONDS
+        self._batch_seconds = _BATCH_SECONDS_AS_ONLY_WRITER if self._database.has_one_writer else _BATCH_SECONDS
         self._overtaken_at = -_MAKE_WAY_FOR
         self.prompt = BackgroundLoop("fan-out", self._take_announced)
         self.backlog = BackgroundLoop("fan-out of the backlog", self._work_off_backlog)
@@ -82,7 +82,7 @@ class FanOut:
 
     def _fan_out(self, after: Position, up_to: int, size: int) -> fan_out.Fanned:
         with self._database.transaction() as connection:
-            tuning.commit_lazily(connection)  # what a crash undoes is done again
+            backend_of(connection).commit_lazily(connection)  # what a crash undoes is done again
             fanned = fan_out.next_batch(connection, after, up_to, size)
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._wake_up_sender.publish(reserved)

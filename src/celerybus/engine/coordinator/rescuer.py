@@ -12,7 +12,7 @@ from celerybus.engine.heartbeat import Heartbeat
 from celerybus.engine.reporting import Reporter
 from celerybus.engine.shared_memory import SharedMemory
 from celerybus.store import crashes, keys, locks, processes
-from celerybus.store.backends.postgresql import terminating
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.crashes import Crash, LastActivity
 from celerybus.store.database import Database
 from celerybus.store.processes import HEARTBEAT, LEASE
@@ -76,8 +76,8 @@ class Rescuer:
             self._rescue_if_still_silent(child.id)
 
     def _is_seen_to_be_gone(self, other: Any) -> bool:
-        """On SQLite any long write looks like an outage, which could put the judgement off for ever."""
-        return self._database.is_sqlite and other.host == self._heartbeat.process.host and is_gone(other.pid)
+        """With one writer, any long write looks like an outage, which could put the judgement off for ever."""
+        return self._database.has_one_writer and other.host == self._heartbeat.process.host and is_gone(other.pid)
 
     def find_orphans(self) -> None:
         """Claims of processes that have no row. A live one that was taken for dead makes its row again."""
@@ -107,7 +107,7 @@ class Rescuer:
 
     def _rescue(self, process_id: int, last: LastActivity | None = None) -> None:
         with self._database.transaction(writes=False) as connection:
-            terminating.end_transactions(connection, process_id)
+            backend_of(connection).end_transactions(connection, process_id)
         with self._database.transaction() as connection:
             freed, crash = crashes.rescue(connection, process_id, last)
             ids = self._identify(connection, crash) if crash else {}

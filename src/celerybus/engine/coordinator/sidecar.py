@@ -15,7 +15,7 @@ from celerybus.engine.background import BackgroundLoop
 from celerybus.engine.coordinator.supervisor import Supervisor, is_working
 from celerybus.engine.shared_memory import Layout, SharedMemory
 from celerybus.store import crashes, processes
-from celerybus.store.database import Database
+from celerybus.store.database import Database, open_database
 
 
 def start(database: Database, memory: SharedMemory, worker_id: int) -> "subprocess.Popen[bytes]":
@@ -33,12 +33,12 @@ def start(database: Database, memory: SharedMemory, worker_id: int) -> "subproce
 
 
 def _supervise(url: str, layout: list[Any], worker_id: int, pid: int) -> None:
-    database, memory = Database(url), SharedMemory(Layout(*layout))
+    database, memory = open_database(url), SharedMemory(Layout(*layout))
     memory.remove()  # nobody else will open it
 
     def vouch() -> float:
         if any(each.is_unresponsive and is_working(each) for each in memory.activities):
-            with processes.heartbeat_transaction(database) as connection:
+            with database.heartbeat_transaction(patience=processes.LEASE / 2) as connection:
                 processes.vouch_for(connection, worker_id)
             return processes.HEARTBEAT
         return processes.HEARTBEAT / 4

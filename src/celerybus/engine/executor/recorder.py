@@ -12,7 +12,7 @@ from celerybus.engine.executor.slice import Slice, drain
 from celerybus.engine.reporting import Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.store import keys, limits, locks, settling, wake_ups
-from celerybus.store.backends.postgresql import terminating
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import Database
 from celerybus.store.outages import is_outage
 from celerybus.store.wake_ups import WakeUp
@@ -86,7 +86,7 @@ class Recorder:
     ) -> None:
         for attempt in ended:
             if attempt.lost_backend is not None:
-                terminating.end_transactions(connection, self._process_id, attempt.lost_backend)
+                backend_of(connection).end_transactions(connection, self._process_id, attempt.lost_backend)
         if freed:
             locks.lock(connection, of.lane.handler_id, shared=True)
             keys.unblock(connection, of.lane.handler_id, freed)

@@ -11,8 +11,6 @@ from typing import Any, TypeVar
 from sqlalchemy import Connection, Engine, NullPool
 
 from celerybus.model.errors import BusError
-from celerybus.store.backends.sqlite import connections as sqlite
-from celerybus.store.sql import is_sqlite
 from celerybus.store.sqlalchemy_internals import AsyncDriverCursor, await_, greenlet_spawn, in_greenlet
 
 T = TypeVar("T")
@@ -30,14 +28,6 @@ class Lender:
         self.driver = driver
         self.savepoints: list[str] = []
         self.numbers = count()
-        commits_each = driver.isolation_level is None if is_sqlite(connection) else driver.autocommit
-        if commits_each and not self._has_begun():
-            raise BusError("The test's connection commits each statement, so nothing could be rolled back.")
-        if is_sqlite(connection) and not self._has_begun():
-            self.run("BEGIN")  # the driver would wait for the first write, and a savepoint is not one
-
-    def _has_begun(self) -> bool:
-        return is_sqlite(self.connection) and sqlite.in_transaction(self.connection)
 
     def engine(self, *, is_async: bool) -> Engine:
         """Sync and async code alike can use it, whichever kind the driver is."""

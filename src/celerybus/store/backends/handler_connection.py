@@ -9,9 +9,9 @@ from typing import Any, NoReturn
 from sqlalchemy import Engine, exc
 
 from celerybus.model.errors import BusError
-from celerybus.store.backends.postgresql.scope import untranslated
+from celerybus.store.backends.errors import brief
 from celerybus.store.backends.scanning import Effects, effects_of
-from celerybus.store.outages import brief
+from celerybus.store.backends.schema_maps import untranslated
 from celerybus.store.sqlalchemy_internals import InterceptedConnection, await_, raise_as_sqlalchemy
 
 _NO_LOCK = nullcontext()

@@ -3,16 +3,13 @@
 from collections import namedtuple
 from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from sqlalchemy import Connection, Dialect, Table, text
-from sqlalchemy.dialects import postgresql
 
-from celerybus.store.sql import CLOCK_OFFSET, NOW, clock, upsert_for
+from celerybus.store.backends.registry import spelling_for
+from celerybus.store.backends.spelling import CLOCK_OFFSET, Spelling, clock
 from celerybus.store.sqlalchemy_internals import raise_as_sqlalchemy
-
-if TYPE_CHECKING:
-    from celerybus.store.backends.postgresql.driver import Driver
 
 
 class Statement:
@@ -21,20 +18,25 @@ class Statement:
     On PostgreSQL its rows are as the driver gives them, so it suits columns that need no conversion.
     """
 
-    def __init__(self, statement: Any, *, on_sqlite: Any = None, setting: Sequence[str] | None = None) -> None:
-        """`setting` names the columns that an INSERT or UPDATE is given values for when it runs."""
-        self._statement, self._setting = statement, setting
-        self._on_sqlite = statement if on_sqlite is None else on_sqlite
+    def __init__(self, statement: Any, *, setting: Sequence[str] | None = None) -> None:
+        """`statement` may be a function that makes it from a `Spelling`.
+
+        `setting` names the columns that an INSERT or UPDATE is given values for when it runs.
+        """
+        make = statement if callable(statement) else lambda _: statement
+        self._spelt_for = cache(lambda dialect: make(spelling_for(dialect)))
+        self._setting = setting
         self._compiled: dict[type, _Compiled] = {}
         self._make_row: Callable[[Any], Any] | None = None
 
     def rows(self, connection: Connection, **parameters: object) -> Sequence[Any]:
-        if connection.dialect.name == "sqlite":
-            return connection.execute(self._on_sqlite, parameters).all()
+        if connection.dialect.name != "postgresql":
+            return connection.execute(self._spelt_for(connection.dialect.name), parameters).all()
         if driver := own_driver(connection):
             result = self._guarded(connection, self.run_on, driver, parameters)
             self._make_row = self._make_row or _row_maker([result.fname(n).decode() for n in range(result.nfields)])
-            return driver.rows_of(result, self._make_row)
+            rows: list[Any] = driver.rows_of(result, self._make_row)
+            return rows
         cursor = self._through_a_cursor(connection, parameters)
         self._make_row = self._make_row or _row_maker([column[0] for column in cursor.description])
         return list(map(self._make_row, cursor.fetchall()))
@@ -45,8 +47,10 @@ class Statement:
 
     def count(self, connection: Connection, **parameters: object) -> int:
         """Run it, and return how many rows it changed."""
-        if connection.dialect.name == "sqlite":
-            return connection.execute(self._on_sqlite, parameters, execution_options=_KEEP_COUNT).rowcount
+        if connection.dialect.name != "postgresql":
+            return connection.execute(
+                self._spelt_for(connection.dialect.name), parameters, execution_options=_KEEP_COUNT
+            ).rowcount
         if driver := own_driver(connection):
             return int(self._guarded(connection, self.run_on, driver, parameters).command_tuples or 0)
         return int(self._through_a_cursor(connection, parameters).rowcount)
@@ -80,24 +84,24 @@ class Statement:
         else:
             guarded(connection, compiled.sql, _in_pipeline, driver, steps)
 
-    def queue_on(self, driver: "Driver", parameters: dict[str, object]) -> None:
+    def queue_on(self, driver: Any, parameters: dict[str, object]) -> None:
         compiled = self._numbered
         driver.queue(compiled.encoded, compiled.values(parameters))
 
-    def run_on(self, driver: "Driver", parameters: dict[str, object]) -> Any:
+    def run_on(self, driver: Any, parameters: dict[str, object]) -> Any:
         self.queue_on(driver, parameters)
         return driver.exchange()
 
     @cached_property
     def _numbered(self) -> "_Compiled":
-        return _Compiled(self._statement, _libpq_dialect(), self._setting)
+        return _Compiled(self._spelt_for("postgresql"), _libpq_dialect(), self._setting)
 
     def _guarded(self, connection: Connection, action: Callable[..., Any], *args: object) -> Any:
         return guarded(connection, self._numbered.sql, action, *args)
 
     def _for(self, dialect: Dialect) -> "_Compiled":
         if type(dialect) not in self._compiled:
-            self._compiled[type(dialect)] = _Compiled(self._statement, dialect, self._setting)
+            self._compiled[type(dialect)] = _Compiled(self._spelt_for(dialect.name), dialect, self._setting)
         return self._compiled[type(dialect)]
 
     def _through_a_cursor(self, connection: Connection, parameters: dict[str, object]) -> Any:
@@ -108,20 +112,20 @@ class Statement:
 _KEEP_COUNT = {"preserve_rowcount": True}
 
 
-def spelt(template: str, **parts: tuple[str, str]) -> Statement:
-    """SQL in which each part is given for PostgreSQL and then for SQLite. `{now}` is always there."""
-    # As a subquery it is worked out once, not for each row.
-    parts["now"] = (f"(SELECT {NOW[0].format(':clock_offset')})", NOW[1].format(":clock_offset"))
-    on_postgresql, on_sqlite = (
-        text(template.format_map({name: spellings[which] for name, spellings in parts.items()})) for which in (0, 1)
-    )
-    return Statement(on_postgresql, on_sqlite=on_sqlite.bindparams(CLOCK_OFFSET) if "{now}" in template else on_sqlite)
+def spelt(template: str) -> Statement:
+    """SQL with pieces such as `{now}` and `{entries(:keys)}`, which `Spelling.fill` spells for each database."""
+
+    def make(spelling: Spelling) -> Any:
+        statement = text(spelling.fill(template))
+        return statement.bindparams(CLOCK_OFFSET) if "{now}" in template else statement
+
+    return Statement(make)
 
 
 def upserting(table: Table, finish: Callable[[Any], Any], setting: Iterable[str]) -> Statement:
     """An INSERT with an ON CONFLICT, which `finish` adds."""
-    on_postgresql, on_sqlite = (finish(upsert_for(dialect, table)) for dialect in ("postgresql", "sqlite"))
-    return Statement(on_postgresql, on_sqlite=on_sqlite, setting=[name for name in setting if name in table.c])
+    columns = [name for name in setting if name in table.c]
+    return Statement(lambda spelling: finish(spelling.upsert(table)), setting=columns)
 
 
 class _Compiled:
@@ -144,6 +148,8 @@ class _Compiled:
 
 @cache
 def _libpq_dialect() -> Dialect:
+    from sqlalchemy.dialects import postgresql
+
     dialect: Dialect = postgresql.psycopg.dialect(paramstyle="numeric_dollar")  # type: ignore[no-untyped-call]
     return dialect
 
@@ -152,7 +158,7 @@ def _row_maker(names: list[str]) -> Callable[[Any], Any]:
     return partial(tuple.__new__, namedtuple("Row", names, rename=True))
 
 
-def own_driver(connection: Connection) -> "Driver | None":
+def own_driver(connection: Connection) -> Any:
     """The bus's own driver, if the connection is on it. No isinstance: a bus on SQLite need not import psycopg."""
     driver: Any = connection.connection.dbapi_connection
     return driver if hasattr(type(driver), "exchange") else None

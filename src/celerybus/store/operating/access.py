@@ -1,6 +1,5 @@
 """An operator's transactions."""
 
-import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -9,12 +8,10 @@ from sqlalchemy import Connection, exc, select
 
 from celerybus.model.errors import BusError
 from celerybus.store import schema
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import Database
-from celerybus.store.outages import brief, is_outage
+from celerybus.store.outages import Trouble, brief, classify
 from celerybus.store.sql import now
-
-# Every statement here has its index, whatever the planner's statistics say.
-_OPENING = "SET LOCAL enable_seqscan = off; SET LOCAL enable_bitmapscan = off; SET LOCAL jit = off"
 
 
 class Unavailable(BusError):
@@ -26,8 +23,7 @@ def explained(database: Database) -> Iterator[None]:
     try:
         yield
     except exc.SQLAlchemyError as error:
-        denied = getattr(getattr(error, "orig", None), "sqlstate", None) == "42501"
-        if is_outage(error) or denied or type(error) is exc.DatabaseError:
+        if classify(error) & (Trouble.OUTAGE | Trouble.DENIED) or type(error) is exc.DatabaseError:
             raise Unavailable(f"Cannot use the database ({database}): {brief(error)}") from None
         raise
 
@@ -41,7 +37,7 @@ class Access:
     def transaction(self, *, writes: bool = False) -> Iterator[Connection]:
         """Never migrates, and never makes a SQLite file."""
         database = self.database
-        if database.is_sqlite and not os.path.exists(database.url.database or ""):
+        if not database.exists():
             raise Unavailable(f"The database ({database}) does not exist. Run `celerybus -A app migrate`.")
         with explained(database), database.unhurried(writes=writes) as connection:
             if not self._checked:
@@ -50,8 +46,7 @@ class Access:
                 except BusError as error:
                     raise Unavailable(str(error)) from None
                 self._checked = True
-            if not database.is_sqlite:
-                connection.exec_driver_sql(_OPENING)
+            backend_of(connection).prefer_indexes(connection)  # every statement here has one
             yield connection
 
 

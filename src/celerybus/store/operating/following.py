@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, select
 
-from celerybus.store import writers as open_writers
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.operating.paging import AnyRow, last_seq
 from celerybus.store.tables import events
 
@@ -66,4 +66,4 @@ def _gaps_in(seen: Iterable[int], writers: frozenset[str]) -> list[_Gap]:
 
 
 def _writers(connection: Connection) -> frozenset[str]:
-    return open_writers.of(connection, events)
+    return backend_of(connection).open_writers(connection, events.name)

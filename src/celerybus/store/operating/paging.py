@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, TypeAlias
 
 from sqlalchemy import BigInteger, ColumnElement, Connection, Row, Select, Table, func, literal, select, tuple_
 
-from celerybus.store.sql import is_sqlite
+from celerybus.store.backends.registry import backend_of
 
 AnyRow: TypeAlias = Row[*tuple[Any, ...]]
 Condition: TypeAlias = ColumnElement[bool]
@@ -68,9 +68,9 @@ def walk(connection: Connection, seq: ColumnElement[int], index: Index | None, l
     if index is None:
         return select(seq).where(seq >= low, seq < high).order_by(seq.desc())
     column, value, partial = index
-    if is_sqlite(connection):
+    if backend_of(connection).spelling.walks_index_on_equality:
         return select(seq).where(column == value, seq >= low, seq < high, *partial).order_by(seq.desc())
-    # Given an equality, PostgreSQL may walk the primary key instead, in the hope of meeting the value soon.
+    # As a range, the condition leaves the planner no other index.
     place, given = tuple_(column, seq), literal(value, column.type)
     bounds = (place >= tuple_(given, low), place < tuple_(given, high), column >= value, column <= value)
     return select(seq).where(*bounds, *partial).order_by(column.desc(), seq.desc())

@@ -17,10 +17,8 @@ from celerybus.store.tables._columns import (
 UNPRUNED_NOTIFICATION = "cause IS NOT NULL OR once_key IS NULL"
 UNPRUNED_RUN = "cause IS NOT NULL OR NOT once"
 
-LINEAGE_OF_RUN = construct("LineageOfRun", Text(), "json_extract(cause, '$[2]')", "(CAST(cause AS json) ->> 2)")()
-FIRST_EVENT = construct(
-    "FirstEvent", Text(), "json_extract(cause, '$[3][0][1]')", "(CAST(cause AS json) #>> '{{3,0,1}}')"
-)()
+LINEAGE_OF_RUN = construct("lineage_in_cause", Text())()
+FIRST_EVENT = construct("first_event_in_cause", Text())()
 
 notifications = subject_table(
     "notification_log",

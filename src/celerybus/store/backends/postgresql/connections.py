@@ -12,14 +12,14 @@ from typing import TYPE_CHECKING, Any, cast
 import psycopg
 from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, exc
 
-from celerybus.store import forks, outages
-from celerybus.store.backends.postgresql import resets, terminating
+from celerybus.store.backends.database import renew_after_fork
+from celerybus.store.backends.postgresql import errors, terminating
 from celerybus.store.backends.postgresql.cursor import Cursor, send_by_driver
 from celerybus.store.backends.postgresql.driver import TRUSTED_FOR, Driver
 from celerybus.store.backends.postgresql.libpq import Unanswered
+from celerybus.store.backends.postgresql.spelling import quoted_name
+from celerybus.store.backends.postgresql.urls import SCHEMA_OPTIONS
 from celerybus.store.backends.statements import guarded, is_idle
-from celerybus.store.sql import quoted_name
-from celerybus.store.urls import SCHEMA_OPTIONS
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -55,13 +55,13 @@ def engine(url: URL, **options: Any) -> Engine:
         try:
             return Driver.connect(*args, **_named({**params, "cursor_factory": Cursor, "prepare_threshold": None}))
         except psycopg.OperationalError as error:
-            if not outages.is_crowded(error):
+            if not errors.is_crowded(error):
                 unreachable_at[url] = time.monotonic()
             raise
 
     send_by_driver(made)
     event.listen(made, "connect", partial(_set_up, url))
-    return forks.renew_after_fork(made)
+    return renew_after_fork(made)
 
 
 def async_engine(url: URL, connections: int) -> "AsyncEngine":
@@ -195,18 +195,6 @@ def _open(connection: Connection, opening: Sequence[bytes], patience: float | No
         connection.invalidate()
         raise
     return driver
-
-
-def takes_writes(connection: Connection, server_life: str | None) -> bool:
-    query = f"SELECT current_setting('transaction_read_only') = 'off', {resets.SERVER_LIFE}"
-    is_writable, life = connection.exec_driver_sql(query).one()
-    return is_writable and server_life in (None, life)
-
-
-def identity(connection: Connection) -> tuple[Any, ...]:
-    """The same for every route to one database, and different for its copies and replicas."""
-    query = "SELECT current_database(), extract(epoch FROM pg_postmaster_start_time())::text"
-    return tuple(connection.exec_driver_sql(query).one())
 
 
 def cut(driver: Any) -> None:

@@ -8,14 +8,14 @@ from typing import Any
 from sqlalchemy import Engine, exc
 
 from celerybus.model.errors import BusError
-from celerybus.store import outages
+from celerybus.store.backends.database import Database
+from celerybus.store.backends.errors import brief
 from celerybus.store.backends.handler_connection import HandlerConnection
-from celerybus.store.backends.postgresql import connections, resets, terminating
-from celerybus.store.backends.postgresql.scope import scope_of
+from celerybus.store.backends.postgresql import connections, errors, resets, terminating
+from celerybus.store.backends.postgresql.scope import Home, scope_of
+from celerybus.store.backends.postgresql.spelling import quoted_name, quoted_text
 from celerybus.store.backends.scanning import Effects
 from celerybus.store.backends.statements import own_driver, plainly
-from celerybus.store.database import Database
-from celerybus.store.sql import quoted_name, quoted_text
 
 _IS_READ_ONLY = "SELECT current_setting('transaction_read_only') = 'on', txid_current_if_assigned() IS NOT NULL"
 
@@ -29,8 +29,8 @@ class PostgresHandlerConnection(HandlerConnection):
     _is_tagged = False
     _may_be_read_only = False
 
-    def __init__(self, engine: Engine, database: Database) -> None:
-        self._database = database
+    def __init__(self, engine: Engine, database: Database, home: Callable[[], Home]) -> None:
+        self._database, self._home = database, home
         self._since = time.monotonic()
         self.unsent: list[str] = []  # they go out with the next statement
         self._lasting = resets.Lasting(self._read_settings)
@@ -127,7 +127,7 @@ class PostgresHandlerConnection(HandlerConnection):
         if not self.in_transaction():
             self.begin()
         self._is_open = self._needs_reset = self._has_queried = True
-        home = self._database.home
+        home = self._home()
         if not self._must_close:
             enter, self._leave = home.for_handlers
             self._send(enter)
@@ -222,16 +222,16 @@ class PostgresHandlerConnection(HandlerConnection):
             error.args = (whole,)
 
     def _note(self, error: Exception) -> None:
-        code = outages.sqlstate(error)
+        code = errors.sqlstate(error)
         if self.invalidated and not self.lost:
-            self.trouble, self.lost = error, outages.brief(error)
-        elif self.lost == outages.brief(error) or (not self.lost and code in (outages.READ_ONLY, outages.DISK_FULL)):
+            self.trouble, self.lost = error, brief(error)
+        elif self.lost == brief(error) or (not self.lost and code in (errors.READ_ONLY, errors.DISK_FULL)):
             self.trouble = error
 
     def was_outage(self) -> bool:
-        if self.trouble is None or outages.is_handlers_own(self.trouble):
+        if self.trouble is None or errors.is_handlers_own(self.trouble):
             return False
-        if self._was_cut or outages.sqlstate(self.trouble) == outages.DISK_FULL:
+        if self._was_cut or errors.sqlstate(self.trouble) == errors.DISK_FULL:
             return True
         life = self._baseline.server_life if self._baseline else None
         if self._database.was_unreachable(self._since) or not self._database.takes_writes(life):

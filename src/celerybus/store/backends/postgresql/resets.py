@@ -7,8 +7,8 @@ from weakref import WeakSet
 
 from sqlalchemy import Dialect, Engine, event
 
+from celerybus.store.backends.postgresql.spelling import quoted_text
 from celerybus.store.backends.statements import is_idle
-from celerybus.store.sql import quoted_text
 
 _BASELINE = "celerybus_baseline"
 _SETUP = "celerybus_setup"

@@ -12,8 +12,9 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, exc
 
 from celerybus.store.backends.postgresql import tuning
+from celerybus.store.backends.postgresql.spelling import quoted_name, quoted_text
+from celerybus.store.backends.schema_maps import untranslated
 from celerybus.store.backends.statements import is_idle, run_plain
-from celerybus.store.sql import quoted_name, quoted_text
 
 _ASIDE = "celerybus.settings_aside"
 
@@ -76,19 +77,6 @@ def find_home(connection: Connection) -> Home:
     """On a connection that has the tables first in its search path."""
     query = "SELECT current_schema(), current_user, CAST(CAST(to_regclass('bus_events') AS oid) AS bigint)"
     return Home(*connection.exec_driver_sql(query).one())
-
-
-@contextmanager
-def untranslated(connection: Connection) -> Iterator[None]:
-    """A `schema_translate_map` would move the bus's tables along with the application's."""
-    theirs = connection.get_execution_options().get("schema_translate_map")
-    if theirs:
-        connection.execution_options(schema_translate_map=None)
-    try:
-        yield
-    finally:
-        if theirs:
-            connection.execution_options(schema_translate_map=theirs)
 
 
 def commits_each_statement(connection: Connection) -> bool:

@@ -6,8 +6,6 @@ from dataclasses import dataclass
 
 from sqlalchemy import Connection, text
 
-from celerybus.store.sql import is_sqlite
-
 _LONGEST_NAME = 63
 
 _TERMINATE = text(
@@ -42,8 +40,6 @@ def tagging(process_id: int) -> str:
 
 def end_transactions(connection: Connection, process_id: int, backend_pid: int | None = None) -> None:
     """A frozen process keeps its row locks, and whoever takes over its work would wait on them."""
-    if is_sqlite(connection):
-        return
     ends_all_own = process_id == own.id and backend_pid is None
     try:
         if ends_all_own:

@@ -1,9 +1,8 @@
 """PostgreSQL's settings that the engine changes, each for one transaction only, so that poolers are safe."""
 
-from sqlalchemy import Connection, text
+from sqlalchemy import text
 
 from celerybus.store.backends.statements import Statement
-from celerybus.store.sql import is_sqlite
 
 
 def _set_local(**settings: str) -> str:
@@ -36,10 +35,6 @@ UNHURRIED = (
     "THEN set_config('transaction_timeout', '0', true) END"
 ).encode()
 
-_COMMIT_LAZILY = Statement(text(_set_local(synchronous_commit="off")))
+PREFER_INDEXES = _set_local(**_NO_SCANS, enable_bitmapscan="off")
 
-
-def commit_lazily(connection: Connection) -> None:
-    """Do not wait for the disk. Any later commit that does makes this one last too."""
-    if not is_sqlite(connection):
-        _COMMIT_LAZILY.send(connection)
+COMMIT_LAZILY = Statement(text(_set_local(synchronous_commit="off")))

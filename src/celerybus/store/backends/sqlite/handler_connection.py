@@ -8,11 +8,11 @@ from typing import Any
 
 from sqlalchemy import Engine
 
-from celerybus.store import outages
+from celerybus.store.backends.database import Database
+from celerybus.store.backends.errors import brief
 from celerybus.store.backends.handler_connection import HandlerConnection
 from celerybus.store.backends.scanning import Effects
-from celerybus.store.backends.sqlite import connections
-from celerybus.store.database import Database
+from celerybus.store.backends.sqlite import connections, errors
 
 _PATIENT = "celerybus_patient"
 _LONGEST_CUT = 1.0
@@ -70,15 +70,15 @@ class SqliteHandlerConnection(HandlerConnection):
 
     def _note(self, error: Exception) -> None:
         # BUSY_SNAPSHOT is no outage: the handler wrote while a read of its own was unfinished.
-        if outages.is_outage(error) and getattr(error, "sqlite_errorname", "") != "SQLITE_BUSY_SNAPSHOT":
+        if errors.is_outage(error) and getattr(error, "sqlite_errorname", "") != "SQLITE_BUSY_SNAPSHOT":
             self.trouble = error
         # After some errors SQLite rolls back the whole transaction, savepoints and all.
         if self._has_written and not self._has_begun() and (self._has_savepoint or self.trouble is error):
-            self.lost = self.lost or outages.brief(error)
+            self.lost = self.lost or brief(error)
 
     def was_outage(self) -> bool:
         """A handler may have waited for a lock that its own second connection held, or changed a PRAGMA."""
-        code = outages.sqlite_code(self.trouble)
+        code = errors.code_of(self.trouble)
         if self._was_cut:
             return True
         if code in _OF_THE_DISK:

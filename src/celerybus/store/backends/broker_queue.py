@@ -1,12 +1,19 @@
 """The messages of the embedded broker, in the tables of kombu's SQLAlchemy transport."""
 
+import sqlite3
 from collections.abc import Sequence
 from typing import Any
 
 from sqlalchemy import MetaData, make_url
 
-from celerybus.store.backends.sqlite import connections
-from celerybus.store.urls import sqlite_file
+from celerybus.store.backends.sqlite import connections, errors
+
+CONNECTION_ERRORS = (sqlite3.OperationalError,)
+
+
+def is_embedded(url: str) -> bool:
+    """Whether a broker's SQLAlchemy URL is one that a `BrokerQueue` serves."""
+    return url.startswith("sqlite")
 
 
 class BrokerQueue:
@@ -14,7 +21,7 @@ class BrokerQueue:
 
     def __init__(self, url: str, tables: MetaData, queues: str, messages: str) -> None:
         given = make_url(url)
-        self.engine = connections.engine(given.set(database=sqlite_file(given)))
+        self.engine = connections.engine(given.set(database=connections.file_named_by(given)))
         quote = self.engine.dialect.identifier_preparer.quote
         self._queues, self._messages = quote(queues), quote(messages)
         self._waiting = f"FROM {self._messages} m JOIN {self._queues} q ON q.id = m.queue_id WHERE m.visible"
@@ -41,7 +48,16 @@ class BrokerQueue:
             self._run(f"INSERT OR IGNORE INTO {self._queues} (name) VALUES (?)", queue)
 
     def take(self, queues: Sequence[str]) -> tuple[str, str] | None:
-        """The oldest message of the first queue that has one, and that queue. Looking takes no lock."""
+        """The oldest message of the first queue that has one, and that queue. None in an outage too."""
+        try:
+            return self._take(queues)
+        except sqlite3.OperationalError as error:
+            if not errors.is_outage(error):
+                raise
+            return None  # reconnecting cannot help a full disk, and kombu would die of it
+
+    def _take(self, queues: Sequence[str]) -> tuple[str, str] | None:
+        """Looks before it deletes, because looking takes no lock."""
         while True:
             oldest = dict(self._run(f"SELECT q.name, min(m.id) {self._waiting} GROUP BY q.name"))
             queue = next((queue for queue in queues if queue in oldest), None)

@@ -1,12 +1,12 @@
-"""Keeps connections from crossing a fork."""
+"""Keeps open SQLite files from crossing a fork."""
 
-import os
 import threading
 from weakref import WeakSet
 
 from sqlalchemy import Engine
 from sqlalchemy.pool import ConnectionPoolEntry
 
+from celerybus.model import forks
 from celerybus.store.sqlalchemy_internals import InterceptedPool
 
 _LONGEST_WAIT = 35.0  # longer than SQLite waits for a lock
@@ -50,19 +50,12 @@ class _Gate:
 
 _gate = _Gate()
 _gated: WeakSet[Engine] = WeakSet()
-_engines: WeakSet[Engine] = WeakSet()
-_inherited: list[object] = []  # kept, so that the garbage collector never closes the parent's connections
-
-
-def renew_after_fork(engine: Engine) -> Engine:
-    _engines.add(engine)
-    return engine
 
 
 def close_before_fork(engine: Engine) -> Engine:
     """For an SQLite engine on a `GatedPool`."""
     _gated.add(engine)
-    return renew_after_fork(engine)
+    return engine
 
 
 class GatedPool(InterceptedPool):
@@ -82,12 +75,10 @@ class GatedPool(InterceptedPool):
             _gate.leave(record)
 
 
-def _in_child() -> None:
+def _start_afresh() -> None:
     global _gate
     _gate = _Gate()
-    for engine in list(_engines):
-        _inherited.append(engine.pool)
-        engine.dispose(close=False)
 
 
-os.register_at_fork(before=lambda: _gate.close(), after_in_parent=lambda: _gate.open(), after_in_child=_in_child)
+forks.in_parent(before=lambda: _gate.close(), after=lambda: _gate.open())
+forks.in_child(_start_afresh)

@@ -1,0 +1,65 @@
+"""Runs a single statement and commits it in one round trip, straight on the driver: the commonest emit."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from typing import Any
+
+from sqlalchemy import URL, Engine, PoolProxiedConnection
+
+from celerybus.model import forks
+from celerybus.store.backends.database import PATIENCE
+from celerybus.store.backends.postgresql import connections
+from celerybus.store.backends.statements import Statement
+
+
+class Autocommit:
+    def __init__(self, url: URL, opening: Sequence[bytes]) -> None:
+        """`opening` runs before each statement, in the same transaction."""
+        self._url, self._opening = url, opening
+        self._at_hand: list[PoolProxiedConnection] = []  # a trip to the pool is a tenth of an emit's time
+        forks.in_child_of(self, Autocommit._start_afresh)
+
+    @cached_property
+    def _engine(self) -> Engine:
+        return connections.engine(self._url, isolation_level="AUTOCOMMIT", pool_reset_on_return=None, max_overflow=5)
+
+    def count(self, statement: Statement, parameters: dict[str, object]) -> int | None:
+        """How many rows it changed. None after any error, which the caller's slower path will meet and explain."""
+        try:
+            pooled = self._take()
+        except Exception:
+            return None
+        driver: Any = pooled.dbapi_connection
+        driver.patience = PATIENCE
+        changed: int | None = None
+        try:
+            for sql in self._opening:
+                driver.queue(sql)
+            changed = statement.run_on(driver, parameters).command_tuples
+        except driver.Error:
+            pass
+        finally:
+            if changed is None:
+                pooled.invalidate()
+            elif self._at_hand:
+                pooled.close()
+            else:
+                self._at_hand.append(pooled)
+        return changed
+
+    def _take(self) -> PoolProxiedConnection:
+        try:
+            return self._at_hand.pop()
+        except IndexError:
+            return self._engine.raw_connection()
+
+    def _start_afresh(self) -> None:
+        forks.leave_to_parent(self._at_hand)
+        self._at_hand = []
+
+    def close(self) -> None:
+        kept, self._at_hand = self._at_hand, []
+        for pooled in kept:
+            pooled.close()
+        if "_engine" in vars(self):
+            self._engine.dispose()
