@@ -1,6 +1,7 @@
 """Health fails when work does not move, names the cause, and passes while limits and backlogs do their job."""
 
 import json
+import time
 
 import pytest
 from sqlalchemy import insert
@@ -56,6 +57,10 @@ class Lab:
             statistics.add(connection, {Series(self.ids[name], int(level), outcome, 0): (1, 0, 0)})
         change(self.bus, tables.statistics, tables.statistics.c.handler_id == self.ids[name], last_at=now(-ago))
 
+    def called(self, name, calls, ago):
+        window = json.dumps([[time.time() - ago, calls]])
+        change(self.bus, tables.handlers, tables.handlers.c.name == name, recent_calls=window)
+
     def errors(self, **options):
         change(self.bus, tables.processes, p.role != "child", seen_at=now())
         change(self.bus, tables.handlers, seen_at=now())
@@ -105,16 +110,54 @@ def test_work_that_waits_for_a_reason_is_no_stall(lab, excuse):
     assert lab.errors() == {}
 
 
-def test_a_rate_limit_and_a_batchs_wait_excuse_only_as_long_as_they_last(lab):
+def test_a_rate_limit_excuses_only_while_it_is_used_up(lab):
+    change(lab.bus, tables.handlers, tables.handlers.c.name == "hourly", rate_calls=100)
+    lab.due("hourly")
+    assert "hourly" in lab.errors()["stalled"]
     lab.due("hourly", ago=7200)
-    lab.attempted("hourly", ago=3000)
+    lab.called("hourly", 100, ago=3000)
+    assert lab.errors() == {}
+    for calls, ago in ((99, 3000), (100, 3700)):
+        lab.called("hourly", calls, ago)
+        assert "hourly" in lab.errors()["stalled"]
+
+
+def test_a_batch_may_gather_only_until_it_is_full_or_its_wait_is_over(lab):
     lab.due("gathered", ago=3000)
     assert lab.errors() == {}
-    lab.attempted("hourly", ago=3700)
-    assert "hourly" in lab.errors()["stalled"]
-    lab.attempted("hourly")
     lab.due("gathered", ago=3700)
     assert "gathered" in lab.errors()["stalled"]
+    lab.due("gathered", ago=60, number=100)
+    assert "gathered" in lab.errors()["stalled"]
+
+
+def test_a_long_wait_behind_urgent_work_is_an_error_only_once_that_stands_still(lab):
+    lab.due("plain", ago=3600)
+    lab.due("urgent")
+    for process in (1, 2):
+        lab.running("urgent", process)
+    lab.attempted("urgent", level=Priority.CRITICAL)
+    assert lab.errors() == {}
+    lab.attempted("urgent", ago=600, level=Priority.CRITICAL)
+    assert lab.errors().keys() == {"slow"}
+
+
+def test_old_work_that_has_just_been_resumed_is_given_a_moment(lab, monkeypatch):
+    lab.due("plain", ago=3600)
+    monkeypatch.setattr(status.time, "sleep", lambda _: lab.attempted("plain"))
+    assert lab.errors() == {}
+
+
+def test_a_bulk_emit_that_is_being_fanned_out_is_no_stall(lab, monkeypatch):
+    lab.bus.emit_many([("plain", {})] * 3)
+    change(lab.bus, tables.events, created_at=now(-600))
+
+    def take_one(_):
+        with lab.bus.runtime.database.unhurried() as connection:
+            connection.execute(tables.outbox.delete().where(tables.outbox.c.event_seq == 1))
+
+    monkeypatch.setattr(status.time, "sleep", take_one)
+    assert lab.errors() == {}
 
 
 def test_a_long_backlog_that_moves_is_an_error_only_past_a_wait_that_was_asked_for(lab):
@@ -181,6 +224,8 @@ def test_a_beat_that_does_not_tick_a_job_is_named_until_the_job_has_had_its_last
     appear(lab.bus, "beat")
     assert lab.errors() == {}
     change(lab.bus, tables.processes, started_at=now(-3600))
+    assert lab.errors() == {}  # the deploy that brought the job may not have reached the beat yet
+    change(lab.bus, tables.handlers, timetable_at=now(-60))
     assert "no ticks of the job minutely" in lab.errors()["no-tick"]
     change(lab.bus, tables.handlers, last_tick=now(-30))
     assert lab.errors() == {}
@@ -189,3 +234,11 @@ def test_a_beat_that_does_not_tick_a_job_is_named_until_the_job_has_had_its_last
     change(lab.bus, tables.handlers, ticks=2)
     assert lab.errors() == {}
     assert Operations(lab.bus).jobs()[0].next_tick is None
+
+
+def test_a_tick_that_a_job_skipped_while_no_beat_was_up_is_not_owed(site, lab):
+    site.deploy(lambda bus: bus.job("0 0 1 1 *", name="yearly", catch_up="none")(lambda ctx: None))
+    appear(lab.bus, "beat")
+    change(lab.bus, tables.processes, p.role == "beat", started_at=now(-50))
+    change(lab.bus, tables.handlers, last_tick=now(-400 * 86_400))
+    assert lab.errors() == {}

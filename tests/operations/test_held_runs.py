@@ -48,10 +48,10 @@ def test_a_held_run_has_its_own_line_and_is_left_out_of_every_bulk_change(shop):
     assert sorted((group.failed, group.held) for group in shop.operations.failures()) == [(1, 0), (1, 1)]
     assert [run["id"] for run in shop.cli.json("runs pay --in-doubt")] == [shop.held]
 
-    assert "leaves out 1 held run" in shop.cli("retry --all --yes").output
+    assert "leaves out 1 run with a step in doubt" in shop.cli("retry --all --yes").output
     shop.drain()
     question = Visitor(shop.bus).open("/failures").press("Discard all failed")
-    assert "leaves out 1 held run" in question.text
+    assert "leaves out 1 run with a step in doubt" in question.text
     assert "Discarded 1 delivery." in question.press("Discard 1 delivery").text
     for selection in (Selection(handler="pay"), *(Selection(group=each.id) for each in shop.operations.failures())):
         assert shop.operations.retry(selection) == shop.operations.discard(selection) == 0
@@ -96,3 +96,12 @@ def test_a_step_that_is_running_is_in_no_doubt(shop):
     change(shop.bus, tables.deliveries, state="ready", claim=1, process_id=1)
     assert not problems(shop).keys() & {"held", "unknown-outcome"}
     assert shop.operations.preview_cancel(shop.held).doubts == []
+
+
+def test_only_a_run_that_is_listed_as_held_is_counted_as_held(shop):
+    change(shop.bus, tables.steps, tables.steps.c.name == "charge", status="unknown")
+    found = problems(shop)
+    assert [run.id for run in shop.operations.runs(status="held").items] == [shop.held]
+    assert found["held"].startswith("1 run held")
+    assert shop.failed in found["unknown-outcome"]
+    assert found["failed"] == "2 deliveries failed for good: pay (2). That includes 1 held run."

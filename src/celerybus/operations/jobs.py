@@ -12,10 +12,10 @@ from celerybus.store.operating.paging import AnyRow, Window
 from celerybus.store.tables import Kind
 
 
-def next_tick(job: AnyRow, now: datetime) -> datetime | None:
-    """In the past if no beat has made it, and None after the last of `max_runs`."""
+def tick_after(job: AnyRow, moment: datetime) -> datetime | None:
+    """None after the last of `max_runs`."""
     spent = job.max_runs is not None and job.ticks >= job.max_runs
-    return None if spent else timetable.parse(job.timetable).after(job.last_tick or now)
+    return None if spent else timetable.parse(job.timetable).after(moment)
 
 
 def jobs(directory: Directory) -> list[JobStatus]:
@@ -28,7 +28,6 @@ def jobs(directory: Directory) -> list[JobStatus]:
         row = rows[job.name]
         tried = subjects.find_ticks(directory.connection, Window(1), row.id, tried=True).rows
         last = records.tick(directory, tried[0]) if tried else None
-        found.append(
-            JobStatus(job.name, job.timetable, job.paused, job.live, next_tick(row, present.at), last, job.backlog)
-        )
+        coming = tick_after(row, row.last_tick or present.at)  # in the past if no beat has made it
+        found.append(JobStatus(job.name, job.timetable, job.paused, job.live, coming, last, job.backlog))
     return found

@@ -3,13 +3,14 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator
-from datetime import timedelta
+from datetime import datetime, timedelta
+from typing import Literal
 
 from celerybus.model.outcomes import Outcome
 from celerybus.operations.census import Census, level_name, levels_of
 from celerybus.operations.directory import delivery_id
-from celerybus.operations.jobs import next_tick
-from celerybus.operations.values import Backlog, LevelStatus, Problem
+from celerybus.operations.jobs import tick_after
+from celerybus.operations.values import Backlog, HandlerStatus, LevelStatus, Problem
 from celerybus.operations.words import listed, one_line, several, span
 from celerybus.store import wake_ups
 from celerybus.store.operating import listing, survey
@@ -20,6 +21,7 @@ from celerybus.store.wake_ups import Lane
 STALLED_AFTER = 45.0
 TROUBLED_AFTER = 20.0
 OWNERLESS_AFTER = 20.0
+SLOW_AFTER = 300.0
 
 _INTERRUPTIONS = (Outcome.INTERRUPTED, Outcome.CRASHED)
 _IN_A_ROW = 3
@@ -31,9 +33,12 @@ _CLAIMS, _TIME_LIMIT = "claims of ", "time limit of "
 
 
 class Movement:
-    def __init__(self, census: Census) -> None:
+    def __init__(self, census: Census, max_wait: float | None = None) -> None:
+        """With `max_wait`, long waits are not judged here."""
+        self._slow_after = SLOW_AFTER if max_wait is None else float("inf")
         self._census, self._connection = census, census.directory.connection
         self._attempts = survey.last_attempts(self._connection)
+        self._fresh_attempts = [row for row in self._attempts if census.seconds_since(row.at) < STALLED_AFTER]
         self._troubles: defaultdict[str, list[tuple[float, str, AnyRow]]] = defaultdict(list)
         for process in census.live:
             for trouble in json.loads(process.troubles or "[]"):
@@ -41,17 +46,26 @@ class Movement:
                     self._troubles[trouble["what"]].append((trouble["seconds"], trouble["error"], process))
 
     def is_moving(self, handler_id: int) -> bool:
-        """It is running, or has run as lately as its rate limit allows."""
-        if any(self._is_alive(process_id) for process_id in self._census.claims[handler_id]):
+        """It is running, has just run, or has made all the calls that its rate limit allows."""
+        census, row = self._census, self._census.directory.by_id[handler_id]
+        if any(self._is_alive(process_id) for process_id in census.claims[handler_id]):
             return True
-        patience = STALLED_AFTER + self._longest_wait(handler_id)
-        return any(
-            row.handler_id == handler_id and self._census.seconds_since(row.at) < patience for row in self._attempts
+        if any(each.handler_id == handler_id for each in self._fresh_attempts):
+            return True
+        edge = census.at.timestamp() - STALLED_AFTER - (row.longest_wait or 0)
+        return bool(
+            sum(calls for at, calls in json.loads(row.recent_calls or "[]") if at > edge) >= (row.rate_calls or 1)
         )
 
-    def may_wait(self, handler_id: int, backlog: Backlog) -> bool:
-        """Its oldest delivery has not waited much longer than a batch may gather, or a rate limit hold it back."""
-        return (backlog.oldest_wait or 0) <= STALLED_AFTER + self._longest_wait(handler_id)
+    def is_held_back(self, handler_id: int) -> bool:
+        """At every level, its work is gathering for a batch, or waits for more urgent work that moves."""
+        backlogs = self._census.handlers[handler_id].levels
+        for level in self._census.levels:
+            takers = [worker for worker in self._census.workers if level.name in levels_of(worker)]
+            outranked = takers and all(self._is_on_more_urgent(worker, level) for worker in takers)
+            if not outranked and self._is_overdue(handler_id, backlogs.get(level.name, Backlog())):
+                return False
+        return True
 
     def problems(self) -> Iterator[Problem]:
         for what, reports in self._troubles.items():
@@ -62,31 +76,39 @@ class Movement:
 
     def stalls(self) -> dict[object, Problem]:
         """By what stands at the head of the queue, so that two looks agree only if it has not moved."""
-        return self._of_deliveries() | self._of_ticks()
+        return self._of_events() | self._of_deliveries() | self._of_ticks() | self._of_long_waits()
 
     def _of_ticks(self) -> dict[object, Problem]:
         census, found = self._census, dict[object, Problem]()
-        beats = [row for row in census.live if row.role == "beat"]
-        if "ticker" in self._troubles or not any(census.seconds_since(row.started_at) > STALLED_AFTER for row in beats):
+        up_since = min((row.started_at for row in census.live if row.role == "beat"), default=None)
+        if "ticker" in self._troubles or up_since is None:
             return found
         for handler_id, job in census.handlers.items():
             row = census.directory.by_id[handler_id]
-            due = next_tick(row, census.at) if job.timetable and job.live and not job.paused else None
-            # A beat sets `last_tick` as soon as it has a job.
-            if due and (row.last_tick is None or census.seconds_since(due) > STALLED_AFTER):
+            due = _owed_since(row, up_since) if job.timetable and job.live and not job.paused else None
+            if due and census.seconds_since(due) > STALLED_AFTER:
                 message = f"A beat is up, but makes no ticks of the job {job.name}. Restart it with the workers' code."
                 found["tick", handler_id, row.last_tick] = Problem("error", "no-tick", message)
         return found
 
+    def _of_events(self) -> dict[object, Problem]:
+        events = self._census.events
+        if not self._settled() or (events.oldest_wait or 0) <= STALLED_AFTER or "fan-out" in self._troubles:
+            return {}
+        message = f"Workers are up, but give no new events to subscribers: {_waiting(events, 'event')}."
+        head = "events", survey.next_events(self._connection)  # not their time, which a whole bulk emit shares
+        return {head: Problem("error", "stalled", f"{message} Look at their logs, or restart them.")}
+
+    def _of_long_waits(self) -> dict[object, Problem]:
+        return {
+            ("slow", handler_id, self._due_since(handler.backlog)): behind("error", handler, moving=False)
+            for handler_id, handler in self._census.handlers.items()
+            if handler.live and not handler.paused and (handler.backlog.oldest_wait or 0) > self._slow_after
+            if not self.is_moving(handler_id) and not self.is_held_back(handler_id)
+        }
+
     def _of_deliveries(self) -> dict[object, Problem]:
         census, found = self._census, dict[object, Problem]()
-        settled = [worker for worker in census.workers if census.seconds_since(worker.started_at) > STALLED_AFTER]
-        if settled and (census.events.oldest_wait or 0) > STALLED_AFTER and "fan-out" not in self._troubles:
-            head = next(level.events for level in census.levels if level.events.waiting)
-            message = f"Workers are up, but give no new events to subscribers: {_waiting(census.events, 'event')}."
-            found[self._due_since(head)] = Problem(
-                "error", "stalled", f"{message} Look at their logs, or restart them."
-            )
         if "broker" in self._troubles:
             return found
         for handler_id, handler in census.handlers.items():
@@ -95,7 +117,7 @@ class Movement:
                 continue
             for level in census.levels:
                 backlog = handler.levels.get(level.name, Backlog())
-                if not self.may_wait(handler_id, backlog) and self._has_room(level, settled):
+                if self._is_overdue(handler_id, backlog) and self._has_room(level):
                     message = f"Workers are up, but do not start the {what}: {_waiting(backlog, 'delivery')}."
                     cause = self._cause(Lane(handler_id, level.priority))
                     found[handler_id, self._due_since(backlog)] = Problem("error", "stalled", f"{message} {cause}")
@@ -105,28 +127,34 @@ class Movement:
     def _due_since(self, backlog: Backlog) -> object:
         return self._census.at - timedelta(seconds=backlog.oldest_wait or 0)
 
-    def _longest_wait(self, handler_id: int) -> float:
-        return float(self._census.directory.by_id[handler_id].longest_wait or 0)
+    def _settled(self) -> list[AnyRow]:
+        return [row for row in self._census.workers if self._census.seconds_since(row.started_at) > STALLED_AFTER]
+
+    def _is_overdue(self, handler_id: int, backlog: Backlog) -> bool:
+        row = self._census.directory.by_id[handler_id]
+        gathers_for = (row.longest_wait or 0) if backlog.waiting < (row.batch_size or 0) else 0
+        return (backlog.oldest_wait or 0) > STALLED_AFTER + gathers_for
 
     def _is_alive(self, process_id: int) -> bool:
         process = self._census.known_processes.get(process_id)
         return process is not None and self._census.silence_of(process) < OWNERLESS_AFTER
 
-    def _has_room(self, level: LevelStatus, workers: list[AnyRow]) -> bool:
+    def _has_room(self, level: LevelStatus) -> bool:
         """Whether a worker that takes this level is neither full nor working off a more urgent backlog."""
         census = self._census
         busy = {process_id for claims in census.claims.values() for process_id in claims}
-        moving = {level_name(row.level) for row in self._attempts if census.seconds_since(row.at) < STALLED_AFTER}
-        ahead = {
-            other.name
-            for other in census.levels
-            if other.priority < level.priority and other.backlog.running and other.backlog.waiting
-        } & moving
-        for worker in workers:
+        for worker in self._settled():
             pool = {row.id for row in census.live if row.parent_id == worker.id} or {worker.id}
-            if level.name in levels_of(worker) and not pool <= busy and not ahead.intersection(levels_of(worker)):
+            if level.name in levels_of(worker) and not pool <= busy and not self._is_on_more_urgent(worker, level):
                 return True
         return False
+
+    def _is_on_more_urgent(self, worker: AnyRow, level: LevelStatus) -> bool:
+        moving = {level_name(row.level) for row in self._fresh_attempts}.intersection(levels_of(worker))
+        return any(
+            other.priority < level.priority and other.name in moving and other.backlog.running and other.backlog.waiting
+            for other in self._census.levels
+        )
 
     def _cause(self, lane: Lane) -> str:
         queue, age = f"events.{level_name(lane.level)}", wake_ups.ages(self._connection).get(lane)
@@ -169,6 +197,20 @@ class Movement:
                 which, why = listed(list(details), 3), one_line(next(iter(details.values())))
                 message = f"The {handler.kind} {handler.name} is interrupted again and again ({which}): {why}"
                 yield Problem("error", "interrupted", message)
+
+
+def behind(severity: Literal["error", "warning"], handler: HandlerStatus, *, moving: bool) -> Problem:
+    how = f"behind{', but moving' * moving}: {_waiting(handler.backlog, 'delivery')}"
+    return Problem(severity, "slow", f"The {handler.kind} {handler.name} is {how}.")
+
+
+def _owed_since(job: AnyRow, beat_started_at: datetime) -> datetime | None:
+    """Since when a beat should have acted. A job may skip the ticks that fell due while none was up."""
+    coming = tick_after(job, max(job.last_tick or beat_started_at, beat_started_at))
+    if coming and job.last_tick is None:  # a beat sets that as soon as it has the job
+        changed_at: datetime = job.timetable_at or beat_started_at
+        return max(changed_at, beat_started_at)
+    return coming
 
 
 def _waiting(backlog: Backlog, noun: str) -> str:

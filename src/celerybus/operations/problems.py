@@ -1,12 +1,13 @@
 """What is wrong, in plain words. An error means that work is not getting done."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from celerybus.operations.census import COUNT_CAP, Census
-from celerybus.operations.movement import Movement
+from celerybus.operations.movement import SLOW_AFTER, Movement, behind
 from celerybus.operations.values import Problem
-from celerybus.operations.words import listed, several, span
+from celerybus.operations.words import listed, several
 from celerybus.store.operating import doubts
+from celerybus.store.operating.paging import AnyRow
 from celerybus.store.tables import State
 
 CODES = (
@@ -14,8 +15,6 @@ CODES = (
     *("stalled", "broker", "claims", "time-limit", "no-owner", "interrupted", "background"),
     *("slow", "failed", "held", "unknown-outcome", "retrying", "paused", "no-subscriber"),
 )
-
-MAX_WAIT = 300.0
 
 
 def problems_in(census: Census, movement: Movement, max_wait: float | None) -> list[Problem]:
@@ -28,8 +27,9 @@ def problems_in(census: Census, movement: Movement, max_wait: float | None) -> l
     if jobs and "beat" not in roles:
         message = f"No beat is running, so no job will tick ({listed(jobs)}). Start `celery -A app beat`."
         found.append(Problem("error", "no-beat", message))
-    found += _failures(census)
-    found += _doubts(census)
+    in_doubt = doubts.newest(census.directory.connection, COUNT_CAP)
+    found += _failures(census, sum(run.status == "held" for run in in_doubt))
+    found += _doubts(census, in_doubt)
     for handler in handlers:
         if handler.paused:
             held = several(handler.backlog.waiting, "delivery", at_least=handler.backlog.capped)
@@ -66,14 +66,15 @@ def _unserved(census: Census, movement: Movement, max_wait: float | None) -> Ite
         if not handler.live and (backlog.waiting or handler.patterns):
             message = f"No worker has the {what}, which has {due_now} due. Deploy it, or retire it."
             yield Problem("error" if backlog.waiting else "warning", "no-code", message)
-        elif (backlog.oldest_wait or 0) > (MAX_WAIT if max_wait is None else max_wait):
+        elif max_wait is not None and (backlog.oldest_wait or 0) > max_wait:
+            yield behind("error", handler, moving=movement.is_moving(handler_id))
+        elif max_wait is None and (backlog.oldest_wait or 0) > SLOW_AFTER:
             moving = movement.is_moving(handler_id)
-            excused = max_wait is None and (moving or movement.may_wait(handler_id, backlog))
-            how = f"behind{', but moving' * moving}: {due_now} due, the oldest for {span(backlog.oldest_wait or 0)}"
-            yield Problem("warning" if excused else "error", "slow", f"The {what} is {how}.")
+            if moving or movement.is_held_back(handler_id):  # or else it is among the stalls
+                yield behind("warning", handler, moving=moving)
 
 
-def _failures(census: Census) -> Iterator[Problem]:
+def _failures(census: Census, held: int) -> Iterator[Problem]:
     def counted(state: str) -> tuple[str, str] | None:
         counts = {each: n for each, handler in census.handlers.items() if (n := getattr(handler.backlog, state))}
         worst = [
@@ -84,24 +85,22 @@ def _failures(census: Census) -> Iterator[Problem]:
         return (several(sum(counts.values()), "delivery", at_least=capped), listed(worst)) if counts else None
 
     if failed := counted("failed"):
-        yield Problem("error", "failed", "{} failed for good: {}.".format(*failed))
+        among = f" That includes {several(held, 'held run')}." if held else ""
+        yield Problem("error", "failed", "{} failed for good: {}.".format(*failed) + among)
     if retrying := counted("retrying"):
         yield Problem("warning", "retrying", "{} will be retried after an error: {}.".format(*retrying))
 
 
-def _doubts(census: Census) -> Iterator[Problem]:
+def _doubts(census: Census, runs: Sequence[AnyRow]) -> Iterator[Problem]:
     """A run that will go on by itself settles its own doubt."""
-    runs = doubts.newest(census.directory.connection, COUNT_CAP)
 
-    def named(state: str | None) -> tuple[str, str] | None:
-        steps = [
-            f"{run.step} in {census.directory.name_of(run.handler_id)} ({run.id})" for run in runs if run.state == state
-        ]
-        return (several(len(steps), "run", at_least=len(runs) >= COUNT_CAP), listed(steps, 3)) if steps else None
+    def named(chosen: list[AnyRow]) -> tuple[str, str]:
+        steps = [f"{run.step} in {census.directory.name_of(run.handler_id)} ({run.id})" for run in chosen]
+        return several(len(steps), "run", at_least=len(runs) >= COUNT_CAP), listed(steps, 3)
 
-    if held := named(State.FAILED):
+    if held := [run for run in runs if run.status == "held"]:
         message = "{} held, because a step may have taken effect: {}. Ask the provider, then retry or cancel each."
-        yield Problem("error", "held", message.format(*held))
-    if over := named(None):
-        message = "{} ended with a step that was not undone, and whose outcome is unknown: {}. Ask the provider."
-        yield Problem("warning", "unknown-outcome", message.format(*over))
+        yield Problem("error", "held", message.format(*named(held)))
+    if over := [run for run in runs if run.status != "held" and run.state in (State.FAILED, None)]:
+        message = "{} failed or ended with a step that was not undone, and whose outcome is unknown: {}."
+        yield Problem("warning", "unknown-outcome", f"{message.format(*named(over))} Ask the provider.")

@@ -17,7 +17,7 @@ SECOND_LOOKS = (0.25, 0.75, 2.0)
 def status(opened: Callable[[], AbstractContextManager[Directory]], exact: bool, max_wait: float | None) -> Status:
     with opened() as directory:
         census = Census(directory, 2**31 - 1 if exact else COUNT_CAP)
-        movement = Movement(census)
+        movement = Movement(census, max_wait)
         problems, stalls, unwanted = problems_in(census, movement, max_wait), movement.stalls(), census.unwanted()
     for pause in SECOND_LOOKS:
         if not stalls:

@@ -289,7 +289,7 @@ class FailureGroup:
     first_failed_at: datetime | None = None
     last_failed_at: datetime | None = None
     capped: bool = False
-    held: int = 0  # of the failed, the held runs, which a change of the group leaves out
+    held: int = 0  # of the failed, the runs with a step in doubt, which a change of the group leaves out
 
 
 @dataclass(frozen=True, slots=True)

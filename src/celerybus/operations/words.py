@@ -34,4 +34,4 @@ def changed(verb: str, done: int, counted: int, noun: str = "delivery") -> str:
 
 
 def left_out(held_runs: int) -> str:
-    return f"This leaves out {several(held_runs, 'held run')} with a step in doubt. Decide on each by itself."
+    return f"This leaves out {several(held_runs, 'run')} with a step in doubt. Decide on each by itself."

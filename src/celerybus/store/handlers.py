@@ -31,6 +31,7 @@ class Description:
     longest_wait: float | None = None
     batch_size: int | None = None
     max_runs: int | None = None
+    rate_calls: int | None = None
 
 
 def record(connection: Connection, descriptions: Sequence[Description]) -> list[int]:
@@ -56,7 +57,9 @@ def record(connection: Connection, descriptions: Sequence[Description]) -> list[
 def _describe(connection: Connection, handler_id: int, given: Description) -> int:
     this = handlers.c.id == handler_id
     connection.execute(
-        update(handlers).where(this, handlers.c.timetable != (given.timetable or "")).values(last_tick=None)
+        update(handlers)
+        .where(this, handlers.c.timetable.is_distinct_from(given.timetable))
+        .values(last_tick=None, timetable_at=now())
     )
     connection.execute(
         update(handlers)
@@ -71,6 +74,7 @@ def _describe(connection: Connection, handler_id: int, given: Description) -> in
             longest_wait=given.longest_wait,
             batch_size=given.batch_size,
             max_runs=given.max_runs,
+            rate_calls=given.rate_calls,
         )
     )
     # Patterns are only added here: a worker with other code may still want the rest.

@@ -98,6 +98,17 @@ def outbox_backlog(connection: Connection, cap: int) -> Sequence[AnyRow]:
     return [row for query in (_NEW_EVENTS, _DELAYED_EVENTS) for row in connection.execute(query, {"cap": cap})]
 
 
+_NEXT_EVENTS = select(
+    select(o.event_seq).where(o.due_at.is_(None)).order_by(o.priority, o.event_seq).limit(1).scalar_subquery(),
+    select(o.event_seq).where(o.due_at <= now()).order_by(o.due_at).limit(1).scalar_subquery(),
+)
+
+
+def next_events(connection: Connection) -> tuple[int | None, ...]:
+    """The first in line of the new events, and of those whose delay is over."""
+    return tuple(connection.execute(_NEXT_EVENTS).one())
+
+
 _LAST_ATTEMPTS = (
     select(s.handler_id, s.level, s.outcome, func.max(s.last_at).label("at"))
     .where(s.minute == ALL_TIME, s.last_at.is_not(None))

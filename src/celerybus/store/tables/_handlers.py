@@ -47,6 +47,8 @@ handlers = Table(
     Column("longest_wait", Double),  # for how long its rate limit or its batches' wait may hold due work back
     Column("batch_size", Integer),  # null unless it is a batch subscriber
     Column("max_runs", Integer),
+    Column("rate_calls", Integer),  # how many its rate limit allows in a period
+    Column("timetable_at", Moment),  # when the timetable was last changed
     sqlite_autoincrement=True,
 )
 

@@ -31,6 +31,8 @@ def upgrade() -> None:
         sa.Column("content", sa.Text()),
     )
     op.add_column("bus_handlers", sa.Column("max_runs", sa.Integer()))
+    op.add_column("bus_handlers", sa.Column("rate_calls", sa.Integer()))
+    op.add_column("bus_handlers", sa.Column("timetable_at", MOMENT))
     op.add_column("bus_statistics", sa.Column("last_at", MOMENT))
     in_doubt = sa.text("status IN ('started', 'unknown')")
     op.create_index("bus_steps_in_doubt", "bus_steps", ["run_seq"], postgresql_where=in_doubt, sqlite_where=in_doubt)
