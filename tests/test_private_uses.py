@@ -14,7 +14,7 @@ import sqlalchemy
 from celery.concurrency import prefork
 from kombu.transport import virtual
 from packaging.version import Version
-from sqlalchemy import Connection, QueuePool, log, util
+from sqlalchemy import Connection, Pool, QueuePool, event, log, util
 from sqlalchemy.engine.base import OptionEngineMixin
 from sqlalchemy.ext.asyncio import result as async_result
 from sqlalchemy.orm import Session
@@ -31,6 +31,9 @@ ALLOWED = {
         "_rollback_impl": Connection,
         "_execute_context": Connection,
         "_handle_dbapi_exception": Connection,
+        "dispatch": Session,
+        "_dispatch": Pool,
+        "for_modify": event.attr,
         "_proxied": OptionEngineMixin,
         "_do_get": QueuePool,
         "_do_return_conn": QueuePool,
@@ -63,7 +66,7 @@ MODULES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path 
 
 
 def is_private(name):
-    return isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*[^_]", name) and name not in DOCUMENTED
+    return isinstance(name, str) and re.fullmatch(r"_[A-Za-z]\w*[^_]|dispatch", name) and name not in DOCUMENTED
 
 
 def defined_in(tree):
@@ -78,8 +81,10 @@ def defined_in(tree):
 def read_in(tree):
     for node in ast.walk(tree):
         match node:
-            case ast.Attribute(_, name) | ast.Call(
-                ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_]
+            case (
+                ast.Attribute(_, name)
+                | ast.keyword(name)
+                | ast.Call(ast.Name("getattr" | "hasattr" | "setattr"), [_, ast.Constant(name), *_])
             ):
                 yield name
 

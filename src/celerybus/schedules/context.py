@@ -55,6 +55,8 @@ class JobContext(Context):
         moment: datetime = self._attempt.work.scheduled_for
         return moment
 
+    @overload  # as SQLAlchemy 2.0 types a query of one thing
+    def pages(self, query: Select[tuple[T]], *, size: int = ..., key: Any = ...) -> "Pages[T]": ...
     @overload
     def pages(self, query: Select[T], *, size: int = ..., key: Any = ...) -> "Pages[T]": ...
     @overload

@@ -1,13 +1,16 @@
 """All that we use of SQLAlchemy's private parts, under names of our own. Each is here for want of a public way."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, NoReturn
+from typing import TYPE_CHECKING, Any, NoReturn
 
 from sqlalchemy import Connection, Engine, RootTransaction
-from sqlalchemy.pool import ConnectionPoolEntry, QueuePool
+from sqlalchemy.pool import ConnectionPoolEntry, NullPool, Pool, QueuePool
 from sqlalchemy.util import await_only as await_
 from sqlalchemy.util import greenlet_spawn
 from sqlalchemy.util.concurrency import in_greenlet
+
+if TYPE_CHECKING:
+    from sqlalchemy.orm import Session
 
 # Sync code that `greenlet_spawn` runs can wait for a coroutine with `await_`, as SQLAlchemy's async drivers do.
 __all__ = ["await_", "greenlet_spawn", "in_greenlet"]
@@ -27,6 +30,32 @@ def binds_of(session: Any) -> Iterable[Engine | Connection]:
     """What the session was given as `binds=`, which is public only since 2.1."""
     binds: dict[object, Engine | Connection] = session.binds if hasattr(session, "binds") else session._Session__binds
     return binds.values()
+
+
+def has_before_commit_listeners(session: "Session") -> bool:
+    return bool(session.dispatch.before_commit)
+
+
+def null_pool_like(other: Pool, connect: Any, dialect: Any) -> NullPool:
+    """It has the other pool's listeners."""
+    return NullPool(connect, dialect=dialect, _dispatch=other.dispatch)
+
+
+class AfterCommitGate:
+    """Calls a session's `after_commit` listeners only for a real commit, not for a handler's own `commit()`."""
+
+    def __init__(self, session: "Session", is_real: Callable[[Any], bool]) -> None:
+        dispatch: Any = session.dispatch
+        self._listeners = dispatch.after_commit.for_modify(dispatch)  # later ones are added to this same collection
+        self._is_real = is_real
+        dispatch.after_commit = self
+
+    def __call__(self, session: "Session") -> None:
+        if self._is_real(session):
+            self._listeners(session)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._listeners, name)
 
 
 class InterceptedConnection(Connection):

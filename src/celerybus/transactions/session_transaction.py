@@ -13,7 +13,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 from celerybus.store import outages
 from celerybus.store.backends.handler_connection import HandlerConnection
 from celerybus.store.callers import Callers
-from celerybus.store.sqlalchemy_internals import await_
+from celerybus.store.sqlalchemy_internals import await_, has_before_commit_listeners
 from celerybus.store.wake_ups import Lane
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, WakeUps, Write
 from celerybus.transactions.sessions import Sessions
@@ -98,7 +98,7 @@ class OnSession(HandlerTransaction):
 
     @property
     def has_no_more_to_say(self) -> bool:
-        return not self.session.dispatch.before_commit and not self.session.in_nested_transaction()
+        return not has_before_commit_listeners(self.session) and not self.session.in_nested_transaction()
 
     def connect(self) -> HandlerConnection:
         if self.connection is not None:

@@ -12,7 +12,7 @@ from celerybus.model.errors import BusError
 from celerybus.store.callers import Callers
 from celerybus.store.database import Database
 from celerybus.store.routes import Route, Routes, read_only_connection
-from celerybus.transactions.after_commit import AfterCommitGate
+from celerybus.store.sqlalchemy_internals import AfterCommitGate
 
 
 def sessionmaker_in(factory: object) -> "sessionmaker[Any] | async_sessionmaker[Any]":

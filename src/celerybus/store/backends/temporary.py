@@ -7,6 +7,7 @@ from sqlalchemy import URL, Connection, Engine, NullPool, create_engine, event
 from sqlalchemy.ext.asyncio import AsyncEngine, create_async_engine
 
 from celerybus.store.backends.sqlite.database import SqliteDatabase
+from celerybus.store.sqlalchemy_internals import null_pool_like
 
 _MARK = "celerybus test database"
 
@@ -23,17 +24,17 @@ class TemporaryDatabase(SqliteDatabase):
     def stand_in(self, engine: Engine) -> dict[str, Any]:
         """The attributes that put an application's engine on this database."""
         if engine.dialect.name == "sqlite":  # it keeps its listeners, for the sake of pragmas such as foreign_keys
-            url, dialect, listeners = engine.url.set(database=self.url.database), engine.dialect, engine.pool.dispatch
+            url, dialect, its_pool = engine.url.set(database=self.url.database), engine.dialect, engine.pool
         else:
             twin = self.async_engine().sync_engine if engine.dialect.is_async else create_engine(self.url)
-            url, dialect, listeners = twin.url, twin.dialect, twin.pool.dispatch
+            url, dialect, its_pool = twin.url, twin.dialect, twin.pool
 
         def connect() -> Any:
             driver = dialect.connect(self.url.database, check_same_thread=False)
             _hurry(driver)
             return driver
 
-        pool = NullPool(connect, dialect=dialect, _dispatch=listeners)
+        pool = null_pool_like(its_pool, connect, dialect)
         event.listen(pool, "connect", lambda _driver, record: record.info.update({_MARK: self}), insert=True)
         return {"url": url, "dialect": dialect, "pool": pool}
 

@@ -19,7 +19,7 @@ TRUSTED_FOR = 1.0  # seconds after its last answer
 _PREPARE_AFTER = 5  # uses, for a statement that may never come again
 _MOST_STATEMENTS = 500
 _OUTDATED = ("26000", "0A000")  # a prepared statement is gone, or its table has other columns now
-_FAILED, _IDLE = ExecStatus.FATAL_ERROR, TransactionStatus.IDLE
+_FAILED, _IDLE, _AS_TEXT = ExecStatus.FATAL_ERROR, TransactionStatus.IDLE, PyFormat.TEXT
 
 _numbers = count()
 
@@ -82,7 +82,7 @@ class Driver(psycopg.Connection[Any]):
 
     def queue(self, sql: bytes, values: Sequence[object] = ()) -> None:
         """An error in it is raised by whatever sends it."""
-        dumped = self._adapter.dump_sequence(values, [PyFormat.TEXT] * len(values)) if values else None
+        dumped = self._adapter.dump_sequence(values, [_AS_TEXT] * len(values)) if values else None
         self.queue_commands(Command(sql, dumped))
 
     def queue_commands(self, *commands: Command) -> None:
@@ -103,7 +103,8 @@ class Driver(psycopg.Connection[Any]):
         return self.send_queued()[-1]
 
     def _run(self, commands: list[Command]) -> list[PGresult]:
-        pgconn, results = self.pgconn, list[PGresult]()
+        pgconn = self.pgconn
+        results: list[PGresult] = []
         fresh: dict[object, tuple[bytes, int]] = {}  # what is being prepared: its name, and which result will tell
         try:
             sql, values, types, formats, result_format, _ = commands[0]

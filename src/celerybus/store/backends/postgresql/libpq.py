@@ -2,13 +2,13 @@
 
 import select
 from contextlib import suppress
-from itertools import count
 
 import psycopg
 from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 
 _WAKE_EVERY = 0.1  # seconds: a time limit's exception reaches a thread only while it runs Python
+_BAD, _SYNC = ConnStatus.BAD, ExecStatus.PIPELINE_SYNC
 
 
 class Unanswered(psycopg.OperationalError, TimeoutError):
@@ -17,30 +17,30 @@ class Unanswered(psycopg.OperationalError, TimeoutError):
 
 def round_trip(pgconn: PGconn, patience: float | None, results: list[PGresult]) -> None:
     """Send the commands that libpq has been given, and add their results to `results` as they come."""
-    poll, waits = select.poll(), count(1)
-
-    def wait(events: int) -> None:
-        poll.register(pgconn.socket, events)
-        while not poll.poll(_WAKE_EVERY * 1000):
-            # Not by the clock: while another thread keeps the GIL, the silence is ours and not the server's.
-            if patience is not None and next(waits) * _WAKE_EVERY >= patience and not poll.poll(0):
-                raise Unanswered(f"The database did not answer within {patience:g} s.")
-        pgconn.consume_input()
-
     while pgconn.flush():
-        wait(select.POLLIN | select.POLLOUT)  # the server may not read on until its answers are taken
+        _wait(pgconn, select.POLLIN | select.POLLOUT, patience)  # the server may not read on until it is read from
     while True:
         while pgconn.is_busy():
-            wait(select.POLLIN)
+            _wait(pgconn, select.POLLIN, patience)
         if (result := pgconn.get_result()) is None:  # the end of one command's results
             if not pgconn.pipeline_status:
                 return
-            if pgconn.status == ConnStatus.BAD:
+            if pgconn.status == _BAD:
                 raise psycopg.OperationalError("the connection is lost")
-        elif result.status == ExecStatus.PIPELINE_SYNC:
+        elif result.status == _SYNC:
             return
         else:
             results.append(result)
+
+
+def _wait(pgconn: PGconn, events: int, patience: float | None) -> None:
+    poll, waited = select.poll(), 0.0
+    poll.register(pgconn.socket, events)
+    while not poll.poll(_WAKE_EVERY * 1000):
+        waited += _WAKE_EVERY  # not by the clock: while another thread keeps the GIL, the server is not to blame
+        if patience is not None and waited >= patience and not poll.poll(0):
+            raise Unanswered(f"The database did not answer within {patience:g} s.")
+    pgconn.consume_input()
 
 
 def error_in(result: PGresult, encoding: str) -> psycopg.Error:
