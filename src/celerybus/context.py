@@ -144,7 +144,9 @@ class Context:
                 return self._attempt.call(function, *args)
         finally:
             self._ended = True
-            self._attempt.await_other_threads()
+            if self._attempt.used_lock is not None:
+                with self._attempt.lock:  # one of the handler's threads may be in the midst of an emit
+                    pass
             current.reset(token)
 
     def _span(self, function: Callable[..., Any]) -> Any:

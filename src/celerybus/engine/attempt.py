@@ -68,11 +68,11 @@ class Attempt:
     deadline = math.inf
     part: str | None = None  # the step that an error is in
     is_in_announced_step = False  # so if it never returns, that step's outcome is unknown
-    has_returned = False  # the user's function has; an error from here on is in committing its work
+    has_returned = False  # an error from here on is in committing the function's work
     timed_out = False
     outage = False
     lost_backend: int | None = None
-    _lock: "threading.RLock | None" = None
+    used_lock: "threading.RLock | None" = None
     _borrows_loop = False  # its transaction is async, though its slice is not
 
     # How it ended.
@@ -120,18 +120,24 @@ class Attempt:
             if not self.is_async:
                 return self._await_on_loop(result)
             result = await_(result)
-        return self._returned(result)
-
-    def _returned(self, result: T) -> T:
         self.has_returned = True
+        return result if self.transaction is None else self._flushed(result)
+
+    def _flushed(self, result: T) -> T:
         if self.transaction is not None:  # now, so that what a flush listener emits joins the handler's transaction
             self.transaction.flush()
         return result
 
     def _await_on_loop(self, result: Awaitable[T]) -> T:
         """For a plain function that turns out to wrap an async one."""
+
+        def wait() -> T:
+            value = await_(result)
+            self.has_returned = True
+            return self._flushed(value)
+
         self.is_async = self._borrows_loop = self.transaction is None
-        return self.host.run_on_event_loop(lambda: self._returned(await_(result)), self)
+        return self.host.run_on_event_loop(wait, self)
 
     def give_way(self, *, to_urgent_work: bool) -> None:
         """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""
@@ -143,14 +149,8 @@ class Attempt:
     @property
     def lock(self) -> "threading.RLock":
         """A handler may emit from several threads, which then take turns on its one connection."""
-        lock: threading.RLock = vars(self).setdefault("_lock", threading.RLock())  # atomic, and free if never used
+        lock: threading.RLock = vars(self).setdefault("used_lock", threading.RLock())  # atomic, and free if unused
         return lock
-
-    def await_other_threads(self) -> None:
-        """Once the handler's call has ended: one of its threads may be in the midst of an emit."""
-        if self._lock is not None:
-            with self._lock:
-                pass
 
     def open_transaction(self) -> HandlerTransaction:
         if self.transaction is None:

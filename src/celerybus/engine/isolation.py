@@ -1,11 +1,26 @@
-"""Keeps what one call sets in Python's context from reaching the next."""
+"""Keeps what one call sets in Python's context, a tenant or the precision of decimals, from reaching the next."""
 
 import decimal
+from collections.abc import Callable
 from contextvars import Context, copy_context
+from operator import attrgetter
+
+_SETTINGS = attrgetter("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps")
 
 
 def clean_context() -> Context:
-    """What a call sets in it, a tenant or the precision of decimals, is gone when the call ends."""
+    """A copy of the present one. The decimal context is changed in place, so that is copied too."""
     context = copy_context()
     context.run(decimal.setcontext, decimal.getcontext().copy())
     return context
+
+
+def clean_contexts() -> Callable[[], Context]:
+    """For many calls in a row. A decimal context that has the default settings is left out, to be made on demand."""
+    if _SETTINGS(decimal.getcontext()) != _SETTINGS(decimal.DefaultContext):
+        return clean_context
+    template = Context()
+    for variable, value in copy_context().items():
+        if not isinstance(value, decimal.Context):
+            template.run(variable.set, value)
+    return template.copy

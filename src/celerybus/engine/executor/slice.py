@@ -145,7 +145,9 @@ class Slice:
     def execute(self, attempt: Attempt) -> None:
         """Call the handler. If it has used its transaction, that commits with the mark. Other marks come later."""
         attempt.started = started = time.perf_counter()
-        attempt.set_deadline(started + attempt.retry.time_limit)
+        attempt.deadline = deadline = started + attempt.retry.time_limit
+        if (slot := self.slot) is not None:
+            attempt.show_in(slot, deadline)
         self.running.add(attempt)
         try:
             try:
@@ -170,8 +172,8 @@ class Slice:
                 self.ended.extend(attempt.share_outcome())
         finally:
             attempt.deadline = math.inf
-            if self.slot is not None:
-                self.slot.clear()
+            if slot is not None:
+                slot.clear()
             self.calls += 1
             self.busy += attempt.duration
             self.running.discard(attempt)

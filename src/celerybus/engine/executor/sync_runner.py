@@ -6,7 +6,7 @@ from celerybus.engine.activity import Activity
 from celerybus.engine.executor.claimer import Claimer
 from celerybus.engine.executor.recorder import Recorder
 from celerybus.engine.executor.slice import Slice, drain
-from celerybus.engine.isolation import clean_context
+from celerybus.engine.isolation import clean_contexts
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.store.wake_ups import WakeUp
 
@@ -40,13 +40,14 @@ class SyncRunner:
 
 def run_in_turn(current: Slice, recorder: Recorder) -> None:
     """Until more urgent work waits. The first delivery always runs."""
-    handler = current.handler
+    is_async, records_each = current.handler.is_async, current.handler.records_each
+    new_context = clean_contexts()
     for attempt in drain(current.waiting):
-        if handler.is_async:  # its task has a context of its own
+        if is_async:  # its task has a context of its own
             current.execute(attempt)
         else:
-            clean_context().run(current.execute, attempt)
-        if handler.records_each:
+            new_context().run(current.execute, attempt)
+        if records_each:
             recorder.record(current)
         if current.must_give_way() and (attempt.batch is None or current.may_leave_batch):
             return
