@@ -1,7 +1,7 @@
 """Where an emit, a notification or a start comes from, which is what lets a replay recognize it."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from itertools import islice, product
 from typing import Any, NamedTuple
@@ -11,6 +11,7 @@ from sqlalchemy import Connection
 from celerybus.engine.handler import Handler, Registry
 from celerybus.model import tracing
 from celerybus.model.causes import Cause, Hop
+from celerybus.model.matching import Likenesses, Matcher
 from celerybus.model.names import digest
 from celerybus.model.priorities import Priority
 from celerybus.store import first_release, naming
@@ -34,6 +35,7 @@ class Past(NamedTuple):
     """All that an earlier pass may have made its keys from. New keys use the first of each list."""
 
     names: list[str]  # of the channel or workflow
+    scopes: list[Scope]
     sources: list[Source]
     trail: Trail | None  # if the earlier pass may have been the first release's
 
@@ -48,7 +50,10 @@ class Origin:
     # Of a batch: for each id in its events' payloads, the origins of the events that have it.
     members: Mapping[str, list["Origin"]] = field(default_factory=dict)
     _seen: defaultdict[object, dict[object, int]] = field(default_factory=lambda: defaultdict(dict))
+    # The turn of each notification so far, by a digest of all that it holds.
+    notice_turns: dict[str, int] = field(default_factory=dict)
     _pasts: dict[int, Past] = field(default_factory=dict)
+    _matchers: dict[object, Matcher] = field(default_factory=dict)
 
     def ordinal(self, what: object, variant: object) -> int:
         """Each variant of `what` counts as another thing, numbered as they come."""
@@ -59,15 +64,24 @@ class Origin:
         """The cause to store with a new event or run.
 
         `content` digests its name and stored text, and `ordinal` counts those that had the same. `turn` tells it
-        from all else in the scope of `keyed_by`, and is the same in a replay that gives it another payload.
+        from all else in the scope of `keyed_by`, whatever the payloads on the way have been.
         """
         cause = replace(self.cause, lineage="", ancestry=[], hops=[], handled_as={}, trace=tracing.current())
         if not self.scope:
             return cause
-        handler_id, *part = keyed_by.scope
-        ancestry, hops = keyed_by.cause.extended(Hop(handler_id, digest(part, turn)[:16]))
+        ancestry, hops = keyed_by.extended(turn)
         lineage = lineage_of(self.cause.lineage, self.scope, content, ordinal)
         return replace(cause, lineage=lineage, ancestry=ancestry, hops=hops)
+
+    def extended(self, turn: object) -> tuple[list[str], list[Hop]]:
+        """The ancestry and the hops of the event or run that has this turn."""
+        handler_id, *part = self.scope
+        return self.cause.extended(Hop(handler_id, digest(part, turn)[:16]))
+
+    def matcher(self, kind: object, look_up: Callable[[range], Mapping[int, Iterable[Likenesses]]]) -> Matcher:
+        if kind not in self._matchers:
+            self._matchers[kind] = Matcher(look_up)
+        return self._matchers[kind]
 
     def keyed_by(self, references: Collection[str]) -> "Origin":
         """In a batch, the one event that these ids single out, because a replay is batched differently."""
@@ -89,12 +103,13 @@ class Origin:
         merged = {each: [each, *histories[each].merged_ids] for each in passed & histories.keys()}
         trail = first_release.trail(connection, cause)
         starts = [(0, None), *(trail.lineages if trail else ())]
-        sources = []
+        scopes, sources = [], []
         for chosen in islice(product(*merged.values()), _MOST_COMBINATIONS):
             ids = dict(zip(merged, chosen, strict=True))
             scope = (*(ids.get(each, each) for each in self.scope[:1]), *self.scope[1:])
+            scopes.append(scope)
             sources += [Source(cause.lineage, cause.retraced(ids, *start), scope) for start in starts]
-        return Past(histories[target_id].key_names, sources, trail)
+        return Past(histories[target_id].key_names, scopes, sources, trail)
 
 
 def lineage_of(parent: str, scope: Scope, content: str, ordinal: int) -> str:

@@ -36,6 +36,7 @@ CHANGES = {
     "another default": (model(id=int, currency=EUR), model(id=int, currency=(str, "USD"))),
     "a time from a factory": (model(id=int), model(id=int, at=NOW)),
     "an id from a factory": (model(id=int), model(id=int, trace=(UUID, Field(default_factory=uuid4)))),
+    "a wider type": (model(id=int), model(id=Decimal)),
     "another name": (model(id=int, currency=EUR), model("Purchase", id=int, currency=EUR)),
     "a dataclass": (dataclass(("id", int)), dataclass(("id", int), ("tags", list[str], field(default_factory=list)))),
 }
@@ -96,7 +97,8 @@ def test_once_goes_by_value_and_tells_different_calls_apart(inline):
     ): ...
 
     alike = [
-        [{"plain": Decimal(10)}, {"plain": Decimal("10.00")}],
+        [{"plain": Decimal(10)}, {"plain": Decimal("10.00")}, {"plain": 10}, {"plain": 10.0}],
+        [{"plain": Decimal("10.50")}, {"plain": 10.5}],
         [{"plain": Decimal(100)}],
         [{"plain": noon}, {"plain": noon.astimezone(timezone(timedelta(hours=2)))}],
         [{"of": order(id=1)}, {"of": order(id=1, currency="EUR")}, {"of": {"id": 1}, "plain": None}],

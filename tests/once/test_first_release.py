@@ -30,6 +30,11 @@ def reminders(bus):
             run.step(lambda ctx: ctx.emit("payment.due", {"what": "instalment", "nonce": uuid4()}))
             run.sleep(3600)
 
+    @bus.job(every=10**8)
+    def sweep(ctx):
+        for _ in ctx.pages(tables.handlers.select().where(tables.handlers.c.kind == "workflow"), size=1):
+            ctx.start(pay, "swept")
+
     @bus.subscriber("order.placed")
     def plan(event, ctx):
         ctx.emit("reminder.due", {"nonce": uuid4()}, delay=3600)
@@ -78,3 +83,6 @@ def test_a_replay_repeats_nothing_across_a_delay_and_a_runs_next_emit_is_no_repe
         connection.execute(delete(events).where(events.c.name != "order.placed"))
     inline.replay("plan")
     assert "may be sent or started again" in caplog.text
+
+    inline.run_job("sweep")
+    assert site.effects().count("swept") == 2

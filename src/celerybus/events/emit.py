@@ -10,6 +10,7 @@ from pydantic import BaseModel
 from sqlalchemy import Connection
 
 from celerybus.engine.wake_up_sender import NEW_EVENTS
+from celerybus.events import replayed
 from celerybus.model import payloads, tracing
 from celerybus.model.causes import MAX_CIRCLING, UNHURRIED_DELAY
 from celerybus.model.checking import refuse_unknown
@@ -19,7 +20,7 @@ from celerybus.model.events import Catalog
 from celerybus.model.names import Key, checked_key, digest, new_id, references_in
 from celerybus.model.priorities import checked_priority, level_of
 from celerybus.origins import Origin
-from celerybus.store import events
+from celerybus.store import earlier, events
 from celerybus.store.events import NewEvent
 from celerybus.store.wake_ups import Lane
 
@@ -104,12 +105,16 @@ class Emits:
     def to(self, connection: Connection) -> tuple[list[str], Lane | None]:
         if not self.new:
             return [], None
+        moves = []
         if self._origin is not None:
             self._stop_wide_loops(connection, self._origin)
+            moves = list(replayed.moves(connection, self._origin, self.new))
         first = self.new[0]
         while not events.insert(connection, self.new) and first.idempotency_key is not None:
-            if earlier := events.id_for_key(connection, first.name, first.idempotency_key):  # unless just pruned
-                return [earlier], None
+            if holder := events.id_for_key(connection, first.name, first.idempotency_key):  # unless just pruned
+                return [holder], None
+        for move in moves:
+            earlier.move_event(connection, *move)
         return [event.id for event in self.new], self.lane
 
     @property

@@ -10,6 +10,7 @@ from pydantic import BaseModel, ValidationError
 from celerybus.model import payloads
 from celerybus.model.errors import BusError, explain
 from celerybus.model.names import checked_name
+from celerybus.model.payloads import enums
 from celerybus.model.payloads.trip import as_fields, require_intact
 from celerybus.model.payloads.unset import mark_unset, unset_in
 from celerybus.model.priorities import Priority, checked_priority
@@ -61,7 +62,7 @@ class Declaration:
         fields = _fields(event, self.name)
         text = payloads.encode(fields)
         arrived = self.read(payloads.decode(text))
-        is_flat = event.__dict__ == fields == arrived.__dict__
+        is_flat = event.__dict__ == fields == arrived.__dict__ and not enums.in_unions(self.model)
         if not is_flat:
             require_intact(event, arrived, text, f"The payload of {self.name!r}")
         unset = None if is_flat and event.model_fields_set >= fields.keys() else unset_in(event)

@@ -1,8 +1,11 @@
 """Notifications on their way into the log, and back out of it."""
 
+import logging
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 from typing import Any, Required, TypedDict
 
@@ -14,14 +17,18 @@ from celerybus.model import payloads, tracing
 from celerybus.model.checking import count, flag, refuse_unknown
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError, did_you_mean
+from celerybus.model.matching import Likenesses, Match
 from celerybus.model.names import Key, checked_key, checked_name, digest, new_id
+from celerybus.model.payloads import identity
 from celerybus.model.payloads.trip import as_fields
 from celerybus.model.priorities import checked_priority
 from celerybus.notifications.notification import STATUSES, Attachment, Notification
-from celerybus.origins import Origin, Source, id_of
-from celerybus.store import first_release, handlers, naming, notifications
+from celerybus.origins import Origin, Past, Source, id_of
+from celerybus.store import earlier, first_release, handlers, naming, notifications
 from celerybus.store.tables import Kind
 from celerybus.store.wake_ups import Lane
+
+log = logging.getLogger("celerybus")
 
 MAX_ATTACHED_BYTES = 40 * 1024 * 1024  # as stored: a third more than the files
 
@@ -81,7 +88,7 @@ class Notice:
         self._given_key = (
             checked_key(given["idempotency_key"], "idempotency_key") if "idempotency_key" in given else None
         )
-        self._ordinal = origin.ordinal(what, digest(sealed or data)) if origin.scope and not self._given_key else None
+        self._content = digest(what, sealed or data) if origin.scope and not self._given_key else ""
 
         self._channel = registry.get(Kind.CHANNEL, channel)
         inherited = (self._channel and self._channel.options.priority) or origin.priority
@@ -106,23 +113,64 @@ class Notice:
 
     def to(self, connection: Connection) -> tuple[None, Lane | None]:
         handler_id = self._channel_id(connection)
-        past, new = self._origin.past(connection, handler_id), self._new._replace(handler_id=handler_id)
-        if past.trail and self._ordinal is not None:
-            makings = list(product(past.names, {source.scope for source in past.sources}))
-            for lineage, key in first_release.notifications_on(connection, past.trail, new.template, new.resource_id):
-                if any(self._keys(name, Source(lineage, "", scope)).replay_key == key for name, scope in makings):
-                    return None, None
-        keys, *earlier = (self._keys(*each) for each in product(past.names, past.sources))
-        return None, notifications.insert(connection, new, keys, earlier)
+        past = self._origin.past(connection, handler_id)
+        turns = self._origin.notice_turns
+        if not self._content or self._content in turns:  # the same again has the first one's keys, and is dropped
+            return None, self._insert(connection, handler_id, past, turns.get(self._content))
+        matcher = self._origin.matcher((handler_id, self._about), partial(self._look_up, connection, past))
+        lanes = []
+        for match in matcher.add(self, partial(identity.likenesses, self._new.data)):
+            turns[match.item._content] = match.turn
+            lanes.append(match.item._settle(connection, handler_id, past, match))
+        return None, next(filter(None, lanes), None)
 
-    def _keys(self, channel: str, source: Source) -> notifications.Keys:
+    def _look_up(self, connection: Connection, past: Past, turns: range) -> dict[int, list[Likenesses]]:
+        by_key = {
+            key: turn
+            for name, source, turn in product(past.names, past.sources, turns)
+            for key in self._keys(name, source, turn)[:2]
+            if key
+        }
+        found: dict[int, list[Likenesses]] = defaultdict(list)
+        for key, data in earlier.notification_data(connection, by_key):
+            found[by_key[key]].append(identity.likenesses(data))
+        return found
+
+    def _settle(self, connection: Connection, handler_id: int, past: Past, match: Match) -> Lane | None:
+        new = self._new
+        if match.is_repeat:
+            if not match.is_exact:
+                log.warning(
+                    "A notification %s for %s is taken for a replay, though its data differ, unless this call goes "
+                    "on to repeat the earlier one exactly. To tell notifications apart, give them a resource_id.",
+                    *(new.template, new.causation_id),
+                )
+            return None
+        return self._insert(connection, handler_id, past, match.turn)
+
+    def _is_of_first_release(self, connection: Connection, past: Past, turn: int) -> bool:
+        if past.trail is None:
+            return False
+        found = first_release.notifications_on(connection, past.trail, self._new.template, self._new.resource_id)
+        return any(
+            self._keys(name, Source(lineage, "", scope), turn).replay_key == key
+            for (lineage, key), name, scope in product(found, past.names, past.scopes)
+        )
+
+    def _insert(self, connection: Connection, handler_id: int, past: Past, turn: int | None) -> Lane | None:
+        if turn is not None and self._is_of_first_release(connection, past, turn):
+            return None
+        keys, *former = (self._keys(name, source, turn) for name, source in product(past.names, past.sources))
+        return notifications.insert(connection, self._new._replace(handler_id=handler_id), keys, former)
+
+    def _keys(self, channel: str, source: Source, turn: int | None) -> notifications.Keys:
         what = (channel, *self._about)
         replay_key = ordinal_key = None
         if self._given_key:
             replay_key = ordinal_key = digest(what, self._given_key)
-        elif self._ordinal is not None:
-            replay_key = digest(source.lineage, source.scope, what, self._ordinal)
-            ordinal_key = digest(source.ordinal_lineage, source.scope, what, self._ordinal)
+        elif turn is not None:
+            replay_key = digest(source.lineage, source.scope, what, turn)
+            ordinal_key = digest(source.ordinal_lineage, source.scope, what, turn)
         return notifications.Keys(replay_key, ordinal_key, digest(what) if self._is_once else None)
 
     def _channel_id(self, connection: Connection) -> int:

@@ -34,6 +34,7 @@ def _any(indexed: Any, condition: Any) -> Any:
     return select(indexed).where(condition, indexed.is_not(None)).order_by(indexed).limit(1)
 
 
+# Below, `+ 0` and `concat("")` keep the database from choosing that column's index, which would lead to many rows.
 _ANYTHING = Statement(
     select(
         or_(
@@ -46,22 +47,24 @@ _ANYTHING = Statement(
 _EMITTED = select(e.lineage, e.name, e.causation_id).where(one_of(e.lineage, "among"))
 _CHILDREN = (
     select(e.id, e.cause)
-    .where(_IS_OLD_EVENT, one_of(e.causation_id, "among"), e.name == bindparam("wanted"))
+    .where(_IS_OLD_EVENT, one_of(e.causation_id, "among"), e.name.concat("") == bindparam("wanted"))
     .limit(_MOST_FOLLOWED)
 )
 
 _RUNS = select(r.id).where(r.handler_id == bindparam("handler"), _IS_OLD_RUN)
 _ANY_RUN = Statement(_RUNS.order_by(LINEAGE_OF_RUN).limit(1))
 _BY_LINEAGE = _RUNS.where(one_of(LINEAGE_OF_RUN, "among"))
-# With `+ 0`, SQLite goes by the key, and not through all of the workflow's runs.
 _BY_KEY = select(r.id).where(r.handler_id + 0 == bindparam("handler"), one_of(r.key, "among"), r.once)
 
 _IN_CHAIN = one_of(FIRST_EVENT, "firsts")
-_RUNS_IN_CHAIN = _RUNS.add_columns(r.cause).where(
-    _IN_CHAIN, (r.key == bindparam("wanted")) | one_of(r.arguments, "among")
+_RUNS_IN_CHAIN = select(r.id, r.cause).where(
+    _IN_CHAIN,
+    _IS_OLD_RUN,
+    r.handler_id + 0 == bindparam("handler"),
+    (r.key == bindparam("wanted")) | one_of(r.arguments, "among"),
 )
 _NOTIFICATIONS_IN_CHAIN = select(n.cause, n.replay_key).where(
-    _IN_CHAIN, _IS_OLD_NOTIFICATION, n.template == bindparam("wanted")
+    _IN_CHAIN, _IS_OLD_NOTIFICATION, n.template.concat("") == bindparam("wanted")
 )
 
 

@@ -3,15 +3,12 @@
 import json
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from datetime import datetime
 from typing import Any, NamedTuple
 
 from celerybus.model import payloads
 from celerybus.model.names import digest, references_in
 from celerybus.model.payloads import identity
 from celerybus.model.payloads.parts import parts_of
-
-_TIMESTAMPS = (1e9, 1e10)  # a float in this range is taken for a reading of `time.time()`
 
 
 class OnceKeys(NamedTuple):
@@ -43,11 +40,18 @@ class Call:
         """The ids among the arguments."""
         return {reference for _, reference in _ids_in(identity.as_given(self.given, keep_made=False))}
 
-    def likenesses(self) -> list[str]:
-        """For a replay: what the call is, and what it is about, which holds though an amount or a time is another."""
+    def about(self) -> str:
+        """What it is about, which holds though a replay gives it another amount or time."""
         plain = identity.as_given(self.given, keep_made=False)
-        about = self.key or sorted(set(_ids_in(plain))) or _timeless(plain)
-        return [_digest(("is", identity.without_defaults(self._unusual))), _digest(("about", about))]
+        return _digest(self.key or sorted(set(_ids_in(plain))) or identity.timeless(plain))
+
+    def likenesses(self) -> list[str]:
+        """What tells it from others that are about the same: all its arguments, and all but their times."""
+        forms = (
+            identity.without_defaults(self._unusual),
+            identity.timeless(identity.as_given(self.given, keep_made=False)),
+        )
+        return [_digest(form)[:16] for form in forms]
 
     def once_keys(self) -> OnceKeys:
         all_arguments = {**payloads.decode(self.defaults), **payloads.decode(self.arguments)}
@@ -109,12 +113,3 @@ def _ids_in(plain: object, path: str = "") -> Iterator[tuple[str, str]]:
         for fields in [{"id": each} for each in part] if is_list else [{name: part}]:
             yield from ((here, reference) for reference in references_in(fields))
         yield from _ids_in(part, here)
-
-
-def _timeless(value: object) -> object:
-    if isinstance(value, dict):
-        return {key: _timeless(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_timeless(item) for item in value]
-    is_timestamp = isinstance(value, float) and _TIMESTAMPS[0] < value < _TIMESTAMPS[1]
-    return None if is_timestamp or isinstance(value, datetime) else value

@@ -2,14 +2,17 @@
 
 import logging
 from abc import abstractmethod
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from functools import partial
 from itertools import product
 
 from sqlalchemy import Connection
 
 from celerybus.engine.handler import Handler, Registry
 from celerybus.model.errors import BusError
+from celerybus.model.matching import Likenesses, Match
 from celerybus.model.names import digest, new_id
 from celerybus.origins import Origin, Source, id_of, lineage_of
 from celerybus.store import first_release, run_keys, runs
@@ -46,13 +49,15 @@ class Start:
         content = digest(found.name, call.arguments)
         self._ordinal = origin.ordinal(content, run_id)
 
-        # A replay may start it with the same arguments, or with others that are about the same thing.
         self._keyed_by = keyed_by = origin.keyed_by(call.references) if origin.members else origin
-        likenesses = call.likenesses() if origin.scope else ()
-        self._turns = [(each, keyed_by.ordinal((found.name, each), run_id)) for each in likenesses]
-        cause = origin.handed_on(content, self._ordinal, keyed_by, self._turns[-1:])
+        self._about, self._likenesses = (call.about(), call.likenesses()) if origin.scope else ("", [])
+        turns = [
+            (each, keyed_by.ordinal((found.name, rank, each), run_id)) for rank, each in enumerate(self._likenesses)
+        ]
+        cause = origin.handed_on(content, self._ordinal, keyed_by, turns[:1])
         if origin.scope:  # an async handler is told the id before the database is asked, in a replay too
-            run_id = f"run_{keyed_by.cause.stamp}{digest(found.id or found.name, cause.ordinal_lineage)[:16]}"
+            own = digest(found.id or found.name, keyed_by.cause.ordinal_lineage, keyed_by.scope, turns[-1])
+            run_id = f"run_{keyed_by.cause.stamp}{own[:16]}"
         cause = replace(
             cause,
             id=cause.id or run_id,
@@ -78,46 +83,74 @@ class Start:
         return self._new.id
 
     def to(self, connection: Connection) -> tuple[str, Lane | None]:
-        new = self._new._replace(handler_id=id_of(connection, self._registry, self._workflow))
-        call, handler_id = self._call, new.handler_id
-        by_arguments = new.once and call.key is None
-        if not by_arguments and not self._origin.scope:
+        handler_id = id_of(connection, self._registry, self._workflow)
+        if not self._origin.scope:
+            return self._insert(connection, handler_id, {})
+        matcher = self._keyed_by.matcher((handler_id, self._about), partial(self._look_up, connection, handler_id))
+        matches = matcher.add(self, lambda: self._likenesses)
+        results = [match.item._settle(connection, handler_id, match) for match in matches]
+        return results[0][0], next((lane for _, lane in results if lane), None)
+
+    def _replay_keys(self, sources: Sequence[Source], turn: int) -> list[str]:
+        """By both lineages, since a replay may emit the events on the way in another order, or with other payloads."""
+        pairs = [(each.lineage, each.scope) for each in sources] + [
+            (each.ordinal_lineage, each.scope) for each in sources
+        ]
+        return list(dict.fromkeys(digest(lineage, scope, self._about, turn) for lineage, scope in pairs))
+
+    def _holder(self, connection: Connection, handler_id: int, keys: list[str]) -> str | None:
+        """Of the first of these keys that is taken."""
+        holders = {each.key: each.run_id for each in run_keys.holders(connection, handler_id, keys)}
+        return next((holders[key] for key in keys if key in holders), None)
+
+    def _look_up(self, connection: Connection, handler_id: int, turns: range) -> dict[int, list[Likenesses]]:
+        sources = self._keyed_by.past(connection, handler_id).sources
+        by_key = {key: turn for turn in turns for key in self._replay_keys(sources, turn)}
+        found = defaultdict(list)
+        for holder in run_keys.holders(connection, handler_id, by_key):
+            found[by_key[holder.key]].append(holder.likenesses.split())
+        return found
+
+    def _settle(self, connection: Connection, handler_id: int, match: Match) -> tuple[str, Lane | None]:
+        sources = self._keyed_by.past(connection, handler_id).sources
+        keys = self._replay_keys(sources, match.turn)
+        if match.is_repeat and (run_id := self._holder(connection, handler_id, keys)):
+            if not match.is_exact:
+                log.warning(
+                    "A start of the %s for %s is taken for a replay of %s, though its arguments differ, unless this "
+                    "call goes on to repeat that run exactly. To tell starts apart, give them key= or an id.",
+                    *(self._workflow, self._keyed_by.cause.id, run_id),
+                )
+            return run_id, None
+        cause = self._keyed_by.cause.dump()
+        return self._insert(connection, handler_id, dict.fromkeys(self._replay_keys(sources[:1], match.turn), cause))
+
+    def _insert(
+        self, connection: Connection, handler_id: int, replay_keys: Mapping[str, str]
+    ) -> tuple[str, Lane | None]:
+        new = self._new._replace(handler_id=handler_id)
+        by_arguments = new.once and self._call.key is None
+        if not by_arguments and not replay_keys:
             return runs.insert(connection, new)
 
-        once = call.once_keys() if by_arguments else None
-        sources = self._keyed_by.past(connection, handler_id).sources
-        keys: dict[str, str | None] = dict.fromkeys(once.stored if once else ())
-        keys |= dict.fromkeys(_replay_keys(sources[:1], self._turns), self._keyed_by.cause.dump())
-        claimed = run_keys.claim(connection, handler_id, new.id, keys, once.defaults if once else None)
-
-        earlier = self._replayed_run(connection, handler_id, sources, claimed)
+        once = self._call.once_keys() if by_arguments else None
+        keys = {**dict.fromkeys(once.stored if once else ()), **replay_keys}
+        told = {"defaults": once.defaults if once else None, "likenesses": " ".join(self._likenesses)}
+        claimed = run_keys.claim(connection, handler_id, new.id, keys, **told)
+        # Another worker may have the same event, emitted twice by a replay.
+        earlier = self._holder(connection, handler_id, [key for key in replay_keys if key not in claimed])
         if once and not earlier:
             holders = run_keys.holders(connection, handler_id, once.sought.difference(claimed))
             earlier = next((each.run_id for each in holders if once.agrees_with(each.defaults)), None)
-            if (
-                holders and not earlier
-            ):  # they only look alike because a default has changed, and so do their rows' keys
+            if holders and not earlier:  # they look alike only because a default has changed, as do their rows' keys
                 new, by_arguments = new._replace(key=once.in_full), False
         earlier = earlier or self._run_of_first_release(connection, handler_id, by_arguments)
         run_id, lane = (earlier, None) if earlier else runs.insert(connection, new)
-        if lane is None:
-            run_keys.hand_over(connection, handler_id, claimed, run_id)
+        if lane is None and not earlier and run_id == new.id:  # a run that differs only in its times has that id
+            run_id, lane = runs.insert(connection, new._replace(id=new_id("run")))
+        if lane is None or run_id != new.id:
+            run_keys.hand_over(connection, handler_id, claimed, run_id, is_repeat=lane is None)
         return run_id, lane
-
-    def _replayed_run(
-        self, connection: Connection, handler_id: int, sources: list[Source], claimed: list[str]
-    ) -> str | None:
-        holders = run_keys.holders(connection, handler_id, _replay_keys(sources, self._turns).difference(claimed))
-        exact = _replay_keys(sources, self._turns[:1]) if holders else ()
-        run_id: str | None = next((each.run_id for each in holders if each.key in exact), None)
-        if holders and not run_id:
-            run_id = holders[0].run_id
-            log.warning(
-                "The %s was not started again for %s: the start is taken for a replay of %s, though its arguments "
-                "differ. If it is other work, tell them apart with key= or an id among the arguments.",
-                *(self._workflow, self._keyed_by.cause.id, run_id),
-            )
-        return run_id
 
     def _run_of_first_release(self, connection: Connection, handler_id: int, by_arguments: bool) -> str | None:
         if not first_release.has_runs(connection, handler_id):
@@ -127,19 +160,10 @@ class Start:
         texts = call.earlier_arguments() if origin.scope else []
         lineages = [
             lineage_of(origin.cause.lineage, scope, digest(name, text), self._ordinal)
-            for scope, name, text in product({source.scope for source in past.sources}, past.names, texts)
+            for scope, name, text in product(past.scopes, past.names, texts)
         ]
         own_keys = call.earlier_own_keys() if by_arguments else []
         found = first_release.run_with(connection, handler_id, keys=own_keys, lineages=lineages)
         if found is None and past.trail:
             return first_release.run_on(connection, past.trail, handler_id, call.key, texts)
         return found
-
-
-def _replay_keys(sources: Sequence[Source], turns: Sequence[object]) -> set[str]:
-    """By both lineages, since a replay may emit the events on the way in another order, or with other payloads."""
-    return {
-        digest(lineage, source.scope, turn)
-        for source, turn in product(sources, turns)
-        for lineage in (source.lineage, source.ordinal_lineage)
-    }

@@ -15,11 +15,14 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic.fields import FieldInfo
 
+from celerybus.model.names import digest
 from celerybus.model.payloads.parts import parts_of, records_beside
 from celerybus.model.payloads.text import decode, encode
 
 _MOST_FORMS = 300
 _MOST_BYTES = 8 * 1024 * 1024  # of all the earlier forms of one value
+_TIMESTAMPS = (1e9, 1e10)  # a float in this range is taken for a reading of `time.time()`
+_MOST_DIGITS = 100
 
 Field = tuple[type, str]
 
@@ -48,6 +51,22 @@ def in_full(value: object) -> object:
     return _canonical(decode(encode(value)))
 
 
+def timeless(plain: object) -> object:
+    """A decoded value without its moments, which are others when a replay makes it again."""
+    if isinstance(plain, dict):
+        return {key: timeless(item) for key, item in plain.items()}
+    if isinstance(plain, list | tuple):
+        return [timeless(item) for item in plain]
+    is_timestamp = isinstance(plain, float) and _TIMESTAMPS[0] < plain < _TIMESTAMPS[1]
+    return None if is_timestamp or isinstance(plain, datetime) else plain
+
+
+def likenesses(text: str) -> list[str]:
+    """Digests of a stored text: of all of it, and of all but its moments."""
+    plain = _canonical(decode(text))
+    return [digest(encode(form, limit=_MOST_BYTES)) for form in (plain, timeless(plain))]
+
+
 def earlier_forms(value: object) -> Iterator[Any]:
     """The value as it was decoded before its models gained fields that have defaults, the likeliest first."""
     text = encode(value)
@@ -60,7 +79,18 @@ def earlier_forms(value: object) -> Iterator[Any]:
     tails = (last_first[:size] for size in range(len(optional) + 1))
     any_few = (few for size in range(1, len(optional)) for few in combinations(last_first, size))
     for added in islice(chain(tails, any_few), min(_MOST_FORMS, _MOST_BYTES // len(text))):
-        yield _lacking(value, decode(text), set(added))
+        yield (form := _lacking(value, decode(text), set(added)))
+        if '"$decimal"' in text:
+            yield _with_integers(form)
+
+
+def _with_integers(plain: Any) -> Any:
+    """As it was before a deploy widened its integers to decimals."""
+    if isinstance(plain, dict):
+        return {key: _with_integers(item) for key, item in plain.items()}
+    if isinstance(plain, list | tuple):
+        return type(plain)(map(_with_integers, plain))
+    return whole if isinstance(plain, Decimal) and type(whole := _number(plain)) is int else plain
 
 
 def _lacking(value: object, plain: Any, added: Collection[Field]) -> Any:
@@ -135,10 +165,21 @@ def _canonical(value: Any) -> object:
         return {key: _canonical(value[key]) for key in sorted(value, key=repr)}
     if isinstance(value, list | tuple | set | frozenset):
         return type(value)(map(_canonical, value))
-    if isinstance(value, Decimal) and value.is_finite():
-        sign, digits, exponent = value.as_tuple()
-        kept = len(bytes(digits).rstrip(b"\0"))
-        return Decimal((sign, digits[:kept], int(exponent) + len(digits) - kept)) if kept else Decimal(0)
+    if isinstance(value, Decimal):
+        return _number(value)
     if isinstance(value, datetime) and value.utcoffset() is not None and 1 < value.year < MAXYEAR:
         return value.astimezone(UTC)
     return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def _number(value: Decimal) -> object:
+    """The integer or the float that is written the same, if there is one."""
+    if not value.is_finite():
+        return value
+    if value.adjusted() < _MOST_DIGITS and value == value.to_integral_value():
+        return int(value)
+    if Decimal(repr(float(value))) == value:
+        return float(value)
+    sign, digits, exponent = value.as_tuple()
+    kept = len(bytes(digits).rstrip(b"\0"))
+    return Decimal((sign, digits[:kept], int(exponent) + len(digits) - kept))

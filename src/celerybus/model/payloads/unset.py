@@ -10,9 +10,11 @@ from typing import Any
 from pydantic import BaseModel
 from pydantic_core import from_json, to_json
 
+from celerybus.model.payloads import enums
 from celerybus.model.payloads.parts import parts_of
 
 _HERE = ""  # holds a model's own unset fields, among the labels of its parts
+_ENUMS = "enums"  # and this, the members of enums that its text cannot tell from plain values
 
 
 def unset_in(value: object) -> str | None:
@@ -31,13 +33,16 @@ def _tree(value: object) -> dict[str, Any]:
     tree: dict[str, Any] = {label: inner for label, part in _labelled(value) if (inner := _tree(part))}
     if isinstance(value, BaseModel) and (names := type(value).model_fields.keys() - value.model_fields_set):
         tree[_HERE] = sorted(names)
+    if isinstance(value, BaseModel) and (members := enums.members_in(value)):
+        tree[_ENUMS] = members
     return tree
 
 
 def _mark(value: object, tree: Mapping[str, Any]) -> None:
     if isinstance(value, BaseModel):
         value.model_fields_set.difference_update(tree.get(_HERE, ()))
-    if tree.keys() - {_HERE}:
+        enums.restore(value, tree.get(_ENUMS, {}))
+    if tree.keys() - {_HERE, _ENUMS}:
         for label, part in _labelled(value):
             if label in tree:
                 _mark(part, tree[label])

@@ -97,6 +97,7 @@ run_keys = Table(
     required("run_id", Word),
     Column("cause", Text),  # it is kept while this can be replayed; null: for ever
     Column("defaults", Text),  # of a `once` key: what the defaults were that it leaves out
+    Column("likenesses", Text),  # digests of the arguments, by which a replay pairs its starts with earlier ones
     required("created_at", Moment),
     partial_index("bus_run_keys_of_replays", "created_at", "key", where="cause IS NOT NULL"),
 )

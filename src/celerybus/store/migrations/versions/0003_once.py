@@ -37,6 +37,7 @@ def upgrade() -> None:
         sa.Column("run_id", _WORD, nullable=False),
         sa.Column("cause", sa.Text()),
         sa.Column("defaults", sa.Text()),
+        sa.Column("likenesses", sa.Text()),
         sa.Column("created_at", _MOMENT, nullable=False),
     )
 
