@@ -65,7 +65,7 @@ def test_only_a_servers_fault_excuses_a_slow_restart():
 @pytest.mark.timeout(900)
 @pytest.mark.parametrize(
     "options",
-    [Options(4000, faults=16, embedded=True, start_method="spawn"), Options(4000, faults=24, managed=True)],
+    [Options(4000, faults=16, embedded=True), Options(4000, faults=24, managed=True)],
     ids=["embedded", "managed"],
 )
 def test_nothing_is_lost_or_doubled_under_one_fault_of_every_kind(request, tmp_path, options):
