@@ -10,7 +10,7 @@ from typing import Any
 from sqlalchemy import select
 
 from celerybus.model.outcomes import FINAL, Outcome
-from celerybus.store import packs, tables
+from celerybus.store import attempts, tables
 from chaos import books
 from chaos.calls import Calls
 from chaos.stage import Stage
@@ -45,14 +45,14 @@ class Audit:
         self._runs = Counter(row[0] for row in stage.rows(select(tables.runs.c.status)))
 
     def figures(self) -> dict[str, int]:
-        count, outcome = self._stage.count, tables.attempts.c.outcome
-        packed = list(packs.unpack(self._stage.rows(select(tables.packs))))
+        with self._stage.engine.connect() as connection:
+            outcomes = Counter(each.outcome for each in attempts.everything(connection))
         return {
             "orders committed": len(self._customers),
             "orders rolled back": self._stage.rolled_back(),
-            "deliveries": count(tables.attempts, outcome.in_(FINAL)) + len(packed),
-            "attempts that crashed": count(tables.attempts, outcome == Outcome.CRASHED),
-            "attempts interrupted at no cost": count(tables.attempts, outcome == Outcome.INTERRUPTED),
+            "deliveries": sum(outcomes[each] for each in FINAL),
+            "attempts that crashed": outcomes[Outcome.CRASHED],
+            "attempts interrupted at no cost": outcomes[Outcome.INTERRUPTED],
             "calls repeated after faults": self._calls.repeats(),
             "deliveries to misbehaving handlers": len(self._fates),
             "kinds of misbehaving handler": len({rogue for rogue, _ in self._fates}),

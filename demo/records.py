@@ -2,11 +2,13 @@
 
 from collections.abc import Sequence
 from datetime import UTC, datetime, timedelta
+from types import SimpleNamespace
 from typing import Any
 
 from sqlalchemy import Engine, exists, or_, select, update
 
-from celerybus.store.tables import attempts, deliveries, handlers, outbox, processes, ticks
+from celerybus.store import attempts
+from celerybus.store.tables import deliveries, handlers, outbox, processes, ticks
 
 
 class Records:
@@ -23,10 +25,10 @@ class Records:
         return len(self._rows(select(processes.c.id).where(processes.c.role == role)))
 
     def attempts_of(self, name: str) -> Sequence[Any]:
-        return self._attempts(handlers.c.name == name)
+        return [each for each in self._attempts() if each.name == name]
 
     def failed_attempts(self) -> Sequence[Any]:
-        return self._attempts(attempts.c.outcome.in_(["retrying", "crashed", "failed", "undone"]))
+        return [each for each in self._attempts() if each.outcome in ("retrying", "crashed", "failed", "undone")]
 
     def finished_ticks(self) -> Sequence[Any]:
         query = select(ticks, handlers.c.name).join(handlers, handlers.c.id == ticks.c.handler_id)
@@ -35,9 +37,11 @@ class Records:
     def is_idle(self) -> bool:
         return not self._rows(select(or_(exists().select_from(outbox), exists().select_from(deliveries))))[0][0]
 
-    def _attempts(self, which: Any) -> Sequence[Any]:
-        query = select(attempts, handlers.c.name).join(handlers, handlers.c.id == attempts.c.handler_id)
-        return self._rows(query.where(which).order_by(attempts.c.finished_at))
+    def _attempts(self) -> Sequence[Any]:
+        with self._engine.connect() as connection:
+            found = attempts.everything(connection)
+            names = {row.id: row.name for row in connection.execute(select(handlers.c.id, handlers.c.name))}
+        return [SimpleNamespace(**each._asdict(), name=names[each.handler_id]) for each in found]
 
     def _rows(self, query: Any) -> Sequence[Any]:
         with self._engine.connect() as connection:

@@ -4,8 +4,9 @@ from types import SimpleNamespace
 
 import pytest
 
+from celerybus.model.outcomes import Outcome
 from celerybus.operations import Operations, Replay, Selection
-from celerybus.store import pruning, successes, tables
+from celerybus.store import pruning, settling, tables
 from celerybus.store.sql import now
 from tests.operations.stand_ins import all_pages, change, fan
 
@@ -26,8 +27,11 @@ def ids(site):
     fan(bus)
     change(bus, tables.deliveries, tables.deliveries.c.subject.in_(DONE), claim=7)
     with bus.runtime.database.transaction() as connection:
-        ended = [SimpleNamespace(subject=seq, duration=seq / 1000) for seq in DONE]
-        assert not successes.record(connection, 1, 7, ended, whole_claim=True)
+        ended = [
+            SimpleNamespace(subject=seq, duration=seq / 1000, outcome=Outcome.DONE, number=1, key=None) for seq in DONE
+        ]
+        claim = settling.Claim(tables.Kind.SUBSCRIBER, 1, 7)
+        assert settling.settle(connection, claim, ended, whole_claim=True) == set(DONE)
     assert (site.count(tables.packs), site.count(tables.attempts)) == (3, 7)
     return dict(enumerate(emitted, 1))
 

@@ -61,3 +61,13 @@ print("psycopg" in sys.modules)
 """
     done = subprocess.run([sys.executable, "-c", program], cwd=tmp_path, capture_output=True, text=True, check=True)
     assert done.stdout == "False\n"
+
+
+def test_only_one_module_knows_of_packs():
+    knowing = {
+        str(path.relative_to(SOURCE))
+        for path in SOURCE.rglob("*.py")
+        if not {"tables", "migrations"} & set(path.relative_to(SOURCE).parts)
+        and re.search(r"\b(bus_)?packs\b", path.read_text())
+    }
+    assert knowing == {"store/attempts.py"}

@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from sqlalchemy import create_engine, func, select
 from sqlalchemy.orm import Session
 
-from celerybus.store import packs, tables
+from celerybus.store import attempts, tables
 from celerybus.store.urls import database_url
 from harness import celery_beat, celery_worker, wait_until
 from tests.support.scenario import effects, make_bus, metadata
@@ -93,10 +93,10 @@ class Site:
         return query if name is None else query.where(tables.handlers.c.name == name)
 
     def attempts(self, name=None):
-        found = self.rows(self._of_handler(tables.attempts, name))
-        for pack in self.rows(self._of_handler(tables.packs, name)):
-            found += [SimpleNamespace(**each._asdict(), name=pack.name) for each in packs.unpack([pack])]
-        return sorted(found, key=lambda attempt: attempt.finished_at)
+        with self.engine.connect() as connection:
+            names = dict(connection.execute(select(tables.handlers.c.id, tables.handlers.c.name)).all())
+            found = attempts.everything(connection, [key for key in names if name in (None, names[key])])
+        return [SimpleNamespace(**each._asdict(), name=names[each.handler_id]) for each in found]
 
     def outcomes(self, name=None):
         return [attempt.outcome for attempt in self.attempts(name)]

@@ -6,7 +6,8 @@ from dataclasses import replace
 from celerybus.operations import deliveries, records
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import Attempt, Story
-from celerybus.store.operating import listing, subjects
+from celerybus.store import attempts as stored_attempts
+from celerybus.store.operating import subjects
 from celerybus.store.tables import Kind
 
 MOST_ATTEMPTS = 100
@@ -35,7 +36,7 @@ def chapters(directory: Directory, kind: Kind, seqs: Collection[int], *, history
     ):
         attempts = [
             Attempt(each.number, each.outcome, each.finished_at, each.duration, each.detail, each.traceback)
-            for each in (listing.latest_attempts(connection, handler_id, seq, MOST_ATTEMPTS) if history else ())
+            for each in (stored_attempts.latest(connection, handler_id, seq, MOST_ATTEMPTS) if history else ())
         ]
         found[seq].deliveries.append(replace(delivery, history=attempts))
     return found

@@ -10,8 +10,9 @@ from celerybus.model.errors import BusError
 from celerybus.operations import failures, records
 from celerybus.operations.directory import Directory, delivery_id
 from celerybus.operations.values import FINISHED_STATES, UNFINISHED_STATES, Delivery, Page
+from celerybus.store import attempts as stored_attempts
 from celerybus.store.operating import listing, subjects
-from celerybus.store.operating.paging import AnyRow, Window, lowest_since
+from celerybus.store.operating.paging import SCAN, AnyRow, Window, lowest_since
 from celerybus.store.tables import SUBJECTS, Kind
 
 Place = tuple[int, int]  # subject and handler
@@ -50,7 +51,7 @@ def of_subjects(directory: Directory, kind: Kind, rows: Sequence[AnyRow]) -> dic
     if rows:
         # In the order in which work moves, so that one which finishes meanwhile is seen.
         unfinished = listing.unfinished(connection, owners, by_seq)
-        for row in listing.endings(connection, owners, by_seq):
+        for row in stored_attempts.endings(connection, owners, by_seq):
             add(row, row.outcome, row.finished_at, row.number, None if row.outcome == "done" else row.detail, None)
         for row in unfinished:
             attempts, version = row.failures + row.crashes, failures.version_of(kind, row)
@@ -104,7 +105,9 @@ def _places(
         if state not in FINISHED_STATES and owner in busy:
             seqs += listing.unfinished_subjects(connection, owner, state, before, window.since, limit)
         if state not in UNFINISHED_STATES:
-            attempted, gave_up_at = listing.attempted_subjects(connection, owner, state, lowest, before, limit)
+            attempted, gave_up_at = stored_attempts.highest_subjects(
+                connection, owner, state, lowest, before, limit, SCAN
+            )
             seqs += attempted
             stopped = max(stopped, (gave_up_at or 0, 0))
         places |= {(seq, owner) for seq in seqs}

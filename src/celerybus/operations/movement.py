@@ -12,8 +12,8 @@ from celerybus.operations.directory import delivery_id
 from celerybus.operations.jobs import tick_after
 from celerybus.operations.values import Backlog, HandlerStatus, LevelStatus, Problem
 from celerybus.operations.words import listed, one_line, several, span
-from celerybus.store import wake_ups
-from celerybus.store.operating import listing, survey
+from celerybus.store import attempts, wake_ups
+from celerybus.store.operating import survey
 from celerybus.store.operating.paging import AnyRow
 from celerybus.store.wake_ups import Lane
 
@@ -190,7 +190,7 @@ class Movement:
                 continue
             details = {}
             for subject in survey.soon_after_an_error(self._connection, handler_id, _MOST_LOOKED_INTO):
-                last = listing.latest_attempts(self._connection, handler_id, subject, _IN_A_ROW)
+                last = attempts.latest(self._connection, handler_id, subject, _IN_A_ROW)
                 if sum(attempt.outcome in _INTERRUPTIONS for attempt in last) == _IN_A_ROW:
                     details[delivery_id(handler_id, subject)] = last[-1].detail or ""
             if details:

@@ -11,7 +11,7 @@ from celerybus.operations.directory import Directory, NotFound
 from celerybus.operations.mending import EXAMPLES, Progress
 from celerybus.operations.values import ReplayCount
 from celerybus.runtime import Runtime
-from celerybus.store import fan_out, handlers
+from celerybus.store import attempts, fan_out, handlers
 from celerybus.store.fan_out import Subscription
 from celerybus.store.handlers import Description
 from celerybus.store.operating import listing, paging, replaying, subjects
@@ -114,7 +114,7 @@ class Replaying:
             with self._access.transaction(writes=True) as connection:
                 # In the order in which work moves, so that another person's replay is seen wherever it is.
                 had = {row.subject for row in listing.unfinished(connection, [replay.handler_id], seqs)}
-                endings = listing.endings(connection, [replay.handler_id], seqs)
+                endings = attempts.endings(connection, [replay.handler_id], seqs)
                 had |= {row.subject for row in endings if row.finished_at > counted.at}
                 these = replay._replace(seqs=set(seqs) - had, lowest=seqs[0], highest=seqs[-1])
                 added, _ = replaying.next_batch(connection, these, 0, self._priority)

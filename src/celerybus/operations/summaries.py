@@ -9,6 +9,7 @@ from celerybus.operations.chapters import EFFECTS, chapters
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import Delivery, Line, Match, Story, Summary
 from celerybus.operations.words import listed, span
+from celerybus.store import attempts
 from celerybus.store.operating import listing, subjects
 from celerybus.store.operating.access import current_time
 from celerybus.store.operating.paging import AnyRow
@@ -103,7 +104,7 @@ def _family(directory: Directory, roots: Sequence[Root]) -> tuple[Family, set[st
 def _states(directory: Directory, kind: Kind, seqs: Collection[int]) -> dict[deliveries.Place, str]:
     connection, owners = directory.connection, directory.ids_of(kind)
     unfinished = listing.unfinished(connection, owners, seqs)  # first, so that one which finishes meanwhile is seen
-    ended = {(row.subject, row.handler_id): row.outcome for row in listing.endings(connection, owners, seqs)}
+    ended = {(row.subject, row.handler_id): row.outcome for row in attempts.endings(connection, owners, seqs)}
     return ended | {(row.subject, row.handler_id): row.standing for row in unfinished}
 
 

@@ -9,26 +9,26 @@ from celerybus.model.options import Rate
 from celerybus.store.backends.statements import Statement, upserting
 from celerybus.store.deliveries import d
 from celerybus.store.sql import now
-from celerybus.store.tables import handlers, places
+from celerybus.store.tables import handlers, slots
 
-p = places.c
+s = slots.c
 
 _COUNTED = Statement(select(func.count()).where(d.handler_id == bindparam("handler"), d.counted.is_not(None)))
 _STILL_CLAIMED = (
     select(d.subject)
-    .where(d.handler_id == p.handler_id, d.subject.between(p.first_subject, p.last_subject), d.claim == p.token)
+    .where(d.handler_id == s.handler_id, d.subject.between(s.first_subject, s.last_subject), d.claim == s.token)
     .limit(1)
     .scalar_subquery()
 )
-_FREE_SLOTS = Statement(delete(places).where(p.handler_id == bindparam("handler"), _STILL_CLAIMED.is_(None)))
-_SLOTS = Statement(select(func.count()).where(p.handler_id == bindparam("handler")))
+_FREE_SLOTS = Statement(delete(slots).where(s.handler_id == bindparam("handler"), _STILL_CLAIMED.is_(None)))
+_SLOTS = Statement(select(func.count()).where(s.handler_id == bindparam("handler")))
 _TAKE = upserting(
-    places,
+    slots,
     lambda insert: insert.on_conflict_do_update(
         index_elements=["handler_id", "token"],
         set_={name: insert.excluded[name] for name in ("first_subject", "last_subject")},
     ),
-    places.c.keys(),
+    slots.c.keys(),
 )
 _THIS = handlers.c.id == bindparam("handler")
 _RECENT = select(handlers.c.recent_calls, now()).where(_THIS)

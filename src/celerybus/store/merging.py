@@ -6,10 +6,10 @@ from sqlalchemy import Connection, bindparam, delete, exists, select, update
 
 from celerybus.model.causes import Cause
 from celerybus.model.outcomes import Outcome
-from celerybus.store import keys, locks, naming, packs, settling, tables
+from celerybus.store import attempts, keys, locks, naming, settling, tables
 from celerybus.store.deliveries import d
 from celerybus.store.sql import among
-from celerybus.store.tables import SUBJECTS, Kind, attempts, deliveries, events, handlers, names, run_keys, runs
+from celerybus.store.tables import SUBJECTS, Kind, deliveries, events, handlers, names, run_keys, runs
 
 _BATCH = 1000
 
@@ -35,10 +35,11 @@ def merge(connection: Connection, kind: Kind, former: int, *, into: int) -> None
     )
     waiting = select(d.key).where(d.handler_id == into, d.state == tables.State.BLOCKED).distinct()
     keys.unblock(connection, into, set(connection.scalars(waiting)))
-    for table in (names, attempts, tables.packs, run_keys, SUBJECTS[kind]):
+    attempts.hand_over(connection, former, into)
+    for table in (names, run_keys, SUBJECTS[kind]):
         if "handler_id" in table.c:
             connection.execute(update(table).where(table.c.handler_id == former).values(handler_id=into))
-    for table in (tables.subscriptions, tables.places, tables.wake_ups):
+    for table in (tables.subscriptions, tables.slots, tables.wake_ups):
         connection.execute(delete(table).where(table.c.handler_id == former))
     connection.execute(delete(handlers).where(handlers.c.id == former))
 
@@ -62,18 +63,14 @@ def _keep_provider_keys(connection: Connection, former: int, into: int) -> None:
 def _progress(connection: Connection, handler_id: int) -> dict[int, int]:
     """For each event that a subscriber has begun on: 2 if it has succeeded, else 1."""
     claimed = select(d.subject).where(d.handler_id == handler_id, d.claim.is_not(None))
-    tried = select(attempts.c.subject).where(attempts.c.handler_id == handler_id)
-    progress = dict.fromkeys(connection.scalars(claimed.union(tried)), 1)
-    progress |= dict.fromkeys(connection.scalars(tried.where(attempts.c.outcome == Outcome.DONE)), 2)
-    packed = connection.execute(select(tables.packs).where(packs.p.handler_id == handler_id))
-    return progress | {each.subject: 2 for each in packs.unpack(packed)}
+    progress = dict.fromkeys(connection.scalars(claimed), 1)
+    attempted = attempts.successes_by_subject(connection, handler_id)
+    return progress | {seq: 2 if has_succeeded else 1 for seq, has_succeeded in attempted.items()}
 
 
 def _skip_handled(connection: Connection, handler_id: int, *, by: int) -> None:
     """Each name was given every event, also while only the other had a worker."""
-    ended = attempts.c.outcome.in_([Outcome.DONE, Outcome.SKIPPED])
-    attempted = exists().where(attempts.c.handler_id == by, attempts.c.subject == d.subject, ended)
-    handled = select(d.subject).where(d.handler_id == handler_id, attempted | ~packs.lack(by, d.subject))
+    handled = select(d.subject).where(d.handler_id == handler_id, ~attempts.unhandled(by, d.subject))
     subjects = connection.scalars(handled).all()
     for at in range(0, len(subjects), _BATCH):
         why = "it was handled under the subscriber's other name"

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Table, bindparam, case, delete, func, select,
 from celerybus.model import payloads
 from celerybus.model.causes import Cause
 from celerybus.model.names import references_in
-from celerybus.store import expiry, indexing, locks, packs
+from celerybus.store import attempts, expiry, indexing, locks
 from celerybus.store.database import Database
 from celerybus.store.notifications import HOLDS_ONCE
 from celerybus.store.sql import among, now, one_of
@@ -17,7 +17,6 @@ from celerybus.store.statistics import ALL_TIME
 from celerybus.store.tables import (
     SUBJECTS,
     Kind,
-    attempts,
     deliveries,
     events,
     handlers,
@@ -81,10 +80,7 @@ def _prune_batch(connection: Connection, kind: Kind, after: int, retention: floa
     owners = list(connection.scalars(select(handlers.c.id).where(handlers.c.kind == kind)))
     finished = sorted(set(old) - _still_needed(connection, kind, owners, old, retention))
     if finished:
-        connection.execute(
-            delete(attempts).where(among(attempts.c.handler_id, owners), among(attempts.c.subject, finished))
-        )
-        packs.forget(connection, owners, finished)
+        attempts.forget(connection, owners, finished)
     return _delete(connection, kind, table, finished) if finished else 0, page[-1][0] if len(page) == BATCH else None
 
 
@@ -141,24 +137,16 @@ def _still_needed(connection: Connection, kind: Kind, owners: list[int], seqs: l
         return column.between(seqs[0], seqs[-1])
 
     # In the order in which work moves, so that what moves meanwhile is seen at least once.
-    queries = [
-        select(deliveries.c.subject).where(among(deliveries.c.handler_id, owners), within(deliveries.c.subject)),
-        select(attempts.c.subject).where(
-            among(attempts.c.handler_id, owners),
-            within(attempts.c.subject),
-            attempts.c.finished_at >= now(-retention),
-        ),
-    ]
+    queries = [select(deliveries.c.subject).where(among(deliveries.c.handler_id, owners), within(deliveries.c.subject))]
     if kind is Kind.SUBSCRIBER:
         queries.insert(0, select(outbox.c.event_seq).where(within(outbox.c.event_seq)))
     needed = {seq for query in queries for seq in connection.scalars(query)}
+    needed |= attempts.recent_subjects(connection, owners, seqs, retention)
     if kind in _KEEPS_A_KEY:  # its row is what stops a replay from sending or starting it again
         table = SUBJECTS[kind]
         rows = connection.execute(select(table.c.seq, table.c.cause).where(among(table.c.seq, set(seqs) - needed)))
         needed |= _replayable(connection, {row.seq: row.cause for row in rows})
-    return needed | {
-        each.subject for each in packs.of(connection, owners, seqs, packs.p.finished_at >= now(-retention))
-    }
+    return needed
 
 
 def _delete(connection: Connection, kind: Kind, table: Table, seqs: list[int]) -> int:

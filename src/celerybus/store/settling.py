@@ -1,21 +1,21 @@
-"""Recording how attempts ended. Every change is fenced by the claim's token."""
+"""Recording how attempts ended. Each change names the claim's token, so a lost claim changes nothing."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, insert, select, update
+from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, select, update
 
 from celerybus.model.outcomes import FINAL, Outcome
-from celerybus.store import keys, locks, progress, successes
+from celerybus.store import attempts, keys, locks, progress
 from celerybus.store.backends.registry import backend_of
 from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import among, now
-from celerybus.store.tables import Kind, State, attempts, deliveries
+from celerybus.store.tables import Kind, State, deliveries
 
 
 class Claim(NamedTuple):
-    """A claim. Its token is made for it alone, unlike an attempt's number, which can come round again."""
+    """One process's right to run some of a handler's deliveries. Unlike an attempt's number, a token never recurs."""
 
     kind: Kind
     handler_id: int
@@ -39,11 +39,9 @@ _FENCE = _MINE & (d.claim == bindparam("token"))
 _ONE = _FENCE & (d.subject == bindparam("this"))
 _MANY = THESE & (d.claim == bindparam("token"))
 
-_REMOVE_ONE = Statement(delete(deliveries).where(_ONE))
-_ATTEMPT = insert(attempts).values(finished_at=now())
-_ADD_ATTEMPT = Statement(
-    _ATTEMPT, setting=("handler_id", "subject", "number", "duration", "outcome", "detail", "traceback")
-)
+_REMOVE_EACH = Statement(delete(deliveries).where(_MANY).returning(d.subject))
+_REMOVE_SPAN = Statement(delete(deliveries).where(_FENCE, d.subject.between(bindparam("first"), bindparam("last"))))
+_SPARSEST_SPAN = 30  # subjects in the span for each that is removed
 _DEFER = Statement(
     update(deliveries)
     .where(_ONE)
@@ -51,7 +49,7 @@ _DEFER = Statement(
         due_at=now(bindparam("delay", type_=Float)),
         failures=d.failures + bindparam("failed"),
         crashes=d.crashes + bindparam("crashed"),
-        strikes=0,  # it has been seen to end without ending its process
+        strikes=0,  # this attempt ended without killing its process
         **RELEASED,
     ),
     setting=("state", "error"),
@@ -59,27 +57,44 @@ _DEFER = Statement(
 
 
 def settle(connection: Connection, claim: Claim, endings: Sequence[Ending], *, whole_claim: bool = False) -> set[int]:
-    """Returns the subjects that the claim still held; the other endings change nothing."""
-    lines = {ending.key for ending in endings if ending.key is not None}
-    if lines:
+    """Returns the subjects that the claim still had; the other endings change nothing.
+
+    `whole_claim` says that the claim has no other deliveries than these.
+    """
+    ended_keys = {ending.key for ending in endings if ending.key is not None}
+    if ended_keys:
         locks.lock(connection, claim.handler_id, shared=True)
-    plain = _plain(claim, endings)
-    lost = set()
+    settled: set[int] = set()
+    plain = _first_successes(claim, endings)
     if len(plain) < len(endings):
-        for ending in endings:
-            if not _plain(claim, [ending]) and not _settle_one(connection, claim, ending):
-                lost.add(ending.subject)
+        others = (ending for ending in endings if not _first_successes(claim, [ending]))
+        settled = {ending.subject for ending in others if _settle_one(connection, claim, ending)}
     if plain:
-        lost |= successes.record(connection, claim.handler_id, claim.token, plain, whole_claim=whole_claim)
-    keys.unblock(connection, claim.handler_id, lines)
-    return {ending.subject for ending in endings} - lost
+        removed = _remove(connection, claim, [ending.subject for ending in plain], whole_claim=whole_claim)
+        recorded = plain if len(removed) == len(plain) else [each for each in plain if each.subject in removed]
+        attempts.add_first_successes(connection, claim.handler_id, recorded)
+        settled |= removed
+    keys.unblock(connection, claim.handler_id, ended_keys)
+    return settled
 
 
-def _plain(claim: Claim, endings: Sequence[Ending]) -> list[Ending]:
+def _first_successes(claim: Claim, endings: Sequence[Ending]) -> list[Ending]:
+    """A subscriber's, which are nearly all endings, and are recorded together."""
+    if claim.kind is not Kind.SUBSCRIBER:
+        return []
     done = Outcome.DONE
-    return (
-        [each for each in endings if each.outcome is done and each.number == 1] if claim.kind is Kind.SUBSCRIBER else []
-    )
+    return [each for each in endings if each.outcome is done and each.number == 1]
+
+
+def _remove(connection: Connection, claim: Claim, subjects: list[int], *, whole_claim: bool = False) -> set[int]:
+    """A delivery is done by being deleted. Returns those of the subjects that the claim still had."""
+    fence = {"handler": claim.handler_id, "token": claim.token}
+    first, last = min(subjects), max(subjects)
+    # Reading through a stretch of the index is several times as quick as looking each row up.
+    if first == last or (whole_claim and last - first < _SPARSEST_SPAN * len(subjects)):
+        is_ours = _REMOVE_SPAN.count(connection, **fence, first=first, last=last)  # a claim is only ever lost whole
+        return set(subjects) if is_ours else set()
+    return {subject for (subject,) in _REMOVE_EACH.rows(connection, **fence, subjects=subjects)}
 
 
 def settle_in_handler(
@@ -87,7 +102,7 @@ def settle_in_handler(
 ) -> bool:
     """In a handler's own transaction. False if the claim is lost, and the transaction must be rolled back."""
     first = endings[0]
-    alone = len(endings) == 1 and first.key is None and _plain(claim, endings)
+    alone = len(endings) == 1 and first.key is None and _first_successes(claim, endings)
     if may_commit and alone:
         this = claim.handler_id, claim.token, first.subject, first.duration
         if (marked := backend_of(connection).mark_and_commit(connection, *this)) is not None:
@@ -99,7 +114,7 @@ def _settle_one(connection: Connection, claim: Claim, ending: Ending) -> bool:
     this = {"handler": claim.handler_id, "token": claim.token, "this": ending.subject}
     outcome = ending.outcome
     if outcome in FINAL:
-        changed = _REMOVE_ONE.count(connection, **this)
+        changed = len(_remove(connection, claim, [ending.subject]))
     else:
         waits = State.SCHEDULED if ending.delay else State.READY
         changed = _DEFER.count(
@@ -113,16 +128,7 @@ def _settle_one(connection: Connection, claim: Claim, ending: Ending) -> bool:
         )
     if not changed:
         return False
-    _ADD_ATTEMPT.send(
-        connection,
-        handler_id=claim.handler_id,
-        subject=ending.subject,
-        number=ending.number,
-        duration=ending.duration,
-        outcome=outcome.value,
-        detail=ending.detail,
-        traceback=ending.traceback,
-    )
+    attempts.add(connection, claim.handler_id, ending)
     progress.reflect(connection, claim.kind, [ending.subject], outcome, ending.detail, doubtful=ending.doubtful)
     return True
 
@@ -134,28 +140,28 @@ _STILL_CLAIMED = Statement(select(d.subject, d.key).where(_FENCE))
 
 
 def fence(connection: Connection, claim: Claim, subject: int, *, progressed: bool) -> bool:
-    """Whether the claim still holds, and will until this transaction ends. Progress renews the retries."""
+    """Whether the claim has the subject, which it then keeps until this transaction ends. Progress renews retries."""
     this = {"handler": claim.handler_id, "token": claim.token, "this": subject}
     return bool((_START_AFRESH if progressed else _TOUCH).count(connection, **this))
 
 
 def give_back(connection: Connection, claim: Claim, keys_by_subject: Mapping[int, str | None]) -> None:
-    """Release deliveries at no cost in attempts."""
-    lines = {key for key in keys_by_subject.values() if key is not None}
-    if lines:
+    """Release deliveries without counting an attempt."""
+    freed = {key for key in keys_by_subject.values() if key is not None}
+    if freed:
         locks.lock(connection, claim.handler_id, shared=True)
     _GIVE_BACK.send(connection, handler=claim.handler_id, token=claim.token, subjects=list(keys_by_subject))
-    keys.unblock(connection, claim.handler_id, lines)
+    keys.unblock(connection, claim.handler_id, freed)
 
 
 def give_back_all(connection: Connection, claim: Claim) -> None:
-    """Whatever a claim may still hold."""
+    """Release whichever deliveries the claim still has."""
     if rows := _STILL_CLAIMED.rows(connection, handler=claim.handler_id, token=claim.token):
         give_back(connection, claim, dict(rows))
 
 
 def set_strikes(connection: Connection, handler_id: int, subjects: Collection[int], strikes: int) -> None:
-    """Deliveries with a strike run singly, until it is known which of them is to blame."""
+    """A strike marks a suspect in a process's death. Suspects run apart, until it is known which is to blame."""
     these = (d.handler_id == handler_id) & among(d.subject, subjects)
     connection.execute(update(deliveries).where(these).values(strikes=strikes))
 
@@ -179,8 +185,7 @@ def end_waiting(
         .returning(d.subject, d.key, (d.failures + d.crashes).label("attempts"))
     ).all()
     if ended:
-        common = {"handler_id": handler_id, "duration": 0.0, "outcome": outcome, "detail": detail}
-        connection.execute(_ATTEMPT, [{**common, "subject": row.subject, "number": row.attempts} for row in ended])
+        attempts.add_unrun(connection, handler_id, {row.subject: row.attempts for row in ended}, outcome, detail)
         progress.reflect(connection, kind, [row.subject for row in ended], outcome, detail)
         keys.unblock(connection, handler_id, {row.key for row in ended if row.key is not None})
     return len(ended)

@@ -24,11 +24,11 @@ from celerybus.testing.databases import TestDatabase, temporary_database
 from celerybus.testing.diversion import Diversion, TestCallers
 from celerybus.testing.worker import SilentSender, Worker
 
-Place = Connection | AsyncConnection | Engine | AsyncEngine | URL | str | None
+Target = Connection | AsyncConnection | Engine | AsyncEngine | URL | str | None
 
 
 class Sandbox:
-    def __init__(self, runtime: Runtime, place: Place, loop: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(self, runtime: Runtime, target: Target, loop: asyncio.AbstractEventLoop | None) -> None:
         if isinstance(vars(runtime).get("database"), TestDatabase):
             raise BusError("This bus is already in a TestBus. To give it a connection, override the `testbus` fixture.")
         self.runtime = runtime
@@ -38,7 +38,7 @@ class Sandbox:
         runtime.discover()
         self._undo = undo = ExitStack()
         try:
-            self.database = database = self._open(place, loop)
+            self.database = database = self._open(target, loop)
             services = Services()
             services.factories.update(runtime.declared.services.factories)
             callers = TestCallers(database, Diversion(runtime, database, undo))
@@ -54,26 +54,26 @@ class Sandbox:
             self.close()
             raise
 
-    def _open(self, place: Any, loop: asyncio.AbstractEventLoop | None) -> TestDatabase:
+    def _open(self, target: Any, loop: asyncio.AbstractEventLoop | None) -> TestDatabase:
         enter = self._undo.enter_context
-        if place is None:
+        if target is None:
             return enter(closing(temporary_database(enter(TemporaryDirectory(prefix="celerybus-")))))
-        if isinstance(place, AsyncConnection) and loop is None:
+        if isinstance(target, AsyncConnection) and loop is None:
             raise BusError("With an AsyncConnection, use `async with TestBus(bus, connection)`.")
-        if isinstance(place, Connection | AsyncConnection):
-            if not place.in_transaction():
+        if isinstance(target, Connection | AsyncConnection):
+            if not target.in_transaction():
                 raise BusError("Begin the transaction that the test rolls back before giving its connection.")
             lender = (
-                Lender(place)
-                if isinstance(place, Connection)
-                else Lender(cast(Connection, place.sync_connection), loop)
+                Lender(target)
+                if isinstance(target, Connection)
+                else Lender(cast(Connection, target.sync_connection), loop)
             )
-        elif isinstance(place, Engine) and not place.dialect.is_async:
-            lender = Lender(self._rolled_back(place))
-        elif isinstance(place, AsyncEngine | URL | str):
-            lender = Lender(self._rolled_back(enter(closing(open_database(getattr(place, "url", place)))).engine))
+        elif isinstance(target, Engine) and not target.dialect.is_async:
+            lender = Lender(self._rolled_back(target))
+        elif isinstance(target, AsyncEngine | URL | str):
+            lender = Lender(self._rolled_back(enter(closing(open_database(getattr(target, "url", target)))).engine))
         else:
-            raise BusError(f"TestBus takes a database's URL, Engine or Connection, not {type(place).__name__}.")
+            raise BusError(f"TestBus takes a database's URL, Engine or Connection, not {type(target).__name__}.")
         self._undo.callback(lender.savepoints.clear)  # a session that is closed later has nothing left to undo
         return backend_of(lender.connection).borrow(lender, self.runtime.settings.tables_schema)
 

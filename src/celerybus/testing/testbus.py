@@ -22,7 +22,7 @@ from celerybus.store import for_tests, ticks
 from celerybus.store.for_tests import RunState
 from celerybus.store.outages import brief
 from celerybus.store.tables import Kind
-from celerybus.testing.sandbox import Place, Sandbox
+from celerybus.testing.sandbox import Sandbox, Target
 from celerybus.testing.timeline import Timeline
 from celerybus.workflows.typed import name_of
 
@@ -55,7 +55,7 @@ class TestBus:
 
     __test__ = False  # pytest would collect it by its name
 
-    def __init__(self, bus: Bus, database: Place = None) -> None:
+    def __init__(self, bus: Bus, database: Target = None) -> None:
         self.bus, self._place = bus, database
 
     def __enter__(self) -> Self:

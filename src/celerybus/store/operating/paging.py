@@ -71,8 +71,8 @@ def walk(connection: Connection, seq: ColumnElement[int], index: Index | None, l
     if backend_of(connection).spelling.walks_index_on_equality:
         return select(seq).where(column == value, seq >= low, seq < high, *partial).order_by(seq.desc())
     # As a range, the condition leaves the planner no other index.
-    place, given = tuple_(column, seq), literal(value, column.type)
-    bounds = (place >= tuple_(given, low), place < tuple_(given, high), column >= value, column <= value)
+    pair, given = tuple_(column, seq), literal(value, column.type)
+    bounds = (pair >= tuple_(given, low), pair < tuple_(given, high), column >= value, column <= value)
     return select(seq).where(*bounds, *partial).order_by(column.desc(), seq.desc())
 
 

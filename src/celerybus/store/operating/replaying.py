@@ -8,11 +8,11 @@ from typing import Any, NamedTuple
 from sqlalchemy import Connection, Select, func, select
 
 from celerybus.model.priorities import delivery_priority
-from celerybus.store import deliveries, fan_out, locks, packs
+from celerybus.store import attempts, deliveries, fan_out, locks
 from celerybus.store.deliveries import d
 from celerybus.store.fan_out import Subscription
 from celerybus.store.sql import among
-from celerybus.store.tables import attempts, events, outbox, references
+from celerybus.store.tables import events, outbox, references
 
 BATCH = 1000
 
@@ -50,8 +50,7 @@ def _chosen(replay: Replay, after: int) -> Select[int, str, int]:
     if replay.reference is not None:
         query = query.where(e.seq.in_(select(references.c.event_seq).where(references.c.reference == replay.reference)))
     if replay.missed:
-        handled = (attempts.c.handler_id == replay.handler_id, attempts.c.outcome.in_(["done", "skipped"]))
-        query = query.where(lacks(attempts.c.subject, *handled), packs.lack(replay.handler_id, e.seq))
+        query = query.where(attempts.unhandled(replay.handler_id, e.seq))
     return query
 
 

@@ -6,7 +6,7 @@ over, only its *attempts* remain, some of them in *packs*.
 """
 
 from celerybus.store.tables._columns import metadata
-from celerybus.store.tables._deliveries import State, attempts, deliveries, packs, places, processes, wake_ups
+from celerybus.store.tables._deliveries import State, attempts, deliveries, packs, processes, slots, wake_ups
 from celerybus.store.tables._events import events, outbox, unwanted
 from celerybus.store.tables._handlers import Kind, handlers, names, subscriptions
 from celerybus.store.tables._operating import indexed, references, requests, statistics, terms
@@ -26,12 +26,12 @@ __all__ = [
     "notifications",
     "outbox",
     "packs",
-    "places",
     "processes",
     "references",
     "requests",
     "run_keys",
     "runs",
+    "slots",
     "statistics",
     "steps",
     "subscriptions",

@@ -58,9 +58,9 @@ deliveries = Table(
     partial_index("bus_deliveries_counted", "handler_id", where="counted IS NOT NULL"),
 )
 
-# A claim whose calls are made in turn takes one place under a concurrency limit, for as long as it holds any
+# A claim whose calls are made in turn takes one slot under a concurrency limit, for as long as it holds any
 # subject from the first to the last.
-places = Table(
+slots = Table(
     "bus_places",
     metadata,
     Column("handler_id", Integer, primary_key=True),
