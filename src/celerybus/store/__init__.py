@@ -1,1 +1,1 @@
-"""Tables, migrations, every SQL statement, and every difference between SQLite and PostgreSQL."""
+"""Tables, migrations and every SQL statement. What differs by database is in `backends`."""

@@ -16,13 +16,13 @@ from celerybus.store.sqlalchemy_internals import binds_of
 
 
 class Callers:
-    has_one_route = False  # every engine on the database leads to the same connection
+    has_one_route = False  # true in a test, where every engine on the database leads to one connection
 
     def __init__(self, database: Database) -> None:
         self.database = database
         self._ours: WeakKeyDictionary[Engine, bool] = WeakKeyDictionary()
         self.is_prepared = False  # the tables are known to be current
-        self._may_be_undone = False  # they were made in a caller's transaction
+        self._may_be_undone = False  # the tables were made in a caller's transaction, which may roll back
 
     def connection_of(self, session: Any) -> Connection:
         connection = session if isinstance(session, Connection) else self._from_session(session)
@@ -52,7 +52,7 @@ class Callers:
             hint = " Use the async form, such as `await bus.aemit(...)`." if "async" in kind.lower() else ""
             raise BusError(f"session= takes a SQLAlchemy Session, scoped_session or Connection, not {kind}.{hint}")
         for bind in binds_of(session):
-            # The session is not made to connect to a database that is known to be another.
+            # Asking the session for a connection opens one, so a bind that is known to be elsewhere is passed over.
             may_be_ours = self._ours.get(bind.engine, self.database.is_same_kind(bind.dialect))
             if may_be_ours and self.is_ours(connection := session.connection(bind_arguments={"bind": bind})):
                 return connection
@@ -109,7 +109,7 @@ class Callers:
 
     @contextmanager
     def own_transaction(self, *, writes: bool = True) -> Iterator[Connection]:
-        """For a call that was given no session."""
+        """The transaction for a call that was given no session. An outage becomes a BusError."""
         connected = False
         try:
             if not self.is_prepared and self.database.makes_tables_on_first_use:

@@ -24,7 +24,7 @@ class Request:
     size: int
     flow: Flow
     patterns: Collection[str] = ()
-    one_by_one: bool = True  # whether the deliveries will run in turn, not side by side
+    one_by_one: bool = True  # whether the deliveries will run one after another, not side by side
     after: Position = START
 
 
@@ -32,8 +32,8 @@ class Request:
 class Claimed:
     rows: Sequence[Any] = ()  # in the order to run them
     more: bool = False  # another claim would find work now
-    retry_in: float | None = None  # a rate limit or a batch's wait ends then
-    overtaken: list[int] = field(default_factory=list)  # events to fan out before these may run
+    retry_in: float | None = None  # seconds until a rate limit, or the wait for a full batch, is over
+    overtaken: list[int] = field(default_factory=list)  # earlier events that must be fanned out before these may run
 
 
 # A time as seconds since 1970, and back, without losing a microsecond.
@@ -73,7 +73,7 @@ _GATHERED = Statement(select(func.count(), func.max(_waits.c.waited)))
 
 
 def claim(connection: Connection, request: Request) -> Claimed:
-    """For an exclusive flow, the caller holds the handler's lock."""
+    """Claim due deliveries, within the handler's limits. If `flow.exclusive`, the caller must have its lock."""
     flow, handler_id = request.flow, request.lane.handler_id
     size = request.size
     if flow.concurrency is not None:

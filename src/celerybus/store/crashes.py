@@ -18,11 +18,11 @@ from celerybus.store.tables import Kind, deliveries, handlers, processes, runs, 
 
 MAX_CRASHES = 5
 
-# A delivery that may have caused this many deaths runs with the process to itself, so the next one is its own.
+# A delivery that may have caused this many deaths runs alone in its process, so a further death is surely its fault.
 SUSPECT = 2
-# After this many it is charged though it never was alone, or it might end processes for ever.
+# After this many deaths it is charged even if it never ran alone, or it might kill processes for ever.
 _BEYOND_DOUBT = 10
-_LONGEST_BACKOFF = 8.0  # within the time in which a dead worker's deliveries restart
+_LONGEST_BACKOFF = 8.0  # seconds; no longer than a dead worker's deliveries wait to be freed
 
 
 class Call(NamedTuple):
@@ -53,7 +53,7 @@ class LastActivity(NamedTuple):
 
 
 def report_death(connection: Connection, process_id: int, last: LastActivity) -> None:
-    """For whichever worker comes to free its claims."""
+    """Store what a dead process was doing, for whichever worker comes to free its claims."""
     connection.execute(update(processes).where(processes.c.id == process_id).values(last_seen_doing=json.dumps(last)))
 
 
@@ -126,7 +126,7 @@ def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Cras
         outcome, detail = Outcome.FAILED, f"Its process crashed, was killed or froze, {MAX_CRASHES} times over."
     else:
         outcome, detail = Outcome.CRASHED, "Its process crashed, was killed or froze."
-        if call and row.crashes:  # the first may well be bad luck
+        if call and row.crashes:  # a delivery's first crash may well be bad luck
             delay = min(call.retry_backoff * 2 ** (row.crashes - 1), _LONGEST_BACKOFF)
     kind, number = Kind(row.kind), row.failures + row.crashes + 1
     crash = Crash(kind, row.name, row.handler_id, row.priority, row.subject, row.key, number, outcome, detail)
@@ -136,7 +136,7 @@ def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Cras
 
 
 def _has_a_step_in_doubt(connection: Connection, run_seq: int) -> bool:
-    """Of a run that is being undone, the doubt is already on record."""
+    """False for a run that is being undone, because its doubt is already on record."""
     undoing = select(runs.c.seq).where(runs.c.seq == run_seq, runs.c.undo_reason.is_not(None)).exists()
     query = select(steps.c.position).where(steps.c.run_seq == run_seq, steps.c.status.in_(IN_DOUBT), ~undoing)
     return connection.scalar(query.limit(1)) is not None

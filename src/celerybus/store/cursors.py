@@ -26,7 +26,7 @@ class ScanCursor:
         self._began = self._expires = 0.0
         self._rewinds = False
         self._from_start = deque([0.0], maxlen=2)  # how long the last such scans took; one alone may be bad luck
-        self._from_here = 0.0  # which is mostly the way to the server and back
+        self._from_here = 0.0  # how long the last scan from the cursor took: mostly the round trip
 
     @property
     def _dead_entries_take(self) -> float:
@@ -64,7 +64,7 @@ class ScanCursor:
         return self._from != START  # such a scan knows nothing of what lies before the cursor
 
     def _stay_near(self, last: Position | None) -> bool:
-        """Where a scan from the start would take most of the time."""
+        """Keep the cursor near `last` for the next scan, if scanning from the start has become slow."""
         priority, reached, *_ = last or self._from
         if self._dead_entries_take < _SLOW_SCAN or reached < 2 * self._margin:
             return False

@@ -31,7 +31,7 @@ READY = d.state == constant(State.READY)
 SCHEDULED = d.state == constant(State.SCHEDULED)
 FAILED = d.state == constant(State.FAILED)
 UNCLAIMED = d.claim.is_(None)
-# A retry takes its place in the queue when it falls due, so work that keeps failing cannot starve what came later.
+# A retry joins the queue when it falls due, so work that keeps failing cannot starve what came later.
 QUEUE_ORDER = (d.priority, d.due_at, d.subject)
 RELEASED: dict[str, Any] = {"claim": None, "process_id": None, "counted": None}
 
@@ -65,13 +65,13 @@ _ADD_KEYED = spelt(
 
 
 def add_new(connection: Connection, handler_ids: list[int], priority: int, subjects: Sequence[int]) -> None:
-    """For each of the handlers, none of which may have any of the subjects yet."""
+    """Add a delivery of each subject for each handler. None of them may exist yet."""
     lists = {"handlers": to_json(handler_ids).decode(), "subjects": to_json(subjects).decode()}
     _ADD_NEW.send(connection, priority=priority, **lists)
 
 
 def add_many(connection: Connection, handler_id: int, priority: int, keys: dict[int, str | None]) -> int:
-    """Each subject with its key. One that the handler already has is passed over."""
+    """Add a delivery for each subject, with its key, unless the handler has one. Returns how many were added."""
     return _ADD_KEYED.count(connection, handler=handler_id, priority=int(priority), keys=to_json(keys).decode())
 
 
@@ -133,7 +133,7 @@ _DUE_LANES = Statement(
 
 
 def due_lanes(connection: Connection, handler_ids: Collection[int], *, woken_too: bool = True) -> set[Lane]:
-    """Passing over the lanes whose wake-up is on its way spares the busy ones, which are slow to look into."""
+    """The lanes with due work. Those whose wake-up is on its way can be left out: they are the slow ones to search."""
     return {
         Lane(handler_id, level_of(priority))
         for handler_id, *priorities in _DUE_LANES.rows(connection, ids=list(handler_ids), woken_too=woken_too)

@@ -13,7 +13,7 @@ from celerybus.store.sql import now
 from celerybus.store.tables import Kind, notifications
 
 BATCH = 1000
-PERIOD = 5.0  # between a worker's looks
+PERIOD = 5.0  # seconds between a worker's checks
 
 n = notifications.c
 
@@ -26,7 +26,7 @@ _OVERDUE = (
 
 
 def expire(database: Database) -> int:
-    """One batch. Their secrets and attachments are erased, as at the end of any send. Returns how many."""
+    """End one batch. Their secrets and attachments are erased, as at the end of any send. Returns how many."""
     by_channel: defaultdict[int, list[int]] = defaultdict(list)
     with database.transaction(writes=False) as connection:
         for handler_id, seq in connection.execute(_OVERDUE.limit(BATCH)):

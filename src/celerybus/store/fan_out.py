@@ -28,7 +28,7 @@ class Fanned(NamedTuple):
 
     @property
     def level(self) -> int:
-        """The most urgent."""
+        """The most urgent level among the lanes."""
         return min((lane.level for lane in self.lanes), default=Priority.LOWEST)
 
 
@@ -69,14 +69,14 @@ _TAKE = Statement(delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN))
 
 
 def next_batch(connection: Connection, after: Position, up_to: int = Priority.LOWEST, size: int = _BATCH) -> Fanned:
-    """Fan out the most urgent events that wait, from a place in the queue up to a priority."""
+    """Fan out the most urgent events that wait, from a position in the queue up to a priority."""
     taken = _TAKE.rows(connection, after_priority=after[0], after_seq=after[1], up_to=int(up_to), size=size)
     last = max((priority, seq) for seq, _, priority, _ in taken) if len(taken) == size else None
     return Fanned(_deliver(connection, taken), last)
 
 
 def overtaken(connection: Connection, patterns: Collection[str], before: int) -> list[int]:
-    """Events for these patterns that were emitted before another, but being less urgent are not fanned out."""
+    """Events that match these patterns and precede the event `before`, but are still waiting to be fanned out."""
     return [seq for (seq,) in _waiting_for(tuple(patterns)).rows(connection, before=before)]
 
 
@@ -88,7 +88,7 @@ def _waiting_for(patterns: tuple[str, ...]) -> Statement:
 
 
 def these(connection: Connection, seqs: list[int]) -> set[Lane]:
-    """Waits for whoever else is fanning them out."""
+    """Fan out the given events, waiting for any other process that is already doing so."""
     chosen = select(outbox).where(among(o.event_seq, seqs)).order_by(o.event_seq)
     return _deliver(
         connection,
@@ -101,7 +101,7 @@ def _like(pattern: str) -> str:
 
 
 def subscriptions_to(name: str, recorded: Sequence[Subscription]) -> Collection[Subscription]:
-    """One for each subscriber that wants the event: its most specific."""
+    """The most specific subscription of each subscriber that wants the event."""
     matching = [subscription for subscription in recorded if matches(subscription.pattern, name)]
     matching.sort(key=lambda subscription: specificity(subscription.pattern))
     return {subscription.handler_id: subscription for subscription in matching}.values()

@@ -24,9 +24,9 @@ from celerybus.store.terms import Term
 BATCH = 500
 PERIOD = 5.0
 _BYTES_AT_ONCE = 4_000_000
-_REST = 9  # times as long as a batch took, so that the work itself comes first
+_REST = 9  # the pause after a batch, in multiples of its time, so that handlers come first
 
-# The columns that hold terms, the one that may be large first.
+# The columns in which terms are sought. The first is the one that may be large.
 COLUMNS = {
     Kind.SUBSCRIBER: ("payload",),
     Kind.CHANNEL: ("data", "recipient", "resource_id"),
@@ -69,7 +69,7 @@ def indexed_up_to(connection: Connection, kind: Kind) -> int:
 
 
 def forget(connection: Connection, kind: Kind, seqs: Collection[int]) -> None:
-    """For pruning."""
+    """Delete the terms of rows that are being pruned."""
     connection.execute(delete(stored_terms).where(among(stored_terms.c.subject, seqs), stored_terms.c.kind == kind))
 
 
@@ -77,7 +77,7 @@ class Indexer:
     def __init__(self, database: Database) -> None:
         self._database = database
         self._settled = dict.fromkeys(COLUMNS, 0)  # no open transaction can add a row up to this `seq`
-        self._awaited: dict[Kind, tuple[int, frozenset[str]]] = {}  # the next such `seq`, once these have ended
+        self._awaited: dict[Kind, tuple[int, frozenset[str]]] = {}  # the next settled `seq`, and the writers it awaits
 
     def step(self) -> float:
         """Index a batch of each kind. Returns how long to wait before the next."""
@@ -91,7 +91,7 @@ class Indexer:
         return min(_REST * (time.monotonic() - began), PERIOD / 2) if more else PERIOD
 
     def _settle(self, connection: Connection, kind: Kind) -> int:
-        """On PostgreSQL rows commit out of the order of their `seq`, and a late one must not be missed."""
+        """Rows may commit out of the order of their `seq`, so indexing stops short of what open writers could add."""
         table = SUBJECTS[kind]
         last = connection.scalar(select(func.max(table.c.seq))) or 0
         if last > self._settled[kind]:

@@ -1,9 +1,11 @@
 """One delivery at a time for each key, in order.
 
-A claim takes ready rows as usual, then parks those that are not first in line. Each is parked once and unblocked
-once, so neither many keys nor one long line makes claims scan. A failed delivery gives up its place.
+The deliveries with one key form a *line*. To *park* a delivery is to set it to blocked until it is first in line.
 
-Claims hold the handler's lock exclusively and everything that unblocks holds it shared, so no row is parked
+A claim takes ready rows as usual, then parks those that are not first in line. Each is parked once and unblocked
+once, so neither many keys nor one long line makes claims scan. A failed delivery leaves its line.
+
+Claims take the handler's lock exclusively and everything that unblocks takes it shared, so no row is parked
 behind one that is just finishing. A handler at REPEATABLE READ cannot see what was parked after its snapshot, so its
 key is unblocked once more after its commit, and a worker looks now and then for lines that a crash left stranded.
 """
@@ -22,7 +24,7 @@ from celerybus.store.tables import State, deliveries
 
 
 def in_line(of: Any, handler_id: Any) -> ColumnElement[bool]:
-    """Deliveries that hold a place in a line. Only the keys' index has `+ 0`, so no other can be chosen."""
+    """The deliveries that are in a line. Only the index of keys has `+ 0`, so the planner can choose no other."""
     return and_(of.handler_id + literal_column("0") == handler_id, of.state != constant(State.FAILED))
 
 
@@ -82,7 +84,7 @@ def park_out_of_turn(connection: Connection, handler_id: int, token: int) -> set
     lines, least = {row.key for row in late}, max(row.priority for row in late)
     _PARK_THE_REST.send(connection, handler=handler_id, keys=lines, after=max(parked), least=least)
     for subject, key, priority, ahead in late:
-        if ahead is not None and ahead > priority:  # what holds up urgent work is urgent
+        if ahead is not None and ahead > priority:  # a delivery that urgent work waits for becomes as urgent
             _HURRY.send(connection, handler=handler_id, line=key, before=subject, to=priority)
     return parked
 
@@ -92,7 +94,7 @@ _ALL_BLOCKED = (
     select(*_LINE)
     .where(d.key.is_not(None), d.state != constant(State.FAILED))
     .group_by(*_LINE)
-    .having(func.max(d.state) == constant(State.BLOCKED))  # it is the first of the states in the alphabet
+    .having(func.max(d.state) == constant(State.BLOCKED))  # "blocked" sorts first, so then all are blocked
 )
 
 

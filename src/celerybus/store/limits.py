@@ -1,4 +1,4 @@
-"""Concurrency and rate limits, across all workers. Callers hold the handler's lock."""
+"""Concurrency and rate limits, across all workers. Callers must have the handler's lock."""
 
 import json
 from collections.abc import Collection
@@ -50,7 +50,7 @@ def take_slot(connection: Connection, handler_id: int, token: int, subjects: Col
 
 
 class Window:
-    """The calls of the last period, so that no period ever holds more than the rate allows."""
+    """The calls of the last period, so that no period ever has more than the rate allows."""
 
     def __init__(self, connection: Connection, handler_id: int, rate: Rate) -> None:
         self._connection, self._handler_id, self._rate = connection, handler_id, rate

@@ -1,4 +1,4 @@
-"""Reads what a claim is for, in amounts that are bounded in bytes."""
+"""Reads the events of claimed deliveries, and splits a claim so that what it loads fits in `CLAIM_BYTES`."""
 
 from collections.abc import Iterator, Sequence
 from typing import Any
@@ -11,9 +11,9 @@ from celerybus.store.tables import Kind, events, notifications, runs, steps
 
 CLAIM_BYTES = 32 * 2**20
 
-# The largest claim of rows that are no larger than this is within the bound, so they are not counted.
+# Even the largest claim fits in CLAIM_BYTES if its rows are no larger than this, so such rows are not measured.
 _SMALL = literal_column("8192", Integer)
-_FEW_EVENTS = 24  # these are within it even at the limit of an event's size
+_FEW_EVENTS = 24  # this many fit in CLAIM_BYTES even if each is as large as an event may be
 
 e, n, r = events.c, notifications.c, runs.c
 
@@ -41,7 +41,7 @@ _LARGE = {
 
 
 def _dense_range(seqs: list[int]) -> dict[str, int] | None:
-    """Where reading through is quicker than looking each one up."""
+    """The range of the `seqs`, if they are so close that reading all of it is quicker than looking each one up."""
     first, last = min(seqs), max(seqs)
     return {"first": first, "last": last} if last - first < len(seqs) * 1.25 else None
 
@@ -55,7 +55,7 @@ def _sizes(connection: Connection, kind: Kind, seqs: list[int]) -> dict[int, int
 
 
 def portions(connection: Connection, kind: Kind, seqs: list[int]) -> Iterator[tuple[list[int], int]]:
-    """The subjects in their order, in as few lists as fit in the bound, each with about how many bytes it holds."""
+    """The subjects in their order, in as few lists as fit in the bound, each with about how many bytes it has."""
     start = total = 0
     if sizes := _sizes(connection, kind, seqs):
         for index, seq in enumerate(seqs):
@@ -87,7 +87,7 @@ _PAYLOADS = Statement(select(e.seq, e.payload).where(among(e.seq, "seqs")))
 
 
 def load_events(connection: Connection, seqs: list[int]) -> Sequence[Any]:
-    """May return some small ones that were not asked for."""
+    """The result may include small events that lie between those that were asked for."""
     dense = _dense_range(seqs)
     if dense is None:
         return _LOAD.rows(connection, seqs=seqs)

@@ -24,7 +24,7 @@ _LONGEST_PAUSE = 3.0
 
 
 def migrate(callers: Callers, work: Callable[[Connection], T], hooks: Sequence[Callable[[Connection], object]]) -> T:
-    """Do `work`, which upgrades the tables, and call the application's hooks. Gives way to those who hold locks."""
+    """Do `work`, which upgrades the tables, and call the application's hooks. Retries while tables are locked."""
     database = callers.database
     theirs = _in_alembic_revision(callers)
     for tries in count(1):
@@ -49,7 +49,7 @@ def migrate(callers: Callers, work: Callable[[Connection], T], hooks: Sequence[C
 
 
 def _in_alembic_revision(callers: Callers) -> Connection | None:
-    """The connection of the application's revision that is calling us. Another would wait for its locks."""
+    """The connection of the application's revision that is calling us. A second connection would wait for its locks."""
     try:
         context = sys.modules["alembic.op"].get_context()
     except (KeyError, NameError, AttributeError):

@@ -81,7 +81,7 @@ def load(connection: Connection, seqs: list[int]) -> Sequence[Row[*tuple[Any, ..
     return connection.execute(_LOAD, {"seqs": seqs}).all()
 
 
-# Finding it "sending" means that an earlier attempt never reported back.
+# A status that is already "sending" means that an earlier attempt never reported back.
 _BEGIN = Statement(
     update(notifications)
     .where(n.seq == bindparam("this"), n.expires_at.is_(None) | (n.expires_at > now()))

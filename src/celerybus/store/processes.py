@@ -1,4 +1,4 @@
-"""Which processes are alive, and which claims they hold."""
+"""Which processes are alive, and which claims they have."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import asdict, dataclass
@@ -35,7 +35,7 @@ def beat(connection: Connection, process: Process, troubles: str | None = None) 
 
 
 def vouch_for(connection: Connection, process_id: int) -> None:
-    """The heartbeat of a process that is alive, but cannot say so itself."""
+    """Record a heartbeat for another process, which is alive but cannot say so itself."""
     connection.execute(_BEAT, {"process": process_id})
 
 
@@ -69,7 +69,7 @@ def is_alive(connection: Connection, process_id: int) -> bool:
 
 
 def unknown_holders(connection: Connection) -> Sequence[int]:
-    """Processes that hold claims though they were given up for dead. This reads every ready delivery."""
+    """Processes that have claims though they were given up for dead. This reads every ready delivery."""
     known = exists().where(processes.c.id == d.process_id)
     return connection.scalars(select(d.process_id).where(READY, d.claim.is_not(None), ~known).distinct()).all()
 
@@ -83,6 +83,6 @@ _CLAIMS = (
 
 
 def claims_of(connection: Connection, process_id: int) -> list[settling.Claim]:
-    """This too reads every ready delivery."""
+    """The claims that a process has. This reads every ready delivery."""
     rows = connection.execute(_CLAIMS, {"process": process_id})
     return [settling.Claim(Kind(kind), handler_id, token) for kind, handler_id, token in rows]

@@ -55,14 +55,14 @@ def _reflecting(kind: Kind, outcome: Outcome, expired: bool, doubtful: bool) -> 
 
 def _of_a_send(outcome: Outcome, expired: bool, doubtful: bool) -> dict[str, Any]:
     n = notifications.c
-    # These call no provider, so "sending" is left over from an attempt that never reported back.
+    # These outcomes call no provider, so "sending" is left over from an attempt that never reported back.
     never_reported = outcome in (Outcome.CRASHED, Outcome.DISCARDED) or expired
     cut_short = outcome is not Outcome.DONE and (doubtful or never_reported)
     in_doubt = n.doubtful | ((n.status == "sending") & cut_short)
     values: dict[str, Any] = {"doubtful": in_doubt}
     if outcome in FINAL:
         values["sealed"] = None
-    if outcome in FINAL and outcome is not Outcome.DONE:  # what surely never went out must not stop the next
+    if outcome in FINAL and outcome is not Outcome.DONE:  # one that surely never went out gives up its `once` key
         values["once_key"] = case((in_doubt, n.once_key))
     return values
 
@@ -83,7 +83,7 @@ def _status(kind: Kind, outcome: Outcome, expired: bool, doubtful: bool) -> Any:
 
 
 def reopen(connection: Connection, kind: Kind, subjects: Collection[int]) -> None:
-    """After a person has retried their deliveries."""
+    """Mark the subjects unfinished again, after a person has retried their deliveries."""
     if kind is not Kind.SUBSCRIBER:
         table = SUBJECTS[kind]
         connection.execute(update(table).where(among(table.c.seq, subjects)).values(status=_UNDER_WAY[kind]))

@@ -34,7 +34,7 @@ from celerybus.store.tables._subjects import UNPRUNED_NOTIFICATION, UNPRUNED_RUN
 BATCH = 1000
 _PAYLOADS_AT_ONCE = 2_000_000  # characters
 
-# What only this can stop from happening again outlives its row's contents.
+# A row with a `once` key is emptied and not deleted, because only that key stops a repeat.
 _KEEPS_A_KEY = {Kind.CHANNEL: HOLDS_ONCE, Kind.WORKFLOW: runs.c.once}
 _EMPTIED: dict[Kind, dict[str, Any]] = {
     Kind.CHANNEL: {"data": "{}", "cause": None},
@@ -85,7 +85,7 @@ def _prune_batch(connection: Connection, kind: Kind, after: int, retention: floa
 
 
 def _prune_ended_windows(database: Database) -> Iterator[tuple[Kind, int]]:
-    """The emptied notifications whose `once_per` is over."""
+    """Delete the emptied notifications whose `once_per` is over."""
     n = notifications.c
     ended = select(n.seq).where(n.cause.is_(None), n.once_until <= now(), n.finished_at.is_not(None)).limit(BATCH)
     deleted = BATCH

@@ -23,7 +23,7 @@ class Route(Enum):
 class Routes:
     def __init__(self, callers: Callers, handlers_engine: Engine) -> None:
         self._callers, self._handlers_engine = callers, handlers_engine
-        # By dialect, because an engine's variants with other options share it.
+        # Keyed by the dialect object, which an engine shares with its `execution_options()` variants.
         self._known: WeakKeyDictionary[Dialect, Route] = WeakKeyDictionary()
 
     def of(self, engine: Engine) -> Route:

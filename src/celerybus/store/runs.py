@@ -20,7 +20,7 @@ class StepStatus(StrEnum):
     DONE = "done"
     COMPENSATED = "compensated"
     FAILED = "failed"
-    STARTED = "started"  # only a step that would hold the run is recorded before it ends
+    STARTED = "started"  # stored only for a step whose interruption would leave the run held
     UNKNOWN = "unknown"  # a provider may have acted
     SLEEPING = "sleeping"
 
@@ -52,8 +52,8 @@ _HOLDER = select(r.id).where(
 
 
 def insert(connection: Connection, new: NewRun) -> tuple[str, Lane | None]:
-    """Returns the id of the run, or of the one that already holds its key, and the lane to wake."""
-    while True:  # the holder may finish between the two statements
+    """Returns the id of the run, or of the one that already has its key, and the lane to wake."""
+    while True:  # the run that has the key may finish between the two statements
         seq = _INSERT.scalar(connection, **new._asdict())
         if seq is not None:
             return new.id, deliveries.add(connection, new.handler_id, seq, new.priority)
@@ -136,7 +136,7 @@ _FORGET_SLEEP = delete(steps).where(s.run_seq == bindparam("this"), s.status == 
 
 
 def undo_reason(connection: Connection, seq: int) -> str | None:
-    """Locks the run, so the answer holds until this transaction ends."""
+    """Locks the run, so the answer stays true until this transaction ends."""
     reason: str | None = _UNDO_REASON.scalar(connection, this=seq)
     return reason
 

@@ -117,14 +117,14 @@ def one_of(column: Any, parameter: str) -> ColumnElement[bool]:
 
 
 def taken_by(query: Select[Any], *, wait: bool = False) -> ColumnElement[bool]:
-    """For an UPDATE or DELETE: the rows that `query` finds, but for those that others have locked."""
+    """For an UPDATE or DELETE: the rows that `query` finds, except those that others have locked, unless `wait`."""
     addresses = query.with_only_columns(_Address(), maintain_column_froms=True).correlate(None)
     condition: ColumnElement[bool] = _Rows(addresses.with_for_update(skip_locked=not wait).scalar_subquery())
     return condition
 
 
 def constant(word: str) -> ColumnElement[str]:
-    """A word of ours, written into the statement: a parameter would hide it from partial indexes."""
+    """A fixed word, written into the statement because a parameter would hide it from partial indexes."""
     return literal_column(f"'{word}'", Text)
 
 

@@ -28,7 +28,7 @@ def standing(connection: Connection, job_ids: Collection[int]) -> Sequence[Row[*
 
 
 def lock_standing(connection: Connection, job_id: int) -> Row[*tuple[Any, ...]]:
-    """Whichever beat comes second finds the tick already made."""
+    """Lock the job's row, so that of two beats the second finds the tick already made."""
     locks.lock(connection, job_id)
     return standing(connection, [job_id])[0]
 

@@ -58,7 +58,7 @@ def _parameters(wake_up: WakeUp) -> dict[str, int]:
 
 
 def answer(connection: Connection, wake_up: WakeUp) -> None:
-    """A wake-up that has been replaced frees no place, so doubles die out instead of multiplying."""
+    """Let the lane have a new wake-up. Answering one that has been replaced does nothing, so doubles die out."""
     _ANSWER.send(connection, **_parameters(wake_up))
 
 

@@ -46,7 +46,7 @@ deliveries = Table(
     Column("claim", BigInteger),
     Column("process_id", BigInteger),
     Column("key", Word),
-    Column("counted", Boolean),  # true while it holds a key, or is an async call under a concurrency limit
+    Column("counted", Boolean),  # true while it runs with a key, or is an async call under a concurrency limit
     Column("debounced_since", Moment),
     Column("error", Text),
     partial_index("bus_deliveries_ready", "handler_id", "priority", "due_at", "subject", where="state = 'ready'"),
@@ -58,7 +58,7 @@ deliveries = Table(
     partial_index("bus_deliveries_counted", "handler_id", where="counted IS NOT NULL"),
 )
 
-# A claim whose calls are made in turn takes one slot under a concurrency limit, for as long as it holds any
+# A claim whose calls run one after another takes one slot under a concurrency limit, for as long as it has any
 # subject from the first to the last.
 slots = Table(
     "bus_places",

@@ -44,7 +44,7 @@ handlers = Table(
     counter("ticks"),
     Column("key_names", Text),  # a JSON list of the names that its stored keys are made with; new keys use the first
     Column("merged_ids", Text),  # a JSON list of the handlers that it has taken over
-    Column("longest_wait", Double),  # for how long its rate limit or its batches' wait may hold due work back
+    Column("longest_wait", Double),  # the longest that its rate limit or `batch_wait` may delay due work
     Column("batch_size", Integer),  # null unless it is a batch subscriber
     Column("max_runs", Integer),
     Column("rate_calls", Integer),  # how many its rate limit allows in a period

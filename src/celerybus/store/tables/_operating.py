@@ -40,7 +40,7 @@ requests = Table(
 
 partial_index("bus_steps_in_doubt", steps.c.run_seq, where="status IN ('started', 'unknown')")
 
-# Attempts, summed for each minute since 1970. Minute 0 holds the totals of all time.
+# Attempts, summed for each minute since 1970. Minute 0 has the totals of all time.
 statistics = Table(
     "bus_statistics",
     metadata,
@@ -48,7 +48,7 @@ statistics = Table(
     Column("handler_id", Integer, primary_key=True),
     Column("level", Integer, primary_key=True),
     Column("outcome", Text, primary_key=True),
-    Column("bucket", SmallInteger, primary_key=True),  # the place of its duration among DURATION_BOUNDS
+    Column("bucket", SmallInteger, primary_key=True),  # the index of its duration among DURATION_BOUNDS
     required("attempts", BigInteger),
     required("duration", Double),
     required("waited", Double),

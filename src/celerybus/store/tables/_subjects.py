@@ -13,7 +13,7 @@ from celerybus.store.tables._columns import (
     subject_table,
 )
 
-# Pruning empties a row that holds a `once` key, and then has no need to look at it again.
+# Pruning empties a row that has a `once` key, and then has no need to look at it again.
 UNPRUNED_NOTIFICATION = "cause IS NOT NULL OR once_key IS NULL"
 UNPRUNED_RUN = "cause IS NOT NULL OR NOT once"
 

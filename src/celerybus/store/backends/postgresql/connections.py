@@ -99,7 +99,7 @@ def reported(driver: Any, setting: str) -> str | None:
 
 
 def tag_if_renamed(driver: Any) -> int | None:
-    """This process's id, unless the connection's name already tells it."""
+    """This process's id, to tag a transaction with, unless the connection's name already has it."""
     process_id = terminating.own.id
     if process_id is None or (reported(driver, "application_name") or "").endswith(f"celerybus {process_id}"):
         return None
@@ -132,7 +132,7 @@ def note_use(pooled: Any) -> None:
 
 
 def is_alive(pooled: Any, dialect: Dialect) -> bool:
-    """Asks the server only if the connection has lain idle, or has something to read, such as a farewell."""
+    """Asks the server only if the connection has lain idle, or has something to read, such as a shutdown notice."""
     driver = pooled.driver_connection
     is_ours = isinstance(driver, Driver)
     try:
@@ -189,7 +189,7 @@ def _open(connection: Connection, opening: Sequence[bytes], patience: float | No
         driver.begin(b"BEGIN ISOLATION LEVEL READ COMMITTED")
         for statement in opening:
             driver.queue(statement)
-        if driver.may_be_gone:  # better to learn it now, while another can take its place
+        if driver.may_be_gone:  # better to learn it now, while another connection can still be used
             guarded(connection, "BEGIN", driver.exchange)
     except BaseException:
         connection.invalidate()

@@ -13,7 +13,7 @@ from celerybus.store.backends.statements import is_idle
 _BASELINE = "celerybus_baseline"
 _SETUP = "celerybus_setup"
 
-# It differs between servers, and after a restart or a crash, which clears the statistics.
+# An expression whose value differs between servers, and after a restart or a crash, which clears the statistics.
 SERVER_LIFE = (
     "concat(extract(epoch FROM pg_postmaster_start_time()), ' ', "
     "(SELECT extract(epoch FROM stats_reset) FROM pg_stat_bgwriter))"
@@ -30,12 +30,12 @@ _SETTINGS = (
 _DOTTED = r"[A-Za-z_]\w*(?:\.[A-Za-z_]\w*)+"
 _OF_THE_DRIVER = {"application_name", "client_encoding", "DateStyle"}
 
-# For state that is too rare to clear each time. The connection is then closed, which a pooler does not pass on.
+# Clears state that handlers seldom leave. Closing the connection would do so too, but not behind a pooler.
 THOROUGH = ("RESET SESSION AUTHORIZATION", "CLOSE ALL", "UNLISTEN *", "DEALLOCATE ALL")
 
 
 class Baseline(NamedTuple):
-    reset: tuple[str, ...]  # the statements that bring it back
+    reset: tuple[str, ...]  # the statements that return the connection to this state
     likeness: object  # equal for two connections on which a statement means the same
     server_life: str
     is_pooled: bool
@@ -86,7 +86,7 @@ def _read(pooled: Any, setup: Collection[str]) -> Baseline:
 
 
 def _custom_settings(setup: str) -> str:
-    """PostgreSQL lists none such as `app.region`, so their names are sought in the setup and the functions it calls."""
+    """pg_settings omits custom settings like `app.region`, so their names are sought in the setup and its functions."""
     words = quoted_text(" ".join(set(re.findall(r"\w+", setup.lower()))))
     named = quoted_text(" ".join(re.findall(_DOTTED, setup.replace('"', ""))))
     return (
@@ -118,7 +118,7 @@ class Lasting:
             self._values = self._read(sorted(self._names, key=lambda name: name == "role")) | self._hidden
 
     def committed(self) -> None:
-        """The server now keeps them."""
+        """After a commit the server keeps the settings itself."""
         self._values = {}
 
     def begin(self) -> list[str]:
@@ -127,7 +127,7 @@ class Lasting:
         return [f"SELECT {', '.join(setting(self._values.items(), local=False))}"] if self._values else []
 
 
-_watched: WeakSet[Dialect] = WeakSet()  # one for each engine, which the engine's variants with options share
+_watched: WeakSet[Dialect] = WeakSet()  # an engine shares its dialect with its `execution_options()` variants
 
 
 def watch(engine: Engine) -> None:

@@ -41,7 +41,7 @@ def search_path_of(schema: str) -> str:
 
 @dataclass(frozen=True)
 class Home:
-    """Where the bus's tables are, and who may use them. What is None is not known yet."""
+    """Where the bus's tables are, and who may use them. A field is None until it is known."""
 
     schema: str | None = None
     role: str | None = None
@@ -61,7 +61,7 @@ class Home:
 
     @cached_property
     def for_callers(self) -> Scope:
-        """An application's timeouts stay: they guard its requests."""
+        """For an emit in a caller's transaction. It keeps the application's timeouts, which guard requests."""
         return scope_of(self._settings)
 
     @cached_property
@@ -74,7 +74,7 @@ class Home:
 
 
 def find_home(connection: Connection) -> Home:
-    """On a connection that has the tables first in its search path."""
+    """The connection must have the tables' schema first in its search path."""
     query = "SELECT current_schema(), current_user, CAST(CAST(to_regclass('bus_events') AS oid) AS bigint)"
     return Home(*connection.exec_driver_sql(query).one())
 
@@ -94,7 +94,7 @@ def within(connection: Connection, scope: Scope) -> Iterator[None]:
             yield
     except BaseException:
         if not connection.invalidated:
-            with suppress(exc.SQLAlchemyError):  # the transaction has failed, and its rollback puts them back
+            with suppress(exc.SQLAlchemyError):  # the transaction has failed, and its rollback restores the settings
                 run_plain(connection, ["ROLLBACK" if alone else scope.leave])
         raise
     run_plain(connection, ["COMMIT" if alone else scope.leave])

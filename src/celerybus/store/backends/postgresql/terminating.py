@@ -27,7 +27,7 @@ own = _OwnProcess()
 
 
 def application_name(process_id: int, chosen: str | None = None) -> str:
-    """It follows the name that the application chose, which is cut so that the server does not cut ours."""
+    """The application's chosen name, then the process's id. The first is shortened so that the id always fits."""
     ours = f"celerybus {process_id}"
     theirs = (chosen or "").encode("ascii", "replace").decode()[: _LONGEST_NAME - len(ours) - 1]
     return f"{theirs} {ours}".lstrip()
@@ -43,7 +43,7 @@ def end_transactions(connection: Connection, process_id: int, backend_pid: int |
     ends_all_own = process_id == own.id and backend_pid is None
     try:
         if ends_all_own:
-            own.ended_at = math.inf  # a handler may learn of it before the answer is here
+            own.ended_at = math.inf  # a handler may see its transaction end before this call returns
         connection.execute(_TERMINATE, {"name": application_name(process_id), "tag": process_id, "pid": backend_pid})
     finally:
         if ends_all_own:

@@ -10,7 +10,7 @@ def _set_local(**settings: str) -> str:
 
 
 # Our tables swing between empty and huge faster than statistics follow, and every statement of ours has its index.
-# A scan that is left then looks so costly that it would be compiled.
+# With scans discouraged, one that cannot be avoided looks so costly that JIT would compile it, so JIT is off too.
 _NO_SCANS = {"enable_seqscan": "off", "jit": "off"}
 # A managed host sets timeouts with an application's requests in mind.
 _NO_TIMEOUTS = {"statement_timeout": "0", "lock_timeout": "0"}

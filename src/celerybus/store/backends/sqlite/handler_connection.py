@@ -77,7 +77,7 @@ class SqliteHandlerConnection(HandlerConnection):
             self.lost = self.lost or brief(error)
 
     def was_outage(self) -> bool:
-        """A handler may have waited for a lock that its own second connection held, or changed a PRAGMA."""
+        """A handler may have waited for a lock that its own second connection had, or changed a PRAGMA."""
         code = errors.code_of(self.trouble)
         if self._was_cut:
             return True
