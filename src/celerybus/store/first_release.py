@@ -8,14 +8,14 @@ import logging
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, bindparam, func, or_, select
+from sqlalchemy import Connection, bindparam, or_, select
 
 from celerybus.model.causes import Cause
 from celerybus.model.outcomes import Outcome
-from celerybus.store import packs
+from celerybus.store import attempts
 from celerybus.store.backends.statements import Statement
 from celerybus.store.sql import one_of
-from celerybus.store.tables import attempts, events, notifications, runs
+from celerybus.store.tables import events, notifications, runs
 from celerybus.store.tables._subjects import FIRST_EVENT, LINEAGE_OF_RUN
 
 log = logging.getLogger("celerybus")
@@ -117,9 +117,7 @@ def _times_handled(connection: Connection, event_id: str, handler_id: int) -> in
     seq = connection.scalar(select(e.seq).where(e.id == event_id))
     if seq is None:
         return 0
-    done = (attempts.c.handler_id == handler_id, attempts.c.subject == seq, attempts.c.outcome == Outcome.DONE)
-    unpacked = connection.execute(select(func.count()).where(*done)).scalar_one()
-    return unpacked + len(packs.of(connection, [handler_id], [seq]))
+    return sum(each.outcome == Outcome.DONE for each in attempts.endings(connection, [handler_id], [seq]))
 
 
 def has_runs(connection: Connection, handler_id: int) -> bool:
