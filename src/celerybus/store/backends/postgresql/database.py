@@ -85,7 +85,8 @@ class PostgresDatabase(Database):
             return False
         has_key = new[0].idempotency_key is not None
         if connection is None:
-            return self._autocommit.count(*events.inserting(new, may_repeat=has_key)) == len(new)
+            statement, given = events.inserting(new, may_repeat=has_key, as_json=len(new) > 1)
+            return self._autocommit.count(statement, given) == len(new)
         if has_key or isinstance(connection, HandlerConnection) or scope.commits_each_statement(connection):
             return False
         statement, given = events.inserting(new, may_repeat=False)

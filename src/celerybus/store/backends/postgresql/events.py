@@ -11,19 +11,30 @@ from celerybus.store.backends.statements import Statement, spelt
 MOST_AT_ONCE = 500
 
 
-def inserting(new: Sequence[NewEvent], *, may_repeat: bool) -> tuple[Statement, dict[str, object]]:
-    """The statement and its parameters. As JSON, any number of events suit every driver alike."""
-    given = {"events": to_json(new).decode(), "priority_given": new[0].priority_given, "delay": new[0].delay}
+def inserting(
+    new: Sequence[NewEvent], *, may_repeat: bool, as_json: bool = True
+) -> tuple[Statement, dict[str, object]]:
+    """The statement and its parameters.
+
+    As JSON, any number of events suit every driver alike. A single event on the bus's own driver can go as plain
+    parameters instead, which is a fifth quicker.
+    """
+    given: dict[str, object] = new[0]._asdict()
+    if as_json:
+        given["events"] = to_json(new).decode()
     if references := {event.id: event.references for event in new if event.references}:
         given["references"] = to_json(references).decode()
-    return _statement(may_repeat=may_repeat, has_references=bool(references)), given
+    return _statement(as_json=as_json, may_repeat=may_repeat, has_references=bool(references)), given
 
 
 @cache
-def _statement(*, may_repeat: bool, has_references: bool) -> Statement:
+def _statement(*, as_json: bool, may_repeat: bool, has_references: bool) -> Statement:
     """Each part that is left out saves a tenth of the time."""
-    values = ", ".join(f"(e->>{at})" + "::int" * (name == "priority") for name, at in COLUMNS.items())
-    source = f"SELECT {values}, {{now}} FROM (SELECT jsonb_array_elements(CAST(:events AS jsonb)) AS e) AS given"
+    if as_json:
+        values = ", ".join(f"(e->>{at})" + "::int" * (name == "priority") for name, at in COLUMNS.items())
+        source = f"SELECT {values}, {{now}} FROM (SELECT jsonb_array_elements(CAST(:events AS jsonb)) AS e) AS given"
+    else:
+        source = f"VALUES ({', '.join(f':{name}' for name in COLUMNS)}, {{now}})"
     indexed = (
         ", indexed AS (INSERT INTO bus_references "
         "SELECT jsonb_array_elements_text(CAST(:references AS jsonb) -> id), seq FROM stored)"
