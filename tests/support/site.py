@@ -9,7 +9,7 @@ from types import SimpleNamespace
 from sqlalchemy import create_engine, func, select
 from sqlalchemy.orm import Session
 
-from celerybus.store import attempts, tables
+from celerybus.store import tables
 from celerybus.store.urls import database_url
 from harness import celery_beat, celery_worker, wait_until
 from tests.support.scenario import effects, make_bus, metadata
@@ -93,6 +93,8 @@ class Site:
         return query if name is None else query.where(tables.handlers.c.name == name)
 
     def attempts(self, name=None):
+        from celerybus.store import attempts  # the upgrade tests import this module under releases that lack it
+
         with self.engine.connect() as connection:
             names = dict(connection.execute(select(tables.handlers.c.id, tables.handlers.c.name)).all())
             found = attempts.everything(connection, [key for key in names if name in (None, names[key])])

@@ -1,4 +1,4 @@
-"""A handler's transaction on SQLAlchemy: a session whose commits are held back until the engine's own."""
+"""A handler's transaction on SQLAlchemy: a session whose commits are deferred until the engine's own."""
 
 import asyncio
 import time
@@ -145,10 +145,10 @@ class OnSession(HandlerTransaction):
         for _ in range(_MOST_DEAD):
             try:
                 # It is in `self.connection` meanwhile, so that it can be cut if the server is silent.
-                held = self.connection = self._database.handler_connection(self.engine)
-                if held.is_alive():
-                    held.start()
-                    return held
+                connection = self.connection = self._database.handler_connection(self.engine)
+                if connection.is_alive():
+                    connection.start()
+                    return connection
             except BaseException as error:
                 self._drop_connection()
                 if not (isinstance(error, exc.DBAPIError) and error.connection_invalidated):
@@ -157,9 +157,9 @@ class OnSession(HandlerTransaction):
         raise exc.DisconnectionError("The database ends each connection as soon as it is made.")
 
     def _drop_connection(self) -> None:
-        held, self.connection = self.connection, None
-        if held is not None:
-            held.release()
+        connection, self.connection = self.connection, None
+        if connection is not None:
+            connection.release()
 
     def _joined(self) -> Connection:
         """The connection, inside whatever savepoint the handler has open."""
@@ -215,13 +215,13 @@ class OnSession(HandlerTransaction):
                 result = mark(connection)
             finally:
                 self._is_marking = False
-        connection.holding = False
+        connection.defers_commits = False
         try:
             self._commit_session()
             if connection.in_transaction():  # begun on the connection itself, so the session left it open
                 connection.commit()
         finally:
-            connection.holding = True
+            connection.defers_commits = True
         return result
 
     def _commit_session(self) -> None:

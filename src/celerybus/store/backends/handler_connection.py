@@ -22,7 +22,7 @@ _WITH_ITS_DELIVERY = "A handler's writes commit with its delivery, so it cannot"
 
 
 class HandlerConnection(InterceptedConnection):
-    """Holds back commits until the engine lets one through, together with marking the delivery done.
+    """Defers commits until the engine lets one through, together with marking the delivery done.
 
     To the handler's code, commit and rollback behave as usual: a commit sets a savepoint, and a later rollback
     returns to it.
@@ -30,7 +30,7 @@ class HandlerConnection(InterceptedConnection):
 
     driver: Any = None
     backend_pid: int | None = None
-    holding = True  # commits are being held back
+    defers_commits = True
     spans_commits = False  # the handler goes on after the engine's commit, as a job does after each page
     trouble: BaseException | None = None  # an error that may have come from an outage
     lost: str | None = None  # why the transaction has gone, with whatever was written
@@ -111,7 +111,7 @@ class HandlerConnection(InterceptedConnection):
         vars(self.connection).update(commit=self._commit_on_driver, rollback=self._rollback_on_driver)
 
     def _commit_on_driver(self) -> None:
-        if self.holding:
+        if self.defers_commits:
             self.on_commit()
         else:
             self._dbapi().commit()
@@ -206,14 +206,14 @@ class HandlerConnection(InterceptedConnection):
 
     def commit(self) -> None:
         """Leaves SQLAlchemy's transaction open, or the session that began it could not commit later."""
-        if self.holding and self.in_transaction() and not self.in_nested_transaction():
+        if self.defers_commits and self.in_transaction() and not self.in_nested_transaction():
             self.on_commit()
         else:
             super().commit()
 
     def on_commit(self) -> None:
         self.require_unlost()
-        if not self.holding:
+        if not self.defers_commits:
             self._has_savepoint = False
             self._end(commit=True)
         elif self._has_begun():
