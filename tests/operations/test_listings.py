@@ -7,9 +7,9 @@ import pytest
 from sqlalchemy import select
 
 from celerybus import BusError
-from celerybus.operations import NotFound, Operations, Selection, deliveries
+from celerybus.operations import NotFound, Operations, Selection
 from celerybus.store import tables
-from celerybus.store.operating import paging
+from celerybus.store.operating import listing, paging
 from celerybus.store.sql import now
 from tests.operations.shop import quiet
 from tests.operations.stand_ins import all_pages, change, fan
@@ -17,7 +17,7 @@ from tests.operations.stand_ins import all_pages, change, fan
 
 @pytest.fixture
 def bus(site, monkeypatch):
-    for module in (paging, deliveries):
+    for module in (paging, listing):
         monkeypatch.setattr(module, "SCAN", 3)
     return site.deploy(quiet)
 

@@ -12,7 +12,7 @@ from celerybus.operations.directory import Directory, delivery_id
 from celerybus.operations.values import FINISHED_STATES, UNFINISHED_STATES, Delivery, Page
 from celerybus.store import attempts as stored_attempts
 from celerybus.store.operating import listing, subjects
-from celerybus.store.operating.paging import SCAN, AnyRow, Window, lowest_since
+from celerybus.store.operating.paging import AnyRow, Window, lowest_since
 from celerybus.store.tables import SUBJECTS, Kind
 
 Place = tuple[int, int]  # subject and handler
@@ -105,9 +105,7 @@ def _places(
         if state not in FINISHED_STATES and owner in busy:
             seqs += listing.unfinished_subjects(connection, owner, state, before, window.since, limit)
         if state not in UNFINISHED_STATES:
-            attempted, gave_up_at = stored_attempts.highest_subjects(
-                connection, owner, state, lowest, before, limit, SCAN
-            )
+            attempted, gave_up_at = listing.attempted_subjects(connection, owner, state, lowest, before, limit)
             seqs += attempted
             stopped = max(stopped, (gave_up_at or 0, 0))
         places |= {(seq, owner) for seq in seqs}

@@ -1,12 +1,13 @@
-"""Finding unfinished deliveries. Finished ones are known by their attempts."""
+"""Finding deliveries: unfinished ones in their own table, and finished ones by their attempts."""
 
 from collections.abc import Collection, Sequence
 from datetime import datetime
 
 from sqlalchemy import BigInteger, Connection, Select, case, literal, select
 
+from celerybus.store import attempts
 from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
-from celerybus.store.operating.paging import AnyRow, Condition
+from celerybus.store.operating.paging import SCAN, AnyRow, Condition
 from celerybus.store.sql import among, constant, now
 from celerybus.store.tables import State, deliveries, handlers
 
@@ -44,6 +45,12 @@ def _newest(handler_id: int, state: str | None, before: int, since: datetime | N
     if since is not None:
         query = query.where(d.due_at >= since)
     return query.order_by(d.subject.desc())
+
+
+def attempted_subjects(
+    connection: Connection, handler_id: int, outcome: str | None, lowest: int, before: int, limit: int
+) -> tuple[Sequence[int], int | None]:
+    return attempts.highest_subjects(connection, handler_id, outcome, lowest, before, limit, SCAN)
 
 
 def unfinished_subjects(
