@@ -138,7 +138,7 @@ class Context:
         """Call the user's function, with this as the context that `bus.emit` and its kin find."""
         token = current.set(self)
         try:
-            if not tracing.is_on():
+            if not self._attempt.assignment.is_traced:
                 return self._attempt.call(function, *args)
             with self._span(function):
                 return self._attempt.call(function, *args)

@@ -50,6 +50,12 @@ def test_a_crash_is_blamed_on_a_call_only_if_nothing_else_could_have_caused_it(d
     assert blamed(process(**doing)) == subject
 
 
+def test_a_quarantined_call_is_blamed_though_older_async_calls_wait_beside_it():
+    activity = process(sync=FUTURE, waiting=FUTURE, async_calls=90)
+    activity.note_suspect(2**52 - 1)
+    assert blamed(activity) == 1
+
+
 def test_a_kill_is_charged_to_the_call_that_was_overdue_with_its_own_retry_options():
     activity = process(waiting=FUTURE, async_calls=1)
     show(activity.take_slot(), 9, PAST, max_retries=1, retry_backoff=8, time_limit=5)

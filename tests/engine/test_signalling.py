@@ -66,9 +66,9 @@ def test_a_group_of_suspects_shrinks_with_each_death_and_one_that_was_charged_is
     def rows(strikes, crashes=0, number=200):
         return [SimpleNamespace(strikes=strikes, crashes=crashes)] * number
 
-    assert [suspects_together(rows(strikes)) for strikes in (2, 3, 4, 5, 50)] == [100, 16, 4, 1, 1]
+    assert [suspects_together(rows(strikes)) for strikes in (3, 4, 5, 6, 50)] == [100, 16, 4, 1, 1]
     assert suspects_together(rows(2, crashes=1)) == 1
-    assert suspects_together(rows(2, number=3) + rows(0)) == suspects_together(rows(2, number=3) + rows(2, 1)) == 3
+    assert suspects_together(rows(3, number=3) + rows(0)) == suspects_together(rows(3, number=3) + rows(3, 1)) == 3
 
 
 def test_windows_is_refused_by_name_at_the_import():

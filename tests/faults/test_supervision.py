@@ -311,7 +311,7 @@ def test_an_async_call_is_not_charged_for_the_crashes_of_its_neighbours(producti
     bus.app.send_task("own")
     site.wait_for_notes("bystander", 2)
     emit_numbers(bus, "poison", range(2))
-    site.wait_for_notes("bystander", 3)  # it is now a suspect itself, and has the process until it ends
+    site.wait_for_notes("bystander", 4)  # it is now a suspect itself, and has the process until it ends
     site.open("go")
     site.settle(120)
     assert site.outcomes("bystander") == ["done"]

@@ -121,7 +121,7 @@ def test_a_mistake_fails_the_run_for_a_fix_and_undoes_nothing(inline):
     mistakes = {
         "only in a step": lambda run: inline.bus.emit("order.fulfilled"),
         "go by position": lambda run: run.step(pay, sku="a"),
-        "is called with ctx and 0 more": lambda run: run.step(pay),
+        "must take (ctx)": lambda run: run.step(pay),
         "The compensation of pay": lambda run: run.step(pay, "a", compensate=lambda ctx: None),
         "on_unknown must be": lambda run: run.step(pay, "a", on_unknown="wait"),
         "A sleep": lambda run: run.sleep("soon"),

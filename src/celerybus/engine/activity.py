@@ -15,7 +15,7 @@ from celerybus.store.settling import Claim
 # How long a call may go on past its time limit, blocked or swallowing the interrupt, before it is given up.
 GRACE = 2.0
 
-_PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _KILLED, _HEADER = range(8)
+_PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _SUSPECT, _KILLED, _HEADER = range(9)
 _CALL = struct.Struct(f"{1 + len(Call._fields)}d")
 _SLOT = _CALL.size // 8 + 1  # the last cell is the system's id of the thread that makes the calls
 _EVENT_LOOP, _FIRST_DUE, _SYNC = range(3)
@@ -112,6 +112,10 @@ class Activity:
         had, self._had_other_tasks = self._had_other_tasks, bool(self._cells[_OTHER_TASKS])
         return had
 
+    def note_suspect(self, token: int) -> None:
+        """This claim is quarantined: only async calls that began before it can be beside it."""
+        self._cells[_SUSPECT] = token
+
     def note_responsive(self) -> None:
         self._cells[_LOOKED_AT] = time.perf_counter()
 
@@ -170,7 +174,8 @@ class Activity:
             is_clear = sum(each.deadline < killed_at for each in self._executing()) <= 1
             return LastActivity(overdue.call, timed_out=True) if overdue and is_clear else LastActivity()
         executing = self._executing()
-        waiting = 0 if self.event_loop.read() else self._cells[_ASYNC_CALLS]
+        is_suspect = any(each.call.token == self._cells[_SUSPECT] for each in executing)
+        waiting = 0 if is_suspect or self.event_loop.read() else self._cells[_ASYNC_CALLS]
         if len(executing) + waiting + self._cells[_OTHER_TASKS] != 1:
             return LastActivity()
         alone = executing[0] if executing else self.first_due.read()

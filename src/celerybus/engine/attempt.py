@@ -51,6 +51,7 @@ class Assignment(Protocol):
 
     host: Host
     claim: settling.Claim
+    is_traced: bool  # asked once for all, since asking takes a microsecond
     size: int  # how many deliveries were claimed
     slot: CallSlot | None  # where a call that is not async is shown to the supervisor
 

@@ -12,10 +12,9 @@ from celerybus.model.outcomes import RetryLater, Skip, TimeLimitExceeded
 def is_on() -> bool:
     # An application that never imported the library cannot have set it up.
     trace = sys.modules.get("opentelemetry.trace")
-    # The Redis client imports it unasked, and the public way to ask costs each delivery a microsecond.
-    # While another thread is still importing it, the module has no attributes yet.
-    if trace is None or getattr(trace, "_TRACER_PROVIDER", None) is None:
+    if not hasattr(trace, "get_tracer_provider"):  # or another thread is still importing it
         return False
+    assert trace is not None
     return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
 
 

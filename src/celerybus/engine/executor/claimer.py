@@ -11,14 +11,13 @@ from sqlalchemy import Connection
 from celerybus.engine import troubles
 from celerybus.engine.attempt import Host
 from celerybus.engine.executor.open_slices import OpenSlices
-from celerybus.engine.executor.quarantine import suspects_together
+from celerybus.engine.executor.quarantine import is_suspect, suspects_together
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.store import claims, deliveries, fan_out, keys, limits, loading, locks, settling, wake_ups
-from celerybus.store.crashes import SUSPECT
 from celerybus.store.cursors import ScanCursor
 from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane, WakeUp
@@ -137,13 +136,14 @@ class Claimer:
 
     def _apart_from_suspects(self, made: Slice, found: claims.Claimed, *, may_quarantine: bool) -> Sequence[Any]:
         """After a crash its deliveries run singly, so that only the one that kills its process is charged."""
-        rows = found.rows
-        least = SUSPECT if self.handler.is_async else 1  # running async ones singly is slow, so it begins later
-        self.sizer.one_at_a_time = max(map(_STRIKES, rows), default=0) >= least
+        rows, is_async = found.rows, self.handler.is_async
+        self.sizer.one_at_a_time = any(map(_STRIKES, rows))
         if not self.sizer.one_at_a_time:
             return rows
-        first = next(index for index, row in enumerate(rows) if row.strikes >= least)
-        if first or rows[0].strikes < SUSPECT:
+        # Running async ones singly would be slow, so only the suspects among them are set apart.
+        apart = (is_suspect(row, is_async=True) if is_async else row.strikes for row in rows)
+        first = next((index for index, is_apart in enumerate(apart) if is_apart), len(rows))
+        if first or not is_suspect(rows[0], is_async=is_async):
             return rows[: first or 1]
         made.is_quarantined = may_quarantine and self._slices.quarantine.enter()
         if made.is_quarantined:

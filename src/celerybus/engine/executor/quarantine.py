@@ -9,7 +9,13 @@ from typing import Any
 from celerybus.store.crashes import SUSPECT
 
 _ALONE_IN_A_SHARED_PROCESS = 10.0  # seconds
+# One kill of a worker gives a strike to all of its async calls, so it takes one more to make them suspects.
+_ASYNC_SUSPECT = SUSPECT + 1
 _GROUPS = (100, 16, 4, 1)  # from the first strike of a suspect on
+
+
+def is_suspect(row: Any, *, is_async: bool) -> bool:
+    return bool(row.strikes >= (_ASYNC_SUSPECT if is_async and not row.crashes else SUSPECT))
 
 
 def suspects_together(rows: Sequence[Any]) -> int:
@@ -18,8 +24,8 @@ def suspects_together(rows: Sequence[Any]) -> int:
     Most are bystanders, and one at a time they would take long. So a group shrinks only as it goes on dying.
     """
     strikes = rows[0].strikes
-    alike = takewhile(lambda row: row.strikes == strikes and not row.crashes, rows)
-    return max(1, min(len(list(alike)), _GROUPS[min(strikes - SUSPECT, len(_GROUPS) - 1)]))
+    alike = list(takewhile(lambda row: row.strikes == strikes and not row.crashes, rows))
+    return min(len(alike), _GROUPS[min(strikes - _ASYNC_SUSPECT, len(_GROUPS) - 1)]) if alike else 1
 
 
 class Quarantine:

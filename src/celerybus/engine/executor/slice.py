@@ -19,6 +19,7 @@ from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.splitting import Batch, BatchSearch
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
+from celerybus.model import tracing
 from celerybus.model.outcomes import Outcome, Skip
 from celerybus.model.priorities import LEVELS
 from celerybus.model.raised import is_a
@@ -64,6 +65,7 @@ class Slice:
         self.size = 0
         self.bytes = 0  # of its large payloads
         self.is_quarantined = False
+        self.is_traced = tracing.is_on()
 
         self.waiting: deque[Attempt] = deque()  # of a batch, only its first
         self.running: set[Attempt] = set()

@@ -25,6 +25,8 @@ class SyncRunner:
             current = self._claimer.claim(wake_up.lane.level, began, answering=answering)
             answering = None
             current.slot = self._activity.take_slot()
+            if current.is_quarantined:
+                self._activity.note_suspect(current.claim.token)
             try:
                 run_in_turn(current, self._recorder)
                 over = current.must_give_way() or current.host.stopping or time.monotonic() - began > TASK_SECONDS
