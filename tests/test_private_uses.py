@@ -54,7 +54,6 @@ ALLOWED = {
         ["_active_queues", "_deliver", "_get", "_get_many", "_new_queue", "_purge", "_put", "_size"], virtual.base
     ),
     "store/backends/sqlite/handler_connection.py": {"_conn": aiosqlite.Connection},
-    "model/tracing.py": {"_TRACER_PROVIDER": "opentelemetry.trace"},
 }
 ONLY_IF = {
     "_async_soft_close": Version(sqlalchemy.__version__) >= Version("2.0.44"),
