@@ -40,6 +40,6 @@ $(BIN)/python:
 	$(BIN)/python -m pip install --quiet --editable '.[dev]'
 	@touch $@
 
-.venv/.bench: benchmarks/requirements.txt .venv/.dev
-	$(BIN)/python -m pip install --quiet --requirement benchmarks/requirements.txt
+.venv/.bench: tools/benchmarks/requirements.txt .venv/.dev
+	$(BIN)/python -m pip install --quiet --requirement tools/benchmarks/requirements.txt
 	@touch $@

@@ -3,14 +3,12 @@
 import os
 import signal
 import sys
-from pathlib import Path
 
 import psutil
 import pytest
 
 from harness import Process
-
-ROOT = Path(__file__).parents[2]
+from tests.support.site import IMPORTABLE
 
 
 @pytest.fixture
@@ -21,7 +19,7 @@ def play(tmp_path):
     started = []
 
     def start(*arguments):
-        env["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
+        env["PYTHONPATH"] = os.pathsep.join(filter(None, [*IMPORTABLE, os.environ.get("PYTHONPATH")]))
         started.append(Process([sys.executable, *(arguments or ("-m", "demo"))], tmp_path, env).start())
         return started[-1]
 

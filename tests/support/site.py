@@ -15,6 +15,7 @@ from harness import celery_beat, celery_worker, wait_until
 from tests.support.scenario import effects, make_bus, metadata
 
 ROOT = Path(__file__).parents[2]
+IMPORTABLE = [str(ROOT), str(ROOT / "tools")]
 QUICK_RETRIES = {"bus_retry_backoff": 0.02, "bus_retry_backoff_max": 0.2}
 
 
@@ -47,7 +48,7 @@ class Site:
             "BUS_SCENARIO": f"{self._scenario.__module__}:{self._scenario.__name__}",
             "BUS_CONF": json.dumps(self.conf),
             "BUS_FOLDER": str(self.folder),
-            "PYTHONPATH": os.pathsep.join(filter(None, [str(ROOT), str(ROOT / "src"), os.environ.get("PYTHONPATH")])),
+            "PYTHONPATH": os.pathsep.join(filter(None, [*IMPORTABLE, str(ROOT / "src"), os.environ.get("PYTHONPATH")])),
             "CELERY_BROKER_URL": None,
         }
 

@@ -7,7 +7,7 @@ import sys
 import tarfile
 
 from harness import Process
-from tests.support.site import ROOT
+from tests.support.site import IMPORTABLE, ROOT
 
 RELEASES = [
     "e401369",
@@ -31,7 +31,7 @@ class Release:
 
     def __init__(self, site, source):
         self._site, self.source = site, source
-        self._env = site.env | {"PYTHONPATH": os.pathsep.join([str(source), str(ROOT)])}
+        self._env = site.env | {"PYTHONPATH": os.pathsep.join([str(source), *IMPORTABLE])}
 
     def worker(self, **how):
         return self._site.worker("--pool-start-method", "fork", env=self._env, **how)

@@ -24,7 +24,7 @@ def _versions(systems: list[str]) -> dict[str, str]:
         except MissingProgram as error:
             print(f"Skipping {name}: {error}")
         except PackageNotFoundError:
-            raise SystemExit(f"{name} is missing: pip install -r benchmarks/requirements.txt") from None
+            raise SystemExit(f"{name} is missing: pip install -r tools/benchmarks/requirements.txt") from None
     return versions
 
 

@@ -11,7 +11,7 @@ from demo.providers import ProviderServer, Request
 from harness import MailServer
 from harness.waiting import LOOPBACK
 
-ROOT = Path(__file__).resolve().parents[1]
+ROOT = Path(__file__).resolve().parents[2]
 
 # The search service sets the import's pace, so that it lasts as long on a fast machine.
 PRODUCTS = 10_000

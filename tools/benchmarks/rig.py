@@ -21,7 +21,7 @@ from benchmarks.tally import Run, Tally, WorkNotDone, check_each_ran_once
 from harness import Postgres, Process, Redis, wait_until
 from harness.waiting import LOOPBACK
 
-ROOT = Path(__file__).parents[1]
+ROOT = Path(__file__).parents[2]
 STALL_SECONDS = 20
 OPEN_TRANSACTIONS = text(
     "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'"
@@ -96,7 +96,7 @@ class Rig:
 
     def spawn(self, command: list[str]) -> Process:
         environment = {
-            "PYTHONPATH": str(ROOT),
+            "PYTHONPATH": str(ROOT / "tools"),
             **self.settings.as_environment(),
             **self._system.environment(self.settings.tuning),
         }

@@ -16,7 +16,7 @@ from harness import MailServer, Process, Redis
 
 WORKERS, BEATS = 3, 2
 
-_ROOT = Path(__file__).parents[1]
+_ROOT = Path(__file__).parents[2]
 _CELERY = ("celery", "-A", "chaos.app")
 
 
@@ -40,7 +40,7 @@ class Stage:
             "CHAOS_BREAK_RETRIES": "1" if options.break_retries else None,
             "CELERY_BROKER_URL": None,
             "CELERY_RESULT_BACKEND": None,
-            "PYTHONPATH": f"{_ROOT}:{_ROOT / 'src'}",
+            "PYTHONPATH": f"{_ROOT / 'tools'}:{_ROOT / 'src'}",
         }
         self.engine = books.connect(urls.audit)
         cleanup.callback(self.engine.dispose)
