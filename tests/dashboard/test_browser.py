@@ -116,6 +116,8 @@ def test_a_bulk_discard_asks_first(page, store):
     page.get_by_role("button", name="Discard 2 deliveries").click()
     expect(page.get_by_role("status")).to_have_text("Discarded 2 deliveries.")
     assert len(store.deliveries("sync_erp")) == 1
+    page.go_back()
+    expect(page.get_by_role("heading", name="Failures")).to_be_visible()
 
 
 def test_it_works_behind_a_proxy_that_strips_a_prefix(browser, store):

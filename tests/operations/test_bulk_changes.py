@@ -5,7 +5,7 @@ import pytest
 from celerybus import BusError, Priority
 from celerybus.operations import NotFound, Operations, Replay, Selection
 from celerybus.store import tables
-from celerybus.store.operating import mending, replaying
+from celerybus.store.operating import mending, replaying, requests
 from celerybus.store.sql import now
 from tests.operations.shop import quiet
 from tests.operations.stand_ins import appear, change, fail_all, fan
@@ -177,3 +177,12 @@ def test_a_subscriber_is_retired_only_once_no_worker_has_it(site, bus):
     fan(bus)
     assert site.deliveries() == []
     assert [(each.name, each.patterns) for each in operations.status().handlers] == [("second", ["b.one"]), ("sms", [])]
+
+
+def test_a_change_that_takes_longer_than_a_double_click_is_still_made_once(bus):
+    with bus.runtime.database.unhurried() as connection:
+        assert requests.add(connection, "slow", kept_for=2)
+        connection.execute(tables.requests.update().values(created_at=now(-5)))
+        assert not requests.add(connection, "slow", kept_for=2)
+        requests.fill(connection, "slow", "done")
+        assert not requests.add(connection, "slow", kept_for=2)

@@ -40,6 +40,9 @@ def test_where_a_long_error_was_cut_off_does_not_split_a_group():
         "SMTPDataError: ({}, b'no')",
         "PermanentError: {} 5.1.1 no such user",
         "Boom: the ERP returned {}.",
+        "Boom: Client error {} for /x",
+        'Boom: {{"code": {}}}',
+        "OSError: [Errno {}] no",
     ],
 )
 def test_status_codes_do(form):
@@ -56,3 +59,11 @@ def test_so_does_a_later_line():
 def test_so_do_the_step_and_the_class_even_if_only_their_digits_differ():
     errors = ["try1 failed: Http404: no", "try2 failed: Http404: no", "try2 failed: Http500: no", "Http404", "Http500"]
     assert len(set(map(in_general, errors))) == len(errors)
+
+
+def test_a_name_with_a_digit_is_no_id_and_an_id_needs_no_digit():
+    assert in_general("Boom: S3 refused") != in_general("Boom: EC2 refused")
+    assert in_general("Boom: no column address1") != in_general("Boom: no column address2")
+    assert in_general("Boom: no such customer 'cus_AbCdEfGhIj'") == in_general(
+        "Boom: no such customer 'cus_ZyXwVuTsRq'"
+    )

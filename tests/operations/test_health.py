@@ -2,11 +2,13 @@
 
 import json
 import time
+from types import SimpleNamespace
 
 import pytest
 from sqlalchemy import insert
 
 from celerybus import Priority
+from celerybus.engine import troubles
 from celerybus.operations import Operations, Selection, status
 from celerybus.store import statistics, tables
 from celerybus.store.sql import now
@@ -20,7 +22,7 @@ def limits(bus):
     bus.subscriber("plain", name="plain")(lambda event, ctx: None)
     bus.subscriber("other", name="other")(lambda event, ctx: None)
     bus.subscriber("urgent", name="urgent", priority=Priority.CRITICAL)(lambda event, ctx: None)
-    bus.subscriber("hourly", name="hourly", rate_limit="1/h")(lambda event, ctx: None)
+    bus.subscriber("hourly", name="hourly", rate_limit="100/h")(lambda event, ctx: None)
     bus.batch_subscriber("gathered", name="gathered", size=100, wait=3600)(lambda events, ctx: None)
 
 
@@ -111,7 +113,6 @@ def test_work_that_waits_for_a_reason_is_no_stall(lab, excuse):
 
 
 def test_a_rate_limit_excuses_only_while_it_is_used_up(lab):
-    change(lab.bus, tables.handlers, tables.handlers.c.name == "hourly", rate_calls=100)
     lab.due("hourly")
     assert "hourly" in lab.errors()["stalled"]
     lab.due("hourly", ago=7200)
@@ -194,6 +195,17 @@ def test_what_keeps_failing_in_a_live_process_is_named(lab, what, code, told):
         )
         assert lab.errors().keys() == expected
     assert told in lab.errors()[code]
+
+
+def test_one_failure_does_not_grow_into_an_alarm(monkeypatch):
+    clock = SimpleNamespace(monotonic=lambda: 100.0)
+    monkeypatch.setattr(troubles, "time", clock)
+    monkeypatch.setattr(troubles, "_current", {})
+    troubles.note("pruning", "boom")
+    clock.monotonic = lambda: 125.0
+    assert json.loads(troubles.dump())[0]["seconds"] == 0
+    troubles.note("pruning", "boom")
+    assert json.loads(troubles.dump())[0]["seconds"] == 25
 
 
 def test_a_claim_needs_a_live_owner_or_one_whose_worker_lives(lab):

@@ -5,6 +5,7 @@ import pytest
 from celerybus import BusError, OutcomeUnknown, PermanentError
 from celerybus.operations import Selection
 from celerybus.store import tables
+from celerybus.store.sql import now
 from tests.cli.running import CommandLine
 from tests.dashboard.visitor import Visitor
 from tests.operations.stand_ins import change
@@ -105,3 +106,9 @@ def test_only_a_run_that_is_listed_as_held_is_counted_as_held(shop):
     assert found["held"].startswith("1 run held")
     assert shop.failed in found["unknown-outcome"]
     assert found["failed"] == "2 deliveries failed for good: pay (2). That includes 1 held run."
+
+
+def test_a_retrying_run_in_doubt_is_not_counted_on_its_groups_buttons(shop):
+    change(shop.bus, tables.deliveries, state="scheduled", failures=1, due_at=now(3600))
+    told = Visitor(shop.bus).open("/failures").text
+    assert (told.count("Retry 1 early"), told.count("1 with a step in doubt")) == (1, 1)

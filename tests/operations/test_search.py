@@ -1,5 +1,7 @@
 """A search finds what people paste, and its answer is complete or says that it is not."""
 
+import unicodedata
+from decimal import Decimal
 from uuid import UUID
 
 import pytest
@@ -7,9 +9,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from pydantic import SecretStr
 
-from celerybus import PermanentError
+from celerybus import OutcomeUnknown, PermanentError
 from celerybus.model import payloads
-from celerybus.operations import Operations, summaries
+from celerybus.operations import Operations, Replay, summaries
 from celerybus.store import indexing, tables, terms
 from celerybus.store.operating import paging
 from celerybus.store.sql import now
@@ -33,6 +35,14 @@ PASTED = [
     ({"buyer": "Zoë <Zoe@Example.com>"}, "buyer", ["zoe@example.com", "mailto:ZOE@example.com", "Z <zoe@example.com>"]),
     ({"größe": 1, "mobile": "+1 (555) 010-9999"}, "mobile", ["+15550109999"]),
     ({"totals": {"inv_5": 3}}, "totals", ["inv_5"]),
+    ({"phone": "(415) 555-0123"}, "phone", ["4155550123", "415-555-0123"]),
+    ({"order_id": Decimal(2009)}, "order_id", ["2009", "\u200e2009", "order_id=2009", '"order_id": 2009,']),
+    ({"order_id": 2008.0}, "order_id", ["2008"]),
+    ({"document": "2027-01-0042"}, "document", ["2027-01-0042"]),
+    ({"buyer": "zoë@bücher.de"}, "buyer", [unicodedata.normalize("NFD", "zoë@bücher.de")]),
+    *(({name: number}, name, [str(number)]) for number, name in enumerate(["order", "orderid", "order_num"], 3001)),
+    ({"orders": [2005]}, "orders[]", ["2005"]),
+    ({"order_ids": list(range(50_000, 50_250))}, "order_ids[]", ["50240"]),
     ({"big_id": 2**70}, "big_id", [str(2**70)]),
 ]
 
@@ -49,12 +59,14 @@ def ship(run, parcel: int, address: dict): ...
 def test_ids_and_addresses_are_found_wherever_they_are_and_however_they_are_spelt(site, indexed, monkeypatch):
     bus = site.deploy(workflows)
     ids = [bus.emit("a.two", payload) for payload, _, _ in PASTED]
-    bus.emit("a.two", {"quantity": 2043, "token_id": SecretStr("hunter2"), "day": "2030-01-31"})
+    tagged = bus.emit("a.two", correlation_id="req-8f", idempotency_key="k-1", metadata={"request_id": "r9"})
+    bus.emit("a.two", {"orders": 2043, "quantity": 2043, "token_id": SecretStr("hunter2"), "day": "2030-01-31"})
     bus.notify(to="Ada Lovelace <Ada@Example.com>, bob@example.com", channel="sms", template="hi", resource_id="R-1")
     run_id = bus.start(ship, 5150, {"email": "Cy@Example.com"})
     if indexed:
         index(bus)
         monkeypatch.setattr(paging, "SCAN", 1)
+    change(bus, tables.notifications, provider_id="SM12ab")
     operations = Operations(bus)
 
     for event_id, (_, field, texts) in zip(ids, PASTED, strict=True):
@@ -62,10 +74,13 @@ def test_ids_and_addresses_are_found_wherever_they_are_and_however_they_are_spel
             found = operations.search(text)
             assert (text, found.fields, found.gaps) == (text, {event_id: [field]}, [])
             assert [event.id for event in operations.events(reference=text).items] == [event_id]
-    for text, field in [("ada@example.com", "to"), ("BOB@example.com", "to"), ("r-1", "resource_id")]:
+    for text, field in [("ada@example.com", "to"), ("BOB@example.com", "to"), ("SM12ab", "provider_id")]:
         assert list(operations.search(text).fields.values()) == [[field]]
     assert len(all_pages(operations.notifications, to="ada@example.com")) == 1
     assert all_pages(operations.notifications, to="R-1") == []
+    assert len(all_pages(operations.notifications, resource_id="#r-1")) == 1
+    for text, field in [("req-8f", "correlation_id"), ("k-1", "idempotency_key"), ("r9", "metadata.request_id")]:
+        assert operations.search(text).fields == {tagged: [field]}
     assert operations.search("#5150").fields == {run_id: ["parcel"]}
     assert operations.search("cy@example.com").fields == {run_id: ["address.email"]}
     assert operations.search("hunter2").fields == operations.search("2030-01-31").fields == {}
@@ -83,6 +98,21 @@ def test_what_is_too_far_back_to_read_and_not_yet_indexed_is_said_to_be_unsearch
     index(bus)
     assert (Operations(bus).search(8).fields, Operations(bus).search(8).gaps) == ({old: ["order.id"]}, [])
     assert site.count(tables.terms) == 1  # the top-level id was indexed by the emit
+
+
+def test_large_payloads_that_are_too_many_to_read_to_their_end_are_said_to_be(site, monkeypatch):
+    bus = site.deploy(quiet)
+    bus.emit_many([("a.two", {"ids": list(range(start, start + 300))}) for start in (0, 1000)])
+    index(bus)
+    monkeypatch.setattr(paging, "SCAN", 1)
+    assert "more than the 200 ids" in Operations(bus).search(299).gaps[0]
+
+
+def test_a_batch_of_large_payloads_is_small(site):
+    bus = site.deploy(quiet)
+    bus.emit_many([("a.two", {"order": {"id": number}, "text": "x" * 150_000}) for number in range(3)])
+    indexing.Indexer(bus.runtime.database).step()
+    assert site.count(tables.terms) == 1
 
 
 def test_an_event_that_commits_late_is_indexed_all_the_same(production):
@@ -143,6 +173,23 @@ def shop(bus):
             ctx.notify(to=f"{data['id']}@example.com", channel="email", template="thanks", resource_id=data["id"])
         for number in range(data.get("lines", 0)):
             ctx.emit("order.line", {"position": number, "fails": number == data["lines"] - 1})
+
+    @bus.workflow(key="ref", max_retries=0)
+    def pay(run, ref: str):
+        run.step(charge, on_unknown="hold")
+
+    def charge(ctx):
+        raise OutcomeUnknown("no answer")
+
+    @bus.channel("sms")
+    def send_sms(notification):
+        raise PermanentError("no such number")
+
+    bus.subscriber("pay.wanted", name="start_pay")(lambda event, ctx: ctx.start(pay, "ref") and None)
+
+    @bus.subscriber("user.seen")
+    def welcome(event, ctx):
+        ctx.notify(to="+15550100", channel="sms", template="welcome", resource_id="ada", once=True)
 
     @bus.batch_subscriber("stock.low", size=10, wait=0)
     def digest(events, ctx):
@@ -212,3 +259,65 @@ def test_an_answer_that_may_have_lost_parts_to_pruning_says_so(inline):
     inline.drain()
     change(inline.bus, tables.events, created_at=now(-400 * 86_400))
     assert "may have been pruned" in inline.operations.answer(1).summary.gaps[0]
+
+
+@pytest.mark.parametrize(("name", "error"), [("pay.wanted", "no answer"), ("user.seen", "no such number")])
+def test_what_a_repeat_was_left_to_is_in_its_answer(inline, name, error):
+    inline.bus.emit_many([(name, {"id": number}) for number in (1, 2)])
+    inline.drain()
+    assert len(inline.operations.runs().items) + len(inline.operations.notifications().items) == 1
+    for number in "12":
+        assert error in Visitor(inline.bus).open("/search", q=number).text
+        assert error in CommandLine(inline.bus)(f"show {number}").output
+        assert inline.operations.answer(number).summary.gaps == []
+
+
+def test_a_run_whose_cause_did_nothing_else_has_a_whole_story(inline):
+    inline.bus.emit("pay.wanted")
+    inline.drain()
+    assert inline.operations.story(inline.operations.runs().items[0].id).summary.gaps == []
+
+
+def test_work_that_finishes_while_it_is_looked_at_gets_no_all_clear_without_its_mail(production, monkeypatch):
+    inline, look = Inline(production), summaries._states
+    shop(inline.bus)
+    inline.bus.emit("order.placed", {"id": 1, "mails": True})
+    monkeypatch.setattr(summaries, "_states", lambda *given: (inline.drain(), look(*given))[1])
+    assert len(inline.operations.answer(1).summary.notifications) == 1
+
+
+def test_the_spelling_that_was_typed_wins_over_another_case(inline):
+    for spelling in ("AB-12", "ab-12"):
+        inline.bus.emit("order.placed", {"id": spelling})
+    assert CommandLine(inline.bus).json("show AB-12")["subject"]["data"] == {"id": "AB-12"}
+    assert inline.operations.answer("AB-12").fields == {"id": 1, "id (in another case)": 1}
+    assert "AB-12 as id" in Visitor(inline.bus).open("/search", q="AB-12", field="id").text
+
+
+def test_a_notification_that_is_kept_for_its_once_key_is_found_by_its_recipient_only(inline):
+    inline.bus.notify(
+        to="Ada <Ada@Example.com>", channel="email", template="hi", resource_id="r", data={"ref": "w1"}, once=True
+    )
+    inline.drain()
+    index(inline.bus)
+    change(inline.bus, tables.notifications, created_at=now(-7200))
+    change(inline.bus, tables.attempts, finished_at=now(-7200))
+    inline.operations.prune(3600)
+    assert [len(inline.operations.search(text).notifications) for text in ("ada@example.com", "w1")] == [1, 0]
+
+
+def test_a_replay_can_name_the_field_of_its_id(inline):
+    inline.bus.emit_many([("order.placed", {"id": 1}), ("order.placed", {"id": 2, "customer_id": 1})])
+    inline.drain()
+    counts = [
+        inline.operations.count_replay(Replay(subscriber="handle", reference=1, field=field))
+        for field in (None, "id", "order_id")
+    ]
+    assert counts == [2, 1, 0]
+
+
+def test_an_event_whose_delay_is_over_is_no_longer_called_delayed(inline):
+    event_id = inline.bus.emit("order.placed", delay=3600)
+    assert inline.operations.story(event_id).delayed_until > inline.operations.now()
+    change(inline.bus, tables.outbox, due_at=now(-1))
+    assert "No worker has picked it up yet" in Visitor(inline.bus).open(f"/show/{event_id}").text

@@ -4,6 +4,7 @@ from celery import Celery
 from sqlalchemy import text
 
 from celerybus import Bus
+from celerybus.model.priorities import LEVELS
 
 FAILED = 50
 
@@ -26,7 +27,8 @@ _STATEMENTS = [
     """INSERT INTO bus_events (seq, id, created_at, priority, name, payload)
     SELECT n, 'evt_' || (1000000000 + n), {moment}, 100,
            CASE WHEN n <= {size} / 10 THEN 'order.imported' WHEN n % 2 = 0 THEN 'order.placed' ELSE 'product.made' END,
-           '{{"id": "' || n || '", "buyer": "Customer-' || (n % 7) || '"}}' FROM {numbers}""",
+           '{{"id": "' || n || '", "buyer": "Customer-' || (n % 7) || '", "cart": {{"id": "c-' || n || '"}}}}'
+    FROM {numbers}""",
     "INSERT INTO bus_references SELECT CAST(n AS text), n FROM {numbers}",
     """INSERT INTO bus_attempts (handler_id, number, subject, finished_at, duration, outcome)
     SELECT CASE WHEN n <= {size} / 10 OR n % 2 = 0 THEN {orders} ELSE {products} END, 1, n, {moment}, 0.002,
@@ -36,7 +38,7 @@ _STATEMENTS = [
     """INSERT INTO notification_log (seq, id, created_at, priority, causation_id, handler_id, status, channel,
                                      recipient, template, resource_id, data)
     SELECT n, 'ntf_' || (1000000000 + n), {moment}, 100, 'evt_' || (1000000000 + n), {email}, 'sent', 'email',
-           n || '@example.com', 'thanks', CAST(n AS text), '{{}}' FROM {tenths}""",
+           'Ada <' || n || '@Example.com>', 'thanks', CAST(n AS text), '{{}}' FROM {tenths}""",
     """INSERT INTO bus_runs (seq, id, created_at, priority, causation_id, handler_id, status, finished_at, key, once)
     SELECT n, 'run_' || (1000000000 + n), {moment}, 100, 'evt_' || (1000000000 + n), {fulfil}, 'succeeded', {moment},
            CAST(n AS text), false FROM {tenths}""",
@@ -51,7 +53,17 @@ _STATEMENTS = [
     ),
     """INSERT INTO bus_statistics SELECT {minute}, {orders}, 100, 'done', 1, count(*), 0.002 * count(*), 0, NULL
     FROM bus_events WHERE seq % 100 = 0 GROUP BY 1""",
-    """INSERT INTO bus_terms SELECT 's:customer-' || (n % 7), n, 'subscriber' FROM {numbers}""",
+    """INSERT INTO bus_statistics SELECT 0, id, 100, 'done', 1, {size}, 0.002 * {size}, 0, {tomorrow}
+    FROM bus_handlers""",
+    # A worker and a beat that stay alive, so that health has to judge whether work moves.
+    """INSERT INTO bus_processes (id, role, host, pid, queues, started_at, seen_at)
+    VALUES (1, 'worker', 'host', 1, '{queues}', {a_while_ago}, {tomorrow}),
+           (2, 'beat', 'host', 2, NULL, {a_while_ago}, {tomorrow})""",
+    "UPDATE bus_handlers SET seen_at = {tomorrow}, last_tick = {tomorrow}",
+    # The search terms that workers would have added.
+    "INSERT INTO bus_terms SELECT 's:customer-' || (n % 7), n, 'subscriber' FROM {numbers}",
+    "INSERT INTO bus_terms SELECT 's:c-' || n, n, 'subscriber' FROM {numbers}",
+    "INSERT INTO bus_terms SELECT 'c:' || n || '@example.com', n, 'channel' FROM {tenths}",
     *(f"INSERT INTO bus_indexed VALUES ('{kind}', {{size}})" for kind in ("subscriber", "channel", "workflow")),
     "UPDATE bus_steps SET status = 'unknown' WHERE run_seq <= {failed}",
     "ANALYZE",
@@ -66,11 +78,15 @@ def seed(bus: Bus, size: int) -> None:
     if database.engine.name == "sqlite":
         series = "(WITH RECURSIVE c(n) AS (SELECT {0} UNION ALL SELECT n + {0} FROM c WHERE n < {1}) SELECT n FROM c)"
         moment, minute = f"strftime('%s', 'now') - {ago}", "CAST(created_at / 60 AS integer)"
+        from_now = "strftime('%s', 'now') + {}"
     else:
         series = "generate_series({0}, {1}, {0}) AS n"
         moment, minute = f"now() - make_interval(secs => {ago})", "floor(date_part('epoch', created_at) / 60)"
+        from_now = "now() + make_interval(secs => {})"
     words = {handler.name: handler.id for handler in bus.runtime.handlers} | {"size": size, "failed": FAILED}
     sql = {"numbers": series.format(1, size), "tenths": series.format(10, size), "moment": moment, "minute": minute}
+    sql |= {"tomorrow": from_now.format(86_400), "a_while_ago": from_now.format(-3600)}
+    sql |= {"queues": ",".join(level.queue for level in LEVELS)}
     with database.unhurried() as connection:
         if database.engine.name == "sqlite":
             connection.execute(text("PRAGMA cache_size = -200000"))
@@ -84,7 +100,7 @@ EVENT = "evt_1000000020"
 
 COMMANDS = [
     "status",
-    "health --ignore no-beat --ignore failed",
+    "health --ignore failed",
     "subscribers",
     "failures",
     "jobs",
@@ -118,6 +134,8 @@ COMMANDS = [
     "search 20@Example.com",
     "search customer-3",
     "search 20",
+    "search C-20",
+    "notifications --resource #20",
     f"show {EVENT}",
     "retry --all --dry-run",
     "discard --subscriber orders --dry-run",

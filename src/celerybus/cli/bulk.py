@@ -130,7 +130,8 @@ def discard(operations: Operations, /, yes: bool, dry_run: bool, **options: Any)
 @click.argument("subscriber")
 @click.argument("ids", metavar="[EVENT_ID]...", nargs=-1)
 @click.option("--event", "name", metavar="PATTERN", help="Only events with this name or pattern.")
-@click.option("--id", "reference", metavar="ID", help="Only events with this id in their payload.")
+@click.option("--id", "reference", metavar="ID", help="Only events with this top-level id, exactly as spelt.")
+@click.option("--field", metavar="NAME", help="Only if that id is in this field, such as order_id.")
 @since_option
 @click.option("--until", type=time, help="How long ago, or a date and time.")
 @click.option("--missed", is_flag=True, help="Only events that it has never handled.")
@@ -145,7 +146,7 @@ def replay(operations: Operations, /, yes: bool, dry_run: bool, **options: Any) 
     with quiet_imports():
         count = operations.plan_replay(Replay(**options))
     if not count.events:
-        output.say("Nothing to replay. Events that are on their way to it, or have failed there, are passed over.")
+        output.say("Nothing to replay. No retained event matches, other than any on their way to it or failed there.")
         return
     repeats = f" It has handled {count.handled:,} of them before; --missed leaves those out." if count.handled else ""
     plan = f"This will replay {several(count.events, 'event')} to {count.subscriber}.{repeats}"

@@ -8,7 +8,8 @@ from celerybus.cli.application import command_line, pass_operations
 from celerybus.cli.exits import Exit
 from celerybus.cli.parameters import json_option
 from celerybus.cli.summary import say_summary
-from celerybus.operations import Operations, values
+from celerybus.operations import NotFound, Operations, values
+from celerybus.operations.failures import handler_of_group
 from celerybus.operations.search import WHAT_IS_SEARCHED
 
 
@@ -19,8 +20,10 @@ from celerybus.operations.search import WHAT_IS_SEARCHED
 def search(operations: Operations, text: str, json: bool) -> None:
     """Find events, notifications and runs by an id or address in them.
 
-    ID may also be any id that celerybus has printed.
+    ID may also be that of an event, delivery, notification, run or tick.
     """
+    if handler_of_group(text) is not None:
+        raise NotFound(f"{text} is a group of failures. `{command_line('deliveries', '--group', text)}` lists it.")
     found = operations.search(text)
     everything: list[values.Subject] = [*found.events, *found.notifications, *found.runs, *found.ticks]
     if json:

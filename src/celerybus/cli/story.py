@@ -42,7 +42,7 @@ def show(operations: Operations, any_id: str, verbose: bool, page: int, json: bo
     if story.subject.causation_id:
         output.note(f"What caused it: {command_line('show', story.subject.causation_id)}")
     if summary := story.summary:
-        if summary.gaps or page > 1 or story.is_cut:
+        if summary.gaps or summary.has_stand_ins or page > 1 or story.is_cut:
             say_summary(summary)
         sends = [delivery for line in summary.notifications for delivery in line.item.deliveries]
         if failed := [

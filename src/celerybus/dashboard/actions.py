@@ -1,7 +1,7 @@
 """What the buttons do. An action returns a change to make, or a question that must be confirmed first."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from starlette.datastructures import QueryParams
 
@@ -73,7 +73,7 @@ def replay(operations: Operations, form: Form) -> Result:
     if not count.events:
         return f"Nothing to replay: {count.subscriber} has it already, or no longer subscribes to it."
     consequence = "The subscriber runs again and repeats its writes. Notifications that it has made are not repeated."
-    answer = {"question": operations.requests.keep(count)}
+    answer = {"question": operations.requests.keep(replace(count, examples=[]))}
     return Question(f"Replay {count.examples[0]} to {count.subscriber}?", consequence, "Replay", answer)
 
 
@@ -143,5 +143,6 @@ def _about(operations: Operations, count: Count, verb: str, consequence: str, *,
     if not count.deliveries:
         return f"Nothing was changed. {held[0]}" if held else changed(verb, 0, 0)
     button = f"{verb} {several(count.deliveries, 'delivery')}"
-    answer = {"question": operations.requests.keep(count)}
+    # Without the users' text, which must not outlive its pruning here.
+    answer = {"question": operations.requests.keep(Count(count.deliveries, versions=count.versions))}
     return Question(f"{button}?", consequence, button, answer, destructive, [*count.doubts, *held], count)

@@ -43,7 +43,14 @@ class Definition(ABC):
 
     def describe(self) -> Description:
         longest_wait = max(self.flow.rate.period if self.flow.rate else 0, self.flow.batch_wait) or None
-        return Description(self.kind, self.name, self.options.aliases, self.options.priority, longest_wait=longest_wait)
+        return Description(
+            self.kind,
+            self.name,
+            self.options.aliases,
+            self.options.priority,
+            longest_wait=longest_wait,
+            rate_calls=self.flow.rate.calls if self.flow.rate else None,
+        )
 
     @abstractmethod
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:

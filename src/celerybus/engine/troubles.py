@@ -11,8 +11,8 @@ from celerybus.store.outages import brief
 
 _LONGEST_ERROR = 300
 
-# For each thing: its latest error, since when it has been failing, and when that is forgotten.
-_current: dict[str, tuple[str, float, float]] = {}
+# For each thing: its latest error, when it first and last failed, and when that is forgotten.
+_current: dict[str, tuple[str, float, float, float]] = {}
 
 forks.in_child(_current.clear)
 
@@ -20,8 +20,9 @@ forks.in_child(_current.clear)
 def note(what: str, error: str, *, since: float | None = None, lasts: float = float("inf")) -> None:
     """It is forgotten unless it is noted again within `lasts` seconds."""
     moment = time.monotonic()
-    _, began, until = _current.get(what, ("", moment, 0.0))
-    _current[what] = storable(error[:_LONGEST_ERROR]), since or (began if until > moment else moment), moment + lasts
+    _, began, _, until = _current.get(what, ("", moment, moment, 0.0))
+    since = since or (began if until > moment else moment)
+    _current[what] = storable(error[:_LONGEST_ERROR]), since, moment, moment + lasts
 
 
 def clear(what: str) -> None:
@@ -39,10 +40,11 @@ def watching(what: str, *, lasts: float = float("inf")) -> Iterator[None]:
 
 
 def dump() -> str | None:
+    """A trouble lasts from its first failure to its latest, so one failure never grows into an alarm."""
     moment = time.monotonic()
     listed = [
-        {"what": what, "error": error, "seconds": round(moment - since, 1)}
-        for what, (error, since, until) in _current.copy().items()
+        {"what": what, "error": error, "seconds": round(latest - since, 1)}
+        for what, (error, since, latest, until) in _current.copy().items()
         if until > moment
     ]
     return json.dumps(listed) if listed else None

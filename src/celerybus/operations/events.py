@@ -5,6 +5,7 @@ from celerybus.model.names import checked_pattern, is_wildcard, matches
 from celerybus.operations import records
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import EventRecord, Page
+from celerybus.store import terms
 from celerybus.store.operating import paging, searching, subjects, survey
 from celerybus.store.operating.paging import Window
 from celerybus.store.tables import Kind, events
@@ -13,6 +14,15 @@ NOT_INDEXED = (
     "Workers have not yet indexed all that is stored, so some of it was searched only by its top-level id fields, "
     "its recipient, resource or key, exactly as spelt."
 )
+
+TOO_LARGE = (
+    f"Many payloads hold more than the {terms.MOST_TERMS} ids that are indexed, and only the newest of those were "
+    "searched to their end."
+)
+
+
+def gaps_of(hits: searching.Hits) -> list[str]:
+    return [NOT_INDEXED] * hits.unsearched + [TOO_LARGE] * hits.cut
 
 
 def page(
@@ -35,9 +45,10 @@ def page(
     if reference is not None:
         most = window.limit + 1 if names is None and state is None and window.since is None else paging.SCAN
         lowest = paging.lowest_since(connection, events, window.since)
-        only, unsearched = searching.find(connection, Kind.SUBSCRIBER, reference, most, window.before, lowest)
+        hits = searching.find(connection, Kind.SUBSCRIBER, reference, most, window.before, lowest)
+        only = hits.seqs
         stopped = only[-1] if len(only) == most else None
-        note = NOT_INDEXED if unsearched else note
+        note = " ".join(gaps_of(hits)) or note
     found = subjects.find_events(connection, window, names, state, only)
     following = found.next or stopped
     return Page([records.event(row) for row in found.rows], None if following is None else str(following), note)

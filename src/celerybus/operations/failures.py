@@ -60,6 +60,7 @@ def groups(directory: Directory, only: int | None) -> list[FailureGroup]:
             else:
                 group.retrying += row.number
     for run in doubts.newest(directory.connection, COUNT_CAP):
-        if run.state == State.FAILED and (held_in := found.get(group_id(run.handler_id, run.error))):
-            held_in.held += 1
+        if own := found.get(group_id(run.handler_id, run.error)):
+            own.held += run.state == State.FAILED
+            own.retrying_in_doubt += run.state == State.SCHEDULED
     return sorted(found.values(), key=lambda group: (-group.failed, -group.retrying, group.handler))

@@ -10,7 +10,7 @@ from celerybus.model.outcomes import Outcome
 from celerybus.operations.census import Census, level_name, levels_of
 from celerybus.operations.directory import delivery_id
 from celerybus.operations.jobs import tick_after
-from celerybus.operations.values import Backlog, HandlerStatus, LevelStatus, Problem
+from celerybus.operations.values import Backlog, LevelStatus, Problem
 from celerybus.operations.words import listed, one_line, several, span
 from celerybus.store import attempts, wake_ups
 from celerybus.store.operating import survey
@@ -47,12 +47,21 @@ class Movement:
 
     def is_moving(self, handler_id: int) -> bool:
         """It is running, has just run, or has made all the calls that its rate limit allows."""
-        census, row = self._census, self._census.directory.by_id[handler_id]
-        if any(self._is_alive(process_id) for process_id in census.claims[handler_id]):
-            return True
-        if any(each.handler_id == handler_id for each in self._fresh_attempts):
-            return True
-        edge = census.at.timestamp() - STALLED_AFTER - (row.longest_wait or 0)
+        return (
+            any(self._is_alive(process_id) for process_id in self._census.claims[handler_id])
+            or any(each.handler_id == handler_id for each in self._fresh_attempts)
+            or self._is_at_its_rate(handler_id)
+        )
+
+    def behind(self, severity: Literal["error", "warning"], handler_id: int) -> Problem:
+        handler = self._census.handlers[handler_id]
+        how = ", at its rate limit" if self._is_at_its_rate(handler_id) else ", but moving" * self.is_moving(handler_id)
+        message = f"The {handler.kind} {handler.name} is behind{how}: {_waiting(handler.backlog, 'delivery')}."
+        return Problem(severity, "slow", message)
+
+    def _is_at_its_rate(self, handler_id: int) -> bool:
+        row = self._census.directory.by_id[handler_id]
+        edge = self._census.at.timestamp() - STALLED_AFTER - (row.longest_wait or 0)
         return bool(
             sum(calls for at, calls in json.loads(row.recent_calls or "[]") if at > edge) >= (row.rate_calls or 1)
         )
@@ -101,7 +110,7 @@ class Movement:
 
     def _of_long_waits(self) -> dict[object, Problem]:
         return {
-            ("slow", handler_id, self._due_since(handler.backlog)): behind("error", handler, moving=False)
+            ("slow", handler_id, self._due_since(handler.backlog)): self.behind("error", handler_id)
             for handler_id, handler in self._census.handlers.items()
             if handler.live and not handler.paused and (handler.backlog.oldest_wait or 0) > self._slow_after
             if not self.is_moving(handler_id) and not self.is_held_back(handler_id)
@@ -197,11 +206,6 @@ class Movement:
                 which, why = listed(list(details), 3), one_line(next(iter(details.values())))
                 message = f"The {handler.kind} {handler.name} is interrupted again and again ({which}): {why}"
                 yield Problem("error", "interrupted", message)
-
-
-def behind(severity: Literal["error", "warning"], handler: HandlerStatus, *, moving: bool) -> Problem:
-    how = f"behind{', but moving' * moving}: {_waiting(handler.backlog, 'delivery')}"
-    return Problem(severity, "slow", f"The {handler.kind} {handler.name} is {how}.")
 
 
 def _owed_since(job: AnyRow, beat_started_at: datetime) -> datetime | None:

@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 
 from celerybus.operations.census import COUNT_CAP, Census
-from celerybus.operations.movement import SLOW_AFTER, Movement, behind
+from celerybus.operations.movement import SLOW_AFTER, Movement
 from celerybus.operations.values import Problem
 from celerybus.operations.words import listed, several
 from celerybus.store.operating import doubts
@@ -47,8 +47,10 @@ def _without_workers(census: Census) -> Iterator[Problem]:
     waiting = " and ".join(several(number, noun, at_least=capped) for number, noun, capped in counts if number)
     advice = "Start `celery -A app worker`."
     if waiting:
+        paused = sum(handler.backlog.waiting for handler in census.handlers.values() if handler.paused)
+        besides = f", besides {paused:,} that a pause holds" if paused else ""
         verb = "waits" if events + deliveries == 1 else "wait"
-        yield Problem("error", "no-worker", f"No worker is running, and {waiting} {verb}. {advice}")
+        yield Problem("error", "no-worker", f"No worker is running, and {waiting} {verb}{besides}. {advice}")
     else:
         yield Problem("warning", "no-worker", f"No worker is running. Nothing waits yet. {advice}")
 
@@ -66,12 +68,11 @@ def _unserved(census: Census, movement: Movement, max_wait: float | None) -> Ite
         if not handler.live and (backlog.waiting or handler.patterns):
             message = f"No worker has the {what}, which has {due_now} due. Deploy it, or retire it."
             yield Problem("error" if backlog.waiting else "warning", "no-code", message)
-        elif max_wait is not None and (backlog.oldest_wait or 0) > max_wait:
-            yield behind("error", handler, moving=movement.is_moving(handler_id))
-        elif max_wait is None and (backlog.oldest_wait or 0) > SLOW_AFTER:
-            moving = movement.is_moving(handler_id)
-            if moving or movement.is_held_back(handler_id):  # or else it is among the stalls
-                yield behind("warning", handler, moving=moving)
+        elif (backlog.oldest_wait or 0) > (SLOW_AFTER if max_wait is None else max_wait):
+            if max_wait is not None:
+                yield movement.behind("error", handler_id)
+            elif movement.is_moving(handler_id) or movement.is_held_back(handler_id):  # or else it is among the stalls
+                yield movement.behind("warning", handler_id)
 
 
 def _failures(census: Census, held: int) -> Iterator[Problem]:

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 
 from celerybus.model.errors import BusError
-from celerybus.model.names import Key, checked_key, checked_pattern, key_from, matches
+from celerybus.model.names import Key, checked_key, checked_pattern, key_from, matches, references_in
 from celerybus.model.priorities import checked_priority
 from celerybus.operations import inputs, records, stories
 from celerybus.operations.directory import Directory, NotFound
@@ -27,6 +27,7 @@ class Replay:
     ids: Sequence[str] = ()
     name: str | None = None  # or a pattern
     reference: Key | None = None  # an id in the payload
+    field: str | None = None  # the one field that must hold that id
     since: inputs.When | None = None
     until: inputs.When | None = None
     missed: bool = False  # only those that it has never handled
@@ -55,7 +56,7 @@ class Replaying:
                 paging.last_seq(connection, events),
                 since,
                 inputs.moment(connection, wanted.until, "until"),
-                [_event_seq(directory, each) for each in wanted.ids] or None,
+                _named(directory, wanted),
                 None if wanted.reference is None else key_from(checked_key(wanted.reference, "The id")),
                 wanted.missed,
             )
@@ -119,6 +120,23 @@ class Replaying:
                 these = replay._replace(seqs=set(seqs) - had, lowest=seqs[0], highest=seqs[-1])
                 added, _ = replaying.next_batch(connection, these, 0, self._priority)
             yield added
+
+
+def _named(directory: Directory, wanted: Replay) -> set[int] | None:
+    """The events that the ids and the field allow, or None for any."""
+    seqs = {_event_seq(directory, each) for each in wanted.ids} or None
+    if wanted.field is None:
+        return seqs
+    if wanted.reference is None:
+        raise BusError("A field needs the id that it must hold. On the command line, give that with --id.")
+    reference = key_from(checked_key(wanted.reference, "The id"))
+    holding = {
+        seq
+        for seq, payload in replaying.with_reference(directory.connection, reference)
+        if isinstance(data := records.shown(payload), dict)
+        and reference in references_in({wanted.field: data.get(wanted.field)})
+    }
+    return holding if seqs is None else holding & seqs
 
 
 def _event_seq(directory: Directory, event_id: str) -> int:

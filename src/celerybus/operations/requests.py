@@ -16,7 +16,6 @@ from celerybus.store.operating.access import Access, Unavailable
 
 T = TypeVar("T")
 
-_PATIENCE = 60.0
 _LOOK_EVERY = 0.05
 
 
@@ -40,7 +39,7 @@ class Requests:
 
     def once(self, name: str, change: Callable[[], str], within: float = requests.KEPT_FOR) -> str:
         """Make the change, and return what it says. A repeat with this name waits for the first, and says the same."""
-        request_id, deadline = digest("change", name), time.monotonic() + _PATIENCE
+        request_id, deadline = digest("change", name), time.monotonic() + requests.LONGEST_CHANGE
         while time.monotonic() < deadline:
             with self._access.transaction(writes=True) as connection:
                 first = requests.add(connection, request_id, kept_for=within)

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from celerybus.model.names import key_from, references_in
 from celerybus.operations import records, stories, summaries
 from celerybus.operations.directory import Directory
-from celerybus.operations.events import NOT_INDEXED
+from celerybus.operations.events import gaps_of
 from celerybus.operations.values import Answer, Line, Match, Matches, Story
 from celerybus.store import indexing, terms
 from celerybus.store.operating import searching, subjects
@@ -18,8 +18,8 @@ MOST_MATCHES = 1000  # of each kind
 STORIES = 10  # on a page
 
 WHAT_IS_SEARCHED = (
-    f"The search takes a whole id or address, in any case, among the first {terms.MOST_TERMS} in a payload, a "
-    "notification or a run's arguments. A plain number counts in a field with a name such as id, order_id or number."
+    "The search takes a whole id or address, in any case, in a payload, a notification or a run's arguments. "
+    "A plain number counts in a field with a name such as id, order_id, order or number."
 )
 
 _READ_AT_ONCE = 50  # each may hold a megabyte
@@ -84,10 +84,12 @@ def _ids_below(story: Story) -> Iterator[str]:
 def _search(directory: Directory, text: str, limit: int) -> _Hits:
     connection, wanted = directory.connection, terms.of_query(text)
     found: dict[str, _Hit] = {}
-    truncated = unsearched = False
+    truncated, gaps, as_spelt = False, list[str](), set[str]()
+    bare = terms.unquoted(text).lstrip("# ")
     for kind in indexing.COLUMNS:
         hits = searching.find(connection, kind, text, limit + 1)
-        truncated, unsearched = truncated or len(hits.seqs) > limit, unsearched or hits.unsearched
+        truncated |= len(hits.seqs) > limit
+        gaps += gaps_of(hits)
         seqs = hits.seqs[:limit]
         heads = {row.seq: row for row in subjects.heads(connection, kind, seqs)} if seqs else {}
         for start in range(0, len(seqs), _READ_AT_ONCE):
@@ -95,15 +97,21 @@ def _search(directory: Directory, text: str, limit: int) -> _Hits:
                 found[row.id] = _Hit(
                     kind, heads[row.seq], records.in_brief(kind, row), _fields(kind, row, text, wanted)
                 )
+                if bare in searching.text_of(kind, row):
+                    as_spelt.add(row.id)
+    # AB-12 and ab-12 may be two orders.
+    if as_spelt and bare.lower() != bare.upper() and "@" not in bare and wanted == {bare.casefold()}:
+        for other in found.keys() - as_spelt:
+            found[other] = found[other]._replace(fields=[f"{name} (in another case)" for name in found[other].fields])
     for spelling in sorted(wanted | {text}):
         if own := stories.lookup(directory, spelling):
             found[own[1].id] = _Hit(*own, records.in_brief(*own), ["own id"])
-    return _Hits(list(found.values()), truncated, [NOT_INDEXED] if unsearched else [])
+    return _Hits(list(found.values()), truncated, list(dict.fromkeys(gaps)))
 
 
 def _fields(kind: Kind, row: AnyRow, text: str, wanted: set[str]) -> list[str]:
-    fields = [each.field for each in indexing.terms_of(kind, row) if each.term in wanted]
+    fields = searching.fields_with(kind, row, wanted)
     if not fields and kind is Kind.SUBSCRIBER and isinstance(data := records.shown(row.payload), dict):
-        # A top-level id is found even beyond the bounds of the terms.
+        # A top-level id is found as it was spelt, even if it is too long to have a term.
         fields = [name for name, value in data.items() if {key_from(text), *wanted} & {*references_in({name: value})}]
-    return list(dict.fromkeys(fields))
+    return fields

@@ -2,7 +2,7 @@
 
 from collections import deque
 
-from celerybus.operations import summaries
+from celerybus.operations import failures, summaries
 from celerybus.operations.chapters import EFFECTS, chapters
 from celerybus.operations.directory import Directory, NotFound, parse_delivery_id
 from celerybus.operations.values import Story
@@ -26,6 +26,8 @@ def lookup(directory: Directory, any_id: str) -> tuple[Kind, AnyRow] | None:
 def require(directory: Directory, any_id: str) -> tuple[Kind, AnyRow]:
     if found := lookup(directory, any_id):
         return found
+    if failures.handler_of_group(any_id) is not None:
+        raise NotFound(f"{any_id} is a group of failures. `deliveries --group {any_id}` lists it.")
     raise NotFound(f"No event, delivery, notification, run or tick has the id {any_id!r:.80}. It may have been pruned.")
 
 

@@ -2,6 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field
 
 from celerybus.model.outcomes import Outcome
 from celerybus.operations import deliveries
@@ -9,7 +10,7 @@ from celerybus.operations.chapters import EFFECTS, chapters
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import Delivery, Line, Match, Story, Summary
 from celerybus.operations.words import listed, span
-from celerybus.store import attempts
+from celerybus.store import attempts, stand_ins
 from celerybus.store.operating import listing, subjects
 from celerybus.store.operating.access import current_time
 from celerybus.store.operating.paging import AnyRow
@@ -28,23 +29,30 @@ Family = defaultdict[
 ]  # each subject by its kind and `seq`, with the match that it came of
 
 
+@dataclass(slots=True)
+class _Kin:
+    family: Family = field(default_factory=lambda: defaultdict(dict))
+    states: defaultdict[Kind, dict[deliveries.Place, str]] = field(default_factory=lambda: defaultdict(dict))
+    ids: set[str] = field(default_factory=set)
+    causes_of_runs: set[str] = field(default_factory=set)
+    has_stand_ins: bool = False
+
+
 def summarize(directory: Directory, roots: Sequence[Root], retention: float) -> Summary:
-    family, ids, gaps = _family(directory, roots)
+    kin = _follow(directory, roots)
+    family, gaps = kin.family, []
+    if len(kin.ids) > MOST_SUBJECTS:
+        gaps.append(f"This caused more than {MOST_SUBJECTS:,} things, and only the nearest were looked at.")
     now = current_time(directory.connection)
     if any((now - row.created_at).total_seconds() > retention for kind, row, _ in roots if kind is not Kind.CHANNEL):
         gaps.append(f"Some of this is older than {span(retention)}, so what it caused may have been pruned.")
-    # A run that an event or tick started hands on that cause, and not its own id.
-    if outside := [
-        row.causation_id
-        for kind, row, _ in roots
-        if kind is Kind.WORKFLOW and row.causation_id and row.causation_id not in ids
-    ]:
-        gaps.append(f"What a run sends or emits is in the story of its cause: {listed(sorted(set(outside)), 3)}.")
+    if outside := _causes_with_more(directory, kin):
+        gaps.append(f"What a run sends or emits is in the story of its cause: {listed(sorted(outside), 3)}.")
 
     loose: list[tuple[int, Kind, int, int]] = []
     unsent, undelivered, batches = set(), [], set()
     for kind, own in family.items():
-        states = _states(directory, kind, own)
+        states = kin.states[kind]
         open_ends = [(state, seq, handler_id) for (seq, handler_id), state in states.items() if state != Outcome.DONE]
         if kind is Kind.CHANNEL:
             unsent = {seq for _, seq, _ in open_ends}
@@ -62,43 +70,60 @@ def summarize(directory: Directory, roots: Sequence[Root], retention: float) -> 
         gaps.append(f"What a batch of {names} did without naming an event is in no event's story.")
 
     mails = sorted(family[Kind.CHANNEL], key=lambda seq: (seq not in unsent, -seq))
+    places = [(kind, -seq, owner) for _, kind, seq, owner in sorted(loose)[:MOST_LINES]]
+    events = _lines(directory, family, Kind.SUBSCRIBER, undelivered[:MOST_LINES])
+    just_delivered = [Line(each, line.via) for line in events for each in line.item.deliveries]
     return Summary(
         _lines(directory, family, Kind.CHANNEL, mails[:MOST_LINES]),
-        list(
-            _loose_ends(directory, family, [(kind, -seq, owner) for _, kind, seq, owner in sorted(loose)[:MOST_LINES]])
-        ),
-        _lines(directory, family, Kind.SUBSCRIBER, undelivered[:MOST_LINES]),
+        [*_loose_ends(directory, family, places), *just_delivered],
+        [line for line in events if not line.item.deliveries],
         len(mails[MOST_LINES:]),
         len(loose[MOST_LINES:]) + len(undelivered[MOST_LINES:]),
         gaps,
+        kin.has_stand_ins,
     )
 
 
-def _family(directory: Directory, roots: Sequence[Root]) -> tuple[Family, set[str], list[str]]:
-    """A generation at a time. Also returns all their ids, and a gap if there were too many to follow."""
-    family: Family = defaultdict(dict)
-    seen: set[str] = set()
-    generation = list(roots)
+def _follow(directory: Directory, roots: Sequence[Root]) -> _Kin:
+    """A generation at a time, until there are too many."""
+    connection, kin, generation = directory.connection, _Kin(), list(roots)
     while generation:
-        causes = {}
+        causes, fresh = {}, defaultdict(list)
         for kind, row, via in generation:
-            if row.id not in seen:
-                seen.add(row.id)
-                family[kind][row.seq] = via
+            if row.id not in kin.ids:
+                kin.ids.add(row.id)
+                kin.family[kind][row.seq] = via
+                fresh[kind].append(row.seq)
                 if kind is not Kind.CHANNEL:
                     causes[row.id] = via
-        if len(seen) > MOST_SUBJECTS:
-            return (
-                family,
-                seen,
-                [f"This caused more than {MOST_SUBJECTS:,} things, and only the nearest were looked at."],
-            )
+                if kind is Kind.WORKFLOW and row.causation_id:
+                    kin.causes_of_runs.add(row.causation_id)
+        # Before their effects are looked for, so that whatever is seen as done has its effects seen too.
+        for kind, seqs in fresh.items():
+            kin.states[kind] |= _states(directory, kind, seqs)
+        if len(kin.ids) > MOST_SUBJECTS or not causes:
+            break
         generation = [
             (kind, row, causes[row.causation_id])
-            for kind in (EFFECTS if causes else ())
-            for row in subjects.caused_by(directory.connection, kind, causes, MOST_SUBJECTS + 1)
+            for kind in EFFECTS
+            for row in subjects.caused_by(connection, kind, causes, MOST_SUBJECTS + 1)
         ]
-    return family, seen, []
+        for kind in (Kind.CHANNEL, Kind.WORKFLOW):
+            if found := stand_ins.of(connection, kind, causes):
+                generation += [(kind, row, causes[found[row.seq]]) for row in subjects.heads(connection, kind, found)]
+                kin.has_stand_ins = True
+    return kin
+
+
+def _causes_with_more(directory: Directory, kin: _Kin) -> set[str]:
+    """A run that an event or tick started hands on that cause, and not its own id."""
+    outside = kin.causes_of_runs - kin.ids
+    return {
+        row.causation_id
+        for kind in (EFFECTS if outside else ())
+        for row in subjects.caused_by(directory.connection, kind, outside, len(kin.ids) + MOST_LINES)
+        if row.id not in kin.ids
+    }
 
 
 def _states(directory: Directory, kind: Kind, seqs: Collection[int]) -> dict[deliveries.Place, str]:

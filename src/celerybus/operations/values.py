@@ -254,6 +254,7 @@ class Summary:
     more_notifications: int  # beyond those listed
     more_loose_ends: int
     gaps: list[str]  # what could not be looked at. Unless this is empty, an empty list above proves nothing
+    has_stand_ins: bool = False  # a start or send was a repeat, and was left to that of another story
 
 
 @dataclass(frozen=True, slots=True)
@@ -290,6 +291,7 @@ class FailureGroup:
     last_failed_at: datetime | None = None
     capped: bool = False
     held: int = 0  # of the failed, the runs with a step in doubt, which a change of the group leaves out
+    retrying_in_doubt: int = 0  # the same, of the retrying
 
 
 @dataclass(frozen=True, slots=True)

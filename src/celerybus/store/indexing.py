@@ -4,7 +4,7 @@ This is a worker's chore so that an emit pays nothing for it. A search reads wha
 """
 
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from itertools import accumulate, takewhile
 from typing import Any
 
@@ -24,14 +24,17 @@ from celerybus.store.terms import Term
 BATCH = 500
 PERIOD = 5.0
 _BYTES_AT_ONCE = 4_000_000
+_BYTES_IN_A_BATCH = 200_000  # on SQLite, every emit waits while a batch is being indexed
 _REST = 9  # the pause after a batch, in multiples of its time, so that handlers come first
 
 # The columns in which terms are sought. The first is the one that may be large.
 COLUMNS = {
-    Kind.SUBSCRIBER: ("payload",),
-    Kind.CHANNEL: ("data", "recipient", "resource_id"),
+    Kind.SUBSCRIBER: ("payload", "metadata", "correlation_id", "idempotency_key"),
+    Kind.CHANNEL: ("data", "recipient", "resource_id", "provider_id"),
     Kind.WORKFLOW: ("arguments", "key"),
 }
+
+_OWN_IDS = ("evt_", "run_", "tick_", "ntf_")  # such an id finds its subject, and so all that came of it
 
 AnyRow = Row[*tuple[Any, ...]]
 
@@ -41,20 +44,30 @@ _ADD = spelt(
 )
 
 
-def terms_of(kind: Kind, row: AnyRow) -> list[Term]:
-    if kind is Kind.SUBSCRIBER:
-        return terms.of_stored(row.payload)
+def terms_of(kind: Kind, row: AnyRow, *, whole: bool = False) -> list[Term]:
+    def within(name: str, stored: str | None) -> list[Term]:
+        return [Term(each.term, f"{name}.{each.field}") for each in terms.of_stored(stored, whole=whole)]
+
     if kind is Kind.WORKFLOW:
-        return terms.of_field("key", row.key) + terms.of_stored(row.arguments, arguments=True)
-    in_data = [Term(each.term, f"data.{each.field}") for each in terms.of_stored(row.data)]
-    return terms.of_field("to", row.recipient) + terms.of_field("resource_id", row.resource_id) + in_data
+        return terms.of_field("key", row.key) + terms.of_stored(row.arguments, arguments=True, whole=whole)
+    if kind is Kind.CHANNEL:
+        own = terms.of_field("to", row.recipient, phone=True) + terms.of_field("resource_id", row.resource_id)
+        return own + terms.of_field("provider_id", row.provider_id) + within("data", row.data)
+    found = terms.of_stored(row.payload, whole=whole)
+    if row.metadata:
+        found += within("metadata", row.metadata)
+    if row.idempotency_key:
+        found += terms.of_field("idempotency_key", row.idempotency_key)
+    if row.correlation_id and not row.correlation_id.startswith(_OWN_IDS):
+        found += terms.of_field("correlation_id", row.correlation_id)
+    return found
 
 
-def read(connection: Connection, kind: Kind, seqs: Select[int]) -> list[AnyRow]:
+def read(connection: Connection, kind: Kind, seqs: Select[int], most_bytes: int = _BYTES_AT_ONCE) -> list[AnyRow]:
     """The first of these rows, in the query's order, that fit in memory together. At least one."""
     table = SUBJECTS[kind]
     sizes = connection.execute(seqs.add_columns(func.coalesce(bytes_of(table.c[COLUMNS[kind][0]]), 0))).all()
-    fitting = len(list(takewhile(lambda sum_: sum_ <= _BYTES_AT_ONCE, accumulate(size for _, size in sizes))))
+    fitting = len(list(takewhile(lambda sum_: sum_ <= most_bytes, accumulate(size for _, size in sizes))))
     order = {seq: number for number, (seq, _) in enumerate(sizes[: fitting or 1])}
     query = select(table.c.seq, *(table.c[name] for name in COLUMNS[kind])).where(among(table.c.seq, order))
     return sorted(connection.execute(query), key=lambda row: order[row.seq]) if order else []
@@ -69,8 +82,11 @@ def indexed_up_to(connection: Connection, kind: Kind) -> int:
 
 
 def forget(connection: Connection, kind: Kind, seqs: Collection[int]) -> None:
-    """Delete the terms of rows that are being pruned."""
+    """Delete the terms of pruned rows. One that is kept for its `once` key gets those of what is left of it."""
     connection.execute(delete(stored_terms).where(among(stored_terms.c.subject, seqs), stored_terms.c.kind == kind))
+    if kind in (Kind.CHANNEL, Kind.WORKFLOW):
+        seq = SUBJECTS[kind].c.seq
+        _add(connection, kind, read(connection, kind, select(seq).where(among(seq, seqs))))
 
 
 class Indexer:
@@ -112,12 +128,16 @@ def _index_a_batch(connection: Connection, kind: Kind, settled: int) -> bool:
     if done is None or done >= settled:  # another worker is at it
         return False
     following = select(seq).where(seq > literal(done, BigInteger), seq <= literal(settled, BigInteger))
-    rows = read(connection, kind, following.order_by(seq).limit(BATCH))
-    if pairs := [(as_stored(kind, term), row.seq) for row in rows for term in _new_terms(kind, row)]:
-        _ADD.count(connection, kind=kind.value, pairs=to_json(pairs).decode())
+    rows = read(connection, kind, following.order_by(seq).limit(BATCH), _BYTES_IN_A_BATCH)
+    _add(connection, kind, rows)
     done = rows[-1].seq if rows else settled
     connection.execute(update(indexed).where(this).values(up_to=done))
     return bool(done < settled)
+
+
+def _add(connection: Connection, kind: Kind, rows: Sequence[AnyRow]) -> None:
+    if pairs := [(as_stored(kind, term), row.seq) for row in rows for term in _new_terms(kind, row)]:
+        _ADD.count(connection, kind=kind.value, pairs=to_json(pairs).decode())
 
 
 def _new_terms(kind: Kind, row: AnyRow) -> set[str]:
@@ -126,5 +146,5 @@ def _new_terms(kind: Kind, row: AnyRow) -> set[str]:
     if kind is Kind.SUBSCRIBER:
         has = references_in(fields) if found and type(fields := from_json(row.payload)) is dict else []
     else:
-        has = [row.key] if kind is Kind.WORKFLOW else [row.recipient, row.resource_id]
+        has = [row.key] if kind is Kind.WORKFLOW else [row.recipient, row.resource_id, row.provider_id]
     return {each.term for each in found}.difference(has)

@@ -5,10 +5,10 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Float, Row, bindparam, select, true, union_all, update
 
-from celerybus.store import deliveries
+from celerybus.store import deliveries, stand_ins
 from celerybus.store.backends.statements import Statement, upserting
 from celerybus.store.sql import among, now, one_of
-from celerybus.store.tables import notifications
+from celerybus.store.tables import Kind, notifications
 from celerybus.store.wake_ups import Lane
 
 n = notifications.c
@@ -64,14 +64,23 @@ _HOLDER = union_all(
 
 def insert(connection: Connection, new: NewNotification, keys: Keys, earlier: Sequence[Keys] = ()) -> Lane | None:
     """Returns the lane to wake, or None if it is a repeat. `earlier` are its keys under former names."""
-    if any(map(any, earlier)):
-        lists = {f"{name}s": [key for each in earlier if (key := getattr(each, name))] for name in Keys._fields}
-        if connection.scalar(_HOLDER, {"handler": new.handler_id, **lists}):
-            return None
+    if any(map(any, earlier)) and _leave_to_holder(connection, new, earlier):
+        return None
     if keys.once_key is not None:
         _END_WINDOW.send(connection, key=keys.once_key)
     seq = _INSERT.scalar(connection, **new._asdict(), **keys._asdict())
-    return None if seq is None else deliveries.add(connection, new.handler_id, seq, new.priority)
+    if seq is None:
+        _leave_to_holder(connection, new, [keys])
+        return None
+    return deliveries.add(connection, new.handler_id, seq, new.priority)
+
+
+def _leave_to_holder(connection: Connection, new: NewNotification, keys: Sequence[Keys]) -> bool:
+    """False if no notification has any of the keys."""
+    lists = {f"{name}s": [key for each in keys if (key := getattr(each, name))] for name in Keys._fields}
+    if seq := connection.scalar(_HOLDER, {"handler": new.handler_id, **lists}):
+        stand_ins.add(connection, Kind.CHANNEL, n.seq == seq, new.causation_id)
+    return seq is not None
 
 
 _LOAD = select(notifications).where(among(n.seq, "seqs"))

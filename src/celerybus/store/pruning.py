@@ -151,7 +151,6 @@ def _still_needed(connection: Connection, kind: Kind, owners: list[int], seqs: l
 
 def _delete(connection: Connection, kind: Kind, table: Table, seqs: list[int]) -> int:
     these = among(table.c.seq, seqs)
-    indexing.forget(connection, kind, seqs)
     if kind is Kind.SUBSCRIBER:
         for rows in _payloads(connection, seqs):
             _forget_references(connection, rows)
@@ -161,7 +160,9 @@ def _delete(connection: Connection, kind: Kind, table: Table, seqs: list[int]) -
         emptied = update(table).where(these, _KEEPS_A_KEY[kind], table.c.cause.is_not(None))
         connection.execute(emptied.values(_EMPTIED[kind]))
         these &= ~_KEEPS_A_KEY[kind]
-    return connection.execute(delete(table).where(these)).rowcount
+    deleted = connection.execute(delete(table).where(these)).rowcount
+    indexing.forget(connection, kind, seqs)
+    return deleted
 
 
 _FORGET = delete(references).where(

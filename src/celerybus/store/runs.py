@@ -6,11 +6,11 @@ from typing import NamedTuple
 
 from sqlalchemy import Connection, Float, bindparam, delete, func, select, update
 
-from celerybus.store import deliveries, tables
+from celerybus.store import deliveries, stand_ins, tables
 from celerybus.store.backends.statements import Statement, upserting
 from celerybus.store.deliveries import UNCLAIMED, d
 from celerybus.store.sql import among, now, seconds_since
-from celerybus.store.tables import State, runs, steps
+from celerybus.store.tables import Kind, State, runs, steps
 from celerybus.store.wake_ups import Lane
 
 r, s = runs.c, steps.c
@@ -61,6 +61,10 @@ def insert(connection: Connection, new: NewRun) -> tuple[str, Lane | None]:
             return holder, None
         if connection.scalar(select(r.id).where(r.id == new.id)):  # a replay gives the same id
             return new.id, None
+
+
+def stand_in(connection: Connection, run_id: str, cause_id: str | None) -> None:
+    stand_ins.add(connection, Kind.WORKFLOW, r.id == run_id, cause_id)
 
 
 class StoredStep(NamedTuple):

@@ -150,6 +150,8 @@ class Start:
             run_id, lane = runs.insert(connection, new._replace(id=new_id("run")))
         if lane is None or run_id != new.id:
             run_keys.hand_over(connection, handler_id, claimed, run_id, is_repeat=lane is None)
+        if lane is None:
+            runs.stand_in(connection, run_id, new.causation_id)
         return run_id, lane
 
     def _run_of_first_release(self, connection: Connection, handler_id: int, by_arguments: bool) -> str | None:

@@ -30,6 +30,12 @@ addEventListener(
 
 // A change leads back to the page that it was made on, which then stands where it stood.
 addEventListener("submit", (event) => {
+  // A question is the answer to a POST, to which the browser could not go back.
+  if (event.target.dataset.back) {
+    event.target.setAttribute("action", location.href);
+    history.replaceState(null, "", event.target.dataset.back);
+    delete event.target.dataset.back;
+  }
   if (event.target.dataset.key) remember("celerybusScroll", { address: location.href, y: scrollY });
 });
 

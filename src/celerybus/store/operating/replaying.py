@@ -1,7 +1,7 @@
 """Giving past events to one subscriber."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from datetime import datetime
 from typing import Any, NamedTuple
 
@@ -15,6 +15,7 @@ from celerybus.store.sql import among
 from celerybus.store.tables import events, outbox, references
 
 BATCH = 1000
+_PAYLOADS_AT_ONCE = 50
 
 e = events.c
 
@@ -52,6 +53,14 @@ def _chosen(replay: Replay, after: int) -> Select[int, str, int]:
     if replay.missed:
         query = query.where(attempts.unhandled(replay.handler_id, e.seq))
     return query
+
+
+def with_reference(connection: Connection, reference: str) -> Iterator[tuple[int, str]]:
+    """The `seq` and payload of each event with this top-level id."""
+    seqs = connection.scalars(select(references.c.event_seq).where(references.c.reference == reference)).all()
+    for start in range(0, len(seqs), _PAYLOADS_AT_ONCE):
+        these = among(e.seq, seqs[start : start + _PAYLOADS_AT_ONCE])
+        yield from connection.execute(select(e.seq, e.payload).where(these)).tuples().all()
 
 
 def count(connection: Connection, replay: Replay) -> int:

@@ -98,7 +98,7 @@ def recipients(
     """Of those notifications that pass the filters, newest first."""
     filters = [n[name] == value for name, value in wanted._asdict().items() if value is not None]
     filters += [] if since is None else [n.created_at >= since]
-    rows = connection.execute(select(n.seq, n.recipient).where(among(n.seq, seqs), _unindexed(filters)))
+    rows = connection.execute(select(n.seq, n.recipient, n.resource_id).where(among(n.seq, seqs), _unindexed(filters)))
     return sorted(rows, key=lambda row: -row.seq)
 
 
@@ -181,7 +181,9 @@ def steps_of(connection: Connection, run_seqs: Collection[int]) -> Sequence[AnyR
 
 
 def in_outbox(connection: Connection, seqs: Collection[int]) -> dict[int, AnyRow]:
-    return {row.event_seq: row for row in connection.execute(select(outbox).where(among(outbox.c.event_seq, seqs)))}
+    """`due_at` is null unless the event is still delayed."""
+    query = select(outbox.c.event_seq, case((_NOT_FANNED_OUT["delayed"], outbox.c.due_at)).label("due_at"))
+    return {row.event_seq: row for row in connection.execute(query.where(among(outbox.c.event_seq, seqs)))}
 
 
 def count_below(connection: Connection, kind: Kind, seq: int) -> int:

@@ -4,7 +4,7 @@ from sqlalchemy import BigInteger, Column, Double, Index, Integer, SmallInteger,
 
 from celerybus.store.sql import Moment
 from celerybus.store.tables._columns import Word, metadata, partial_index, required
-from celerybus.store.tables._subjects import steps
+from celerybus.store.tables._subjects import notifications, steps
 
 # The values of an event's top-level id fields, as they are spelt. They are stored with the event.
 references = Table(
@@ -38,6 +38,9 @@ requests = Table(
     Column("content", Text),  # null while the change is being made
 )
 
+partial_index(
+    "notification_log_provider", notifications.c.provider_id, notifications.c.seq, where="provider_id IS NOT NULL"
+)
 partial_index("bus_steps_in_doubt", steps.c.run_seq, where="status IN ('started', 'unknown')")
 
 # Attempts, summed for each minute since 1970. Minute 0 has the totals of all time.

@@ -34,5 +34,13 @@ def upgrade() -> None:
     op.add_column("bus_handlers", sa.Column("rate_calls", sa.Integer()))
     op.add_column("bus_handlers", sa.Column("timetable_at", MOMENT))
     op.add_column("bus_statistics", sa.Column("last_at", MOMENT))
+    known = sa.text("provider_id IS NOT NULL")
+    op.create_index(
+        "notification_log_provider",
+        "notification_log",
+        ["provider_id", "seq"],
+        postgresql_where=known,
+        sqlite_where=known,
+    )
     in_doubt = sa.text("status IN ('started', 'unknown')")
     op.create_index("bus_steps_in_doubt", "bus_steps", ["run_seq"], postgresql_where=in_doubt, sqlite_where=in_doubt)
