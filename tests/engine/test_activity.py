@@ -1,5 +1,7 @@
 """What a supervisor concludes from a pool process's shared memory."""
 
+import json
+
 import pytest
 
 from celerybus.engine.activity import Activity
@@ -50,6 +52,12 @@ def test_a_crash_is_blamed_on_a_call_only_if_nothing_else_could_have_caused_it(d
     assert blamed(process(**doing)) == subject
 
 
+def test_when_several_things_ran_the_sync_calls_are_named_so_that_their_slices_are_spared():
+    last = process(sync=FUTURE, waiting=FUTURE, async_calls=1).last()
+    assert [call.subject for call in last.under_way] == [1]
+    assert LastActivity.load(json.dumps(last)) == last
+
+
 def test_a_quarantined_call_is_blamed_though_older_async_calls_wait_beside_it():
     activity = process(sync=FUTURE, waiting=FUTURE, async_calls=90)
     activity.note_suspect(2**52 - 1)
@@ -60,7 +68,7 @@ def test_a_kill_is_charged_to_the_call_that_was_overdue_with_its_own_retry_optio
     activity = process(waiting=FUTURE, async_calls=1)
     show(activity.take_slot(), 9, PAST, max_retries=1, retry_backoff=8, time_limit=5)
     activity.note_killed()
-    call, timed_out = activity.last()
+    call, timed_out, _ = activity.last()
     assert (call.subject, call.token, call.time_limit, timed_out) == (9, 2**52 - 9, 5, True)
     assert 4 <= call.delay_after(1) <= 8
     assert call.delay_after(2) is None

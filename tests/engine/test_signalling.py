@@ -11,7 +11,7 @@ import pytest
 from celerybus import Priority
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop
-from celerybus.engine.executor.quarantine import Quarantine, suspects_together
+from celerybus.engine.executor.quarantine import Quarantine, first_group
 from celerybus.engine.preemption import PreemptionFlags
 from harness import wait_until
 
@@ -66,9 +66,14 @@ def test_a_group_of_suspects_shrinks_with_each_death_and_one_that_was_charged_is
     def rows(strikes, crashes=0, number=200):
         return [SimpleNamespace(strikes=strikes, crashes=crashes)] * number
 
-    assert [suspects_together(rows(strikes)) for strikes in (3, 4, 5, 6, 50)] == [100, 16, 4, 1, 1]
-    assert suspects_together(rows(2, crashes=1)) == 1
-    assert suspects_together(rows(3, number=3) + rows(0)) == suspects_together(rows(3, number=3) + rows(3, 1)) == 3
+    def sizes(is_async):
+        return [len(first_group(rows(strikes), is_async=is_async)) for strikes in (0, 1, 2, 3, 4, 5, 50)]
+
+    assert sizes(is_async=False) == [200, 64, 8, 1, 1, 1, 1]
+    assert sizes(is_async=True) == [200, 200, 200, 64, 8, 1, 1]
+    assert len(first_group(rows(1, crashes=1), is_async=True)) == 1
+    for first, second in [(rows(1, number=3), rows(0)), (rows(0, number=3), rows(1)), (rows(1, number=3), rows(1, 1))]:
+        assert first_group(first + second, is_async=False) == first
 
 
 def test_windows_is_refused_by_name_at_the_import():

@@ -177,6 +177,7 @@ class Activity:
         is_suspect = any(each.call.token == self._cells[_SUSPECT] for each in executing)
         waiting = 0 if is_suspect or self.event_loop.read() else self._cells[_ASYNC_CALLS]
         if len(executing) + waiting + self._cells[_OTHER_TASKS] != 1:
-            return LastActivity()
+            in_turn = filter(None, (slot.read() for slot in self._slots[_SYNC:]))
+            return LastActivity(under_way=[each.call for each in in_turn])
         alone = executing[0] if executing else self.first_due.read()
         return LastActivity(alone.call if alone else None)

@@ -45,11 +45,12 @@ class LastActivity(NamedTuple):
 
     call: Call | None = None  # the one that was past its time limit, or else the only thing that was running
     timed_out: bool = False
+    under_way: Sequence[Call] = ()  # if several things ran: the sync calls, whose slices' others had not started
 
     @classmethod
     def load(cls, text: str) -> "LastActivity":
-        call, timed_out = json.loads(text)
-        return cls(call and Call(*call), timed_out)
+        call, timed_out, under_way = json.loads(text)
+        return cls(call and Call(*call), timed_out, [Call(*each) for each in under_way])
 
 
 def report_death(connection: Connection, process_id: int, last: LastActivity) -> None:
@@ -97,7 +98,7 @@ def rescue(connection: Connection, process_id: int, last: LastActivity | None = 
     for claim, subjects in claims.items():
         settling.give_back(connection, claim, subjects)
     struck: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
-    for row in seen or claimed:
+    for row in seen or [row for row in claimed if not last or _may_have_run(last, row)]:
         struck[row.handler_id, row.strikes + 1].append(row.subject)
     for (handler_id, strikes), these in struck.items():
         settling.set_strikes(connection, handler_id, these, strikes)
@@ -107,6 +108,10 @@ def rescue(connection: Connection, process_id: int, last: LastActivity | None = 
 
 def _is_in(call: Call, row: Any) -> bool:
     return bool(row.claim == call.token and call.subject in (0, row.subject))
+
+
+def _may_have_run(last: LastActivity, row: Any) -> bool:
+    return all(_is_in(call, row) for call in last.under_way if call.token == row.claim)
 
 
 def _guilty_by_elimination(claimed: Sequence[Any], *, was_watched: bool) -> list[Any]:

@@ -11,7 +11,7 @@ from sqlalchemy import Connection
 from celerybus.engine import troubles
 from celerybus.engine.attempt import Host
 from celerybus.engine.executor.open_slices import OpenSlices
-from celerybus.engine.executor.quarantine import is_suspect, suspects_together
+from celerybus.engine.executor.quarantine import first_group, group_size, is_suspect
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.handler import Handler
@@ -135,18 +135,17 @@ class Claimer:
         return rows[: len(made.subjects)]
 
     def _apart_from_suspects(self, made: Slice, found: claims.Claimed, *, may_quarantine: bool) -> Sequence[Any]:
-        """After a crash its deliveries run singly, so that only the one that kills its process is charged."""
+        """After a crash its deliveries run in ever smaller groups, until the one that kills its process is alone."""
         rows, is_async = found.rows, self.handler.is_async
-        self.sizer.one_at_a_time = any(map(_STRIKES, rows))
-        if not self.sizer.one_at_a_time:
+        if not any(map(_STRIKES, rows)):
+            self.sizer.at_most = None
             return rows
-        # Running async ones singly would be slow, so only the suspects among them are set apart.
-        apart = (is_suspect(row, is_async=True) if is_async else row.strikes for row in rows)
-        first = next((index for index, is_apart in enumerate(apart) if is_apart), len(rows))
-        if first or not is_suspect(rows[0], is_async=is_async):
-            return rows[: first or 1]
+        self.sizer.at_most = group_size(rows[0], is_async=is_async)
+        group = first_group(rows, is_async=is_async)
+        if not is_suspect(rows[0], is_async=is_async):
+            return group
         made.is_quarantined = may_quarantine and self._slices.quarantine.enter()
         if made.is_quarantined:
-            return rows[: suspects_together(rows) if self.handler.is_async else 1]
+            return group
         found.more, found.retry_in = False, _WHILE_QUARANTINED if may_quarantine else 0.0
         return []

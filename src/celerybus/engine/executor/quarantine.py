@@ -11,21 +11,28 @@ from celerybus.store.crashes import SUSPECT
 _ALONE_IN_A_SHARED_PROCESS = 10.0  # seconds
 # One kill of a worker gives a strike to all of its async calls, so it takes one more to make them suspects.
 _ASYNC_SUSPECT = SUSPECT + 1
-_GROUPS = (100, 16, 4, 1)  # from the first strike of a suspect on
+_GROUPS = (64, 8, 1)  # for each strike that sets a delivery apart
 
 
 def is_suspect(row: Any, *, is_async: bool) -> bool:
     return bool(row.strikes >= (_ASYNC_SUSPECT if is_async and not row.crashes else SUSPECT))
 
 
-def suspects_together(rows: Sequence[Any]) -> int:
-    """How many async suspects, from the first, share a quarantine.
+def group_size(row: Any, *, is_async: bool) -> int | None:
+    """How many like it may run together, or None if it is not set apart.
 
-    Most are bystanders, and one at a time they would take long. So a group shrinks only as it goes on dying.
+    Most that were in a crash are bystanders, and one at a time they would take long. So a group shrinks only as it
+    goes on dying. A delivery that has been charged runs alone.
     """
-    strikes = rows[0].strikes
-    alike = list(takewhile(lambda row: row.strikes == strikes and not row.crashes, rows))
-    return min(len(alike), _GROUPS[min(strikes - _ASYNC_SUSPECT, len(_GROUPS) - 1)]) if alike else 1
+    if row.crashes and row.strikes:
+        return 1
+    deaths = row.strikes - (_ASYNC_SUSPECT - 1 if is_async else 0)
+    return _GROUPS[min(deaths, len(_GROUPS)) - 1] if deaths > 0 else None
+
+
+def first_group(rows: Sequence[Any], *, is_async: bool) -> Sequence[Any]:
+    size = group_size(rows[0], is_async=is_async)
+    return list(takewhile(lambda row: group_size(row, is_async=is_async) == size, rows[:size]))
 
 
 class Quarantine:

@@ -18,12 +18,12 @@ class ClaimSizer:
         self._by_bytes = _ANY_NUMBER
         self._batch_size = flow.batch_size or 0
         self.seconds_each: float | None = None
-        self.one_at_a_time = False  # while deliveries that were in a crash are at the head of the queue
+        self.at_most: int | None = None  # while deliveries that were in a crash are at the head of the queue
 
     def size(self, wanted: int | None = None) -> int:
         """An async handler says how many it wants, by the room that it has."""
         flow = self._flow
-        size = min(self._batch_size or wanted or (1 if self.one_at_a_time else self._by_time), 2 * self._by_bytes)
+        size = min(self._batch_size or wanted or self._by_time, 2 * self._by_bytes, self.at_most or _ANY_NUMBER)
         if flow.rate and not flow.batch_size:  # a delivery that is given back has still spent its share of the rate
             size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
         return size
