@@ -188,7 +188,7 @@ class Context:
     def _write(self, write: Write[T]) -> T:
         if not self._attempt.is_async:
             return self._transaction().write(write)
-        answer = write.foreseen()
+        answer = write.answer_without_database()
         self._transaction().write_at_commit(write)
         return answer
 

@@ -14,18 +14,18 @@ from celerybus.store.tables import Kind
 PAST, FUTURE = 1e-9, 1e12
 
 
-def show(slot, subject, deadline=FUTURE, **retry):
-    slot.show(deadline, subject, Claim(Kind.SUBSCRIBER, 1, token=2**52 - subject), Retry(**retry))
+def show(display, subject, deadline=FUTURE, **retry):
+    display.show(deadline, subject, Claim(Kind.SUBSCRIBER, 1, token=2**52 - subject), Retry(**retry))
 
 
 def process(*, sync=None, on_loop=None, waiting=None, async_calls=0, other_tasks=0):
     """The calls have the subjects 1, 2 and 3, and are given by their deadlines."""
     activity = Activity.private()
     activity.open(7)
-    slots = sync and activity.take_slot(), activity.event_loop, activity.first_due
-    for subject, (slot, deadline) in enumerate(zip(slots, (sync, on_loop, waiting), strict=True), 1):
+    displays = sync and activity.take_display(), activity.event_loop, activity.first_due
+    for subject, (display, deadline) in enumerate(zip(displays, (sync, on_loop, waiting), strict=True), 1):
         if deadline:
-            show(slot, subject, deadline)
+            show(display, subject, deadline)
     activity.count_async_calls(async_calls)
     activity.note_other_tasks(other_tasks)
     return activity
@@ -66,7 +66,7 @@ def test_a_quarantined_call_is_blamed_though_older_async_calls_wait_beside_it():
 
 def test_a_kill_is_charged_to_the_call_that_was_overdue_with_its_own_retry_options():
     activity = process(waiting=FUTURE, async_calls=1)
-    show(activity.take_slot(), 9, PAST, max_retries=1, retry_backoff=8, time_limit=5)
+    show(activity.take_display(), 9, PAST, max_retries=1, retry_backoff=8, time_limit=5)
     activity.note_killed()
     call, timed_out, _ = activity.last()
     assert (call.subject, call.token, call.time_limit, timed_out) == (9, 2**52 - 9, 5, True)
@@ -94,7 +94,7 @@ def test_a_spawned_process_and_its_worker_see_the_same_memory_and_a_successor_ke
     for process_id in (11, 12):
         activity = spawned.activity_for(1)
         activity.open(process_id)
-        show(activity.take_slot(), process_id)
+        show(activity.take_display(), process_id)
     assert spawned.ids == [4, 9]
     assert [blamed(worker.activity_of(process_id)) for process_id in (11, 12)] == [11, 12]
     assert spawned.activity_for(2) is None

@@ -4,7 +4,8 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 
 import pytest
-from sqlalchemy import event, select
+from sqlalchemy import event, literal, select, text
+from sqlalchemy.exc import DBAPIError
 
 from tests.support.scenario import effects, write
 from tests.workflows.inline import inline
@@ -78,3 +79,59 @@ def test_a_handlers_threads_emit_in_its_transaction(inline):
     attempts = run(inline, handler, max_retries=1)
     assert [(each.outcome, each.detail) for each in attempts] == [("retrying", "ConnectionError"), ("done", None)]
     assert inline.emitted() == ["go", *["out"] * 40]
+
+
+on_postgresql = pytest.mark.parametrize("site", ["production"], indirect=True)
+
+
+@on_postgresql
+def test_an_open_cursor_goes_on_with_the_handlers_settings_after_an_emit(inline):
+    schemas = []
+
+    def handler(event, ctx):
+        ctx.session.execute(text("SET LOCAL search_path TO information_schema"))
+        query = text("SELECT current_schema() FROM generate_series(1, 3)").execution_options(yield_per=1)
+        for (schema,) in ctx.session.execute(query):
+            schemas.append(schema)
+            ctx.emit("out")
+
+    run(inline, handler)
+    assert (schemas, inline.emitted()) == (["information_schema"] * 3, ["go", *["out"] * 3])
+
+
+@on_postgresql
+def test_threads_that_share_the_connection_each_get_their_own_rows(inline):
+    answers = []
+
+    def handler(event, ctx):
+        connection = ctx.session.connection()
+        with ThreadPoolExecutor(4) as threads:
+            answers.extend(threads.map(lambda n: connection.scalar(select(literal(n))), range(300)))
+
+    run(inline, handler, time_limit=30)
+    assert answers == list(range(300))
+
+
+@on_postgresql
+def test_a_statement_with_too_many_parameters_costs_only_its_savepoint(inline):
+    def handler(event, ctx):
+        write(ctx, "before")
+        with suppress(DBAPIError), ctx.session.begin_nested():
+            ctx.session.execute(select(effects).where(effects.c.id.in_(range(70_000))))
+        write(ctx, "after")
+
+    run(inline, handler)
+    assert inline.site.effects() == ["before", "after"]
+
+
+@on_postgresql
+def test_a_reset_that_fails_after_the_commit_does_not_undo_the_success(inline, monkeypatch):
+    heard = []
+
+    def handler(_, ctx):
+        write(ctx, "done")
+        event.listen(ctx.session, "after_commit", heard.append)
+        monkeypatch.setattr(ctx.session.connection(), "_reset", lambda: ("SELECT 1 / 0",))
+
+    assert [each.outcome for each in run(inline, handler)] == ["done"]
+    assert (inline.site.effects(), len(heard)) == (["done"], 1)

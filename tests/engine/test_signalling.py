@@ -18,10 +18,10 @@ from harness import wait_until
 
 def test_an_announcement_overtakes_only_the_less_urgent_levels_and_a_stop_all_for_good():
     flags = PreemptionFlags()
-    flags.announce(Priority.HIGH)
+    flags.flag_urgent(Priority.HIGH)
     assert [at > 0 for at in flags.overtaken_at[:5]] == [False, False, True, True, True]
     flags.stop()
-    flags.announce(Priority.CRITICAL)
+    flags.flag_urgent(Priority.CRITICAL)
     assert flags.stopping
     assert set(flags.overtaken_at[:5]) == {float("inf")}
 

@@ -17,7 +17,7 @@ GRACE = 2.0
 
 _PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _SUSPECT, _KILLED, _HEADER = range(9)
 _CALL = struct.Struct(f"{1 + len(Call._fields)}d")
-_SLOT = _CALL.size // 8 + 1  # the last cell is the system's id of the thread that makes the calls
+_DISPLAY = _CALL.size // 8 + 1  # the last cell is the system's id of the thread that makes the calls
 _EVENT_LOOP, _FIRST_DUE, _SYNC = range(3)
 
 
@@ -27,7 +27,7 @@ class Timed(NamedTuple):
     thread: int
 
 
-class CallSlot:
+class CallDisplay:
     """Holds one call. A deadline of 0 says that there is none."""
 
     def __init__(self, cells: "memoryview[float]") -> None:
@@ -44,7 +44,7 @@ class CallSlot:
         limits = retry.time_limit, math.inf if most is None else most, retry.retry_backoff, retry.retry_backoff_max
         _CALL.pack_into(self.cells, 0, deadline, subject, claim.token, *limits)
 
-    def bind_to_this_thread(self) -> "CallSlot":
+    def bind_to_this_thread(self) -> "CallDisplay":
         self.cells[-1] = threading.get_native_id()
         return self
 
@@ -56,8 +56,8 @@ class CallSlot:
         return Timed(deadline, Call(int(subject), int(token), *limits), int(self.cells[-1])) if deadline else None
 
 
-def private_slot() -> CallSlot:
-    return CallSlot(memoryview(bytearray(8 * _SLOT)).cast("d"))
+def private_display() -> CallDisplay:
+    return CallDisplay(memoryview(bytearray(8 * _DISPLAY)).cast("d"))
 
 
 class Activity:
@@ -65,15 +65,15 @@ class Activity:
 
     def __init__(self, cells: "memoryview[float]") -> None:
         self._cells = cells
-        self._slots = [CallSlot(cells[at : at + _SLOT]) for at in range(_HEADER, len(cells), _SLOT)]
-        self.event_loop = self._slots[_EVENT_LOOP]  # the async call whose code is running, and not waiting
-        self.first_due = self._slots[_FIRST_DUE]  # the async call with the earliest deadline
+        self._displays = [CallDisplay(cells[at : at + _DISPLAY]) for at in range(_HEADER, len(cells), _DISPLAY)]
+        self.event_loop = self._displays[_EVENT_LOOP]  # the async call whose code is running, and not waiting
+        self.first_due = self._displays[_FIRST_DUE]  # the async call with the earliest deadline
         self._had_other_tasks = False
-        self._free = self._slots[_SYNC:]
+        self._free = self._displays[_SYNC:]
 
     @staticmethod
     def cells_for(threads: int) -> int:
-        return _HEADER + _SLOT * (_SYNC + threads)
+        return _HEADER + _DISPLAY * (_SYNC + threads)
 
     @classmethod
     def private(cls) -> "Activity":
@@ -88,16 +88,16 @@ class Activity:
         self._cells[_OPENED_AT] = self._cells[_LOOKED_AT] = time.perf_counter()
         self._cells[_PID] = os.getpid()
 
-    def take_slot(self) -> CallSlot:
+    def take_display(self) -> CallDisplay:
         try:
             return self._free.pop().bind_to_this_thread()
         except IndexError:
-            return private_slot()
+            return private_display()
 
-    def return_slot(self, slot: CallSlot) -> None:
-        slot.clear()
-        if slot.cells.obj is self._cells.obj:
-            self._free.append(slot)
+    def return_display(self, display: CallDisplay) -> None:
+        display.clear()
+        if display.cells.obj is self._cells.obj:
+            self._free.append(display)
 
     def count_async_calls(self, change: int) -> None:
         self._cells[_ASYNC_CALLS] += change
@@ -146,8 +146,8 @@ class Activity:
         self._cells[_PID] = 0
 
     def _executing(self) -> list[Timed]:
-        """An async step is in two slots: its workflow's, and the event loop's."""
-        found = filter(None, (slot.read() for slot in (self.event_loop, *self._slots[_SYNC:])))
+        """An async step is in two displays: its workflow's, and the event loop's."""
+        found = filter(None, (display.read() for display in (self.event_loop, *self._displays[_SYNC:])))
         return list({each.call: each for each in reversed(list(found))}.values())
 
     @property
@@ -177,7 +177,7 @@ class Activity:
         is_suspect = any(each.call.token == self._cells[_SUSPECT] for each in executing)
         waiting = 0 if is_suspect or self.event_loop.read() else self._cells[_ASYNC_CALLS]
         if len(executing) + waiting + self._cells[_OTHER_TASKS] != 1:
-            in_turn = filter(None, (slot.read() for slot in self._slots[_SYNC:]))
+            in_turn = filter(None, (display.read() for display in self._displays[_SYNC:]))
             return LastActivity(under_way=[each.call for each in in_turn])
         alone = executing[0] if executing else self.first_due.read()
         return LastActivity(alone.call if alone else None)

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any, Protocol, TypeVar
 
 from sqlalchemy import Connection
 
-from celerybus.engine.activity import CallSlot
+from celerybus.engine.activity import CallDisplay
 from celerybus.engine.definition import Definition
 from celerybus.engine.isolation import clean_context
 from celerybus.model.outcomes import Outcome
@@ -47,13 +47,13 @@ class Host(Protocol):
 
 
 class Assignment(Protocol):
-    """What the attempts of one claim have in common."""
+    """A slice, as its attempts see it."""
 
     host: Host
     claim: settling.Claim
     is_traced: bool  # asked once for all, since asking takes a microsecond
     size: int  # how many deliveries were claimed
-    slot: CallSlot | None  # where a call that is not async is shown to the supervisor
+    display: CallDisplay | None  # where a call that is not async is shown to the supervisor
 
     @property
     def handler(self) -> Definition: ...
@@ -68,7 +68,7 @@ class Attempt:
     started = 0.0
     deadline = math.inf
     part: str | None = None  # the step that an error is in
-    is_in_announced_step = False  # so if it never returns, that step's outcome is unknown
+    is_in_started_step = False  # its start is stored, so if it never returns its outcome is unknown
     has_returned = False  # an error from here on is in committing the function's work
     timed_out = False
     outage = False
@@ -83,7 +83,7 @@ class Attempt:
     traceback: str | None = None
     error: BaseException | None = None
     delay = 0.0
-    doubtful = False
+    doubtful = False  # its outside call may have taken effect
     recorded = False
 
     def __init__(self, assignment: Assignment, row: Any, work: Any) -> None:
@@ -205,7 +205,7 @@ class Attempt:
             self.restart_time_limit()
         return result
 
-    def note(self, write: Callable[[Connection], T], *, progressed: bool = False) -> T:
+    def commit_alone(self, write: Callable[[Connection], T], *, progressed: bool = False) -> T:
         """Commit `write` alone, and keep no connection."""
         self.close_transaction()
         try:
@@ -221,7 +221,7 @@ class Attempt:
         def mark(connection: Connection) -> None:
             how = {
                 "whole_claim": len(together) == assignment.size,
-                "may_commit": not last and transaction.has_no_more_to_say,
+                "may_commit": not last and transaction.commit_runs_no_sql,
             }
             if not settling.settle_in_handler(connection, assignment.claim, together, **how):
                 raise ClaimLost
@@ -253,13 +253,13 @@ class Attempt:
 
     def set_deadline(self, deadline: float) -> None:
         self.deadline = deadline
-        if (slot := self.assignment.slot) is not None:
-            self.show_in(slot, deadline)
+        if (display := self.assignment.display) is not None:
+            self.show_in(display, deadline)
 
-    def show_in(self, slot: CallSlot, deadline: float) -> None:
+    def show_in(self, display: CallDisplay, deadline: float) -> None:
         """For the process's supervisor."""
         subject = 0 if self.batch and len(self.batch) > 1 else self.subject
-        slot.show(deadline, subject, self.assignment.claim, self.retry)
+        display.show(deadline, subject, self.assignment.claim, self.retry)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:

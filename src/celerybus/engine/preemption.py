@@ -13,28 +13,28 @@ class PreemptionFlags:
     CELLS = _AWAITED + 1
 
     def __init__(self) -> None:
-        # For each level, in their order: when work that is more urgent was last announced.
+        # For each level, in their order: when work that is more urgent was last flagged.
         self.overtaken_at = memoryview(bytearray(8 * self.CELLS)).cast("d")
 
     def share(self, cells: "memoryview[float]") -> None:
         self.overtaken_at = cells
 
-    def announce(self, level: int) -> None:
+    def flag_urgent(self, level: int) -> None:
         """Work at this level is due, so slices at the less urgent levels give way."""
         if not self.stopping:
             for index in range(LEVELS.index(level) + 1, len(LEVELS)):
                 self.overtaken_at[index] = time.monotonic()
 
-    def announce_early(self, level: int) -> None:
+    def flag_urgent_early(self, level: int) -> None:
         """For events that are still being fanned out, since slices take about as long to give way."""
         self.overtaken_at[_AWAITED] = time.monotonic() + _LONGEST_WAIT
-        self.announce(level)
+        self.flag_urgent(level)
 
     def wake_ups_are_out(self) -> None:
         self.overtaken_at[_AWAITED] = 0.0
 
     def await_wake_ups(self) -> None:
-        """After an early announcement: a process that is free too soon would only be handed less urgent work again."""
+        """After an early flag: a process that is free too soon would only be handed less urgent work again."""
         while time.monotonic() < self.overtaken_at[_AWAITED]:
             time.sleep(_POLL)
 

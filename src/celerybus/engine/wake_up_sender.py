@@ -14,7 +14,7 @@ from celerybus.store import handlers, wake_ups
 from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane, WakeUp
 
-# Stands in for a handler's id, in the lanes where new events wait to be fanned out.
+# The lanes of this made-up handler carry announcements, and not wake-ups.
 NEW_EVENTS = 0
 
 _BURST_GAP = 0.003
@@ -46,7 +46,7 @@ class WakeUpSender:
     def publish(self, reserved: Iterable[WakeUp]) -> None:
         if by_level := sorted(reserved, key=lambda each: each.lane.level):
             self.publisher.wake([(*owner, each) for each in by_level if (owner := self._owner(each.lane.handler_id))])
-            self._preemption.announce(by_level[0].lane.level)
+            self._preemption.flag_urgent(by_level[0].lane.level)
 
     def _owner(self, handler_id: int) -> tuple[str, str] | None:
         if handler_id not in self._owners:

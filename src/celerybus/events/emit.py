@@ -97,7 +97,7 @@ class Emits:
         elif origin is not None:
             self.new = [_caused(event, origin) for event in self.new]
 
-    def foreseen(self) -> list[str]:
+    def answer_without_database(self) -> list[str]:
         if self.new and self.new[0].idempotency_key is not None:
             raise BusError("In an async handler, an emit with an idempotency_key must be `await ctx.aemit(...)`.")
         return [event.id for event in self.new]

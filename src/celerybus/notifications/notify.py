@@ -108,7 +108,7 @@ class Notice:
             expires_in=seconds(given["expires_in"], "expires_in", positive=True) if "expires_in" in given else None,
         )
 
-    def foreseen(self) -> None:
+    def answer_without_database(self) -> None:
         return None
 
     def to(self, connection: Connection) -> tuple[None, Lane | None]:

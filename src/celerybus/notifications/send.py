@@ -48,7 +48,7 @@ class Sender(Handler):
     def run(self, attempt: Attempt) -> None:
         notification = from_row(attempt.work, unsealed=True)
         # "Sending" is committed first, so that a crash while the provider has it leaves a trace.
-        doubtful = attempt.note(lambda connection: notifications.begin_sending(connection, attempt.subject))
+        doubtful = attempt.commit_alone(lambda connection: notifications.begin_sending(connection, attempt.subject))
         if doubtful is None:
             raise Skip(EXPIRED)
         sending = replace(notification, status="sending", attempts=notification.attempts + 1, doubtful=doubtful)

@@ -22,7 +22,7 @@ class Write(Protocol[Result_co]):
     def to(self, connection: Connection) -> tuple[Result_co, Lane | None]:
         """Insert the rows. Returns the caller's answer, and the lane to wake after the commit."""
 
-    def foreseen(self) -> Result_co:
+    def answer_without_database(self) -> Result_co:
         """The answer without asking the database, or a BusError if only the database knows it."""
 
 
@@ -79,7 +79,7 @@ class HandlerTransaction(Transaction):
 
     @property
     @abstractmethod
-    def has_no_more_to_say(self) -> bool:
+    def commit_runs_no_sql(self) -> bool:
         """Whether committing will run no further statement, so that the mark can carry the COMMIT."""
 
     @abstractmethod

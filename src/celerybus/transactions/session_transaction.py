@@ -97,7 +97,7 @@ class OnSession(HandlerTransaction):
         return self.connection is not None or self._refusal is not None or self.session.in_transaction()
 
     @property
-    def has_no_more_to_say(self) -> bool:
+    def commit_runs_no_sql(self) -> bool:
         return not has_before_commit_listeners(self.session) and not self.session.in_nested_transaction()
 
     def connect(self) -> HandlerConnection:

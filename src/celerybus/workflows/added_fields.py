@@ -38,7 +38,7 @@ class AddedFields:
             return stored
         made = {label: part for label, _, _, part in gaps}
         if not made.keys() <= self._kept.keys():
-            self._kept = self._attempt.note(lambda connection: self._keep(connection, made))
+            self._kept = self._attempt.commit_alone(lambda connection: self._keep(connection, made))
         for label, fields, name, _ in gaps:
             fields[name] = self._kept[label]
         mark_unset(value, stored.unset)

@@ -76,14 +76,14 @@ class Execution:
             if self._journal.has_progressed:
                 self._attempt.give_way(to_urgent_work=True)
             if step.minds_doubt:
-                self._announce(entry)
-            self._attempt.is_in_announced_step = step.minds_doubt
+                self._store_start(entry)
+            self._attempt.is_in_started_step = step.minds_doubt
             entry, result = self._take(step, entry)
-            self._attempt.is_in_announced_step = False
+            self._attempt.is_in_started_step = False
         self._finished.append((step, entry))
         return result
 
-    def _announce(self, entry: Entry) -> None:
+    def _store_start(self, entry: Entry) -> None:
         """Committed before the provider is called, so that no crash or outage can hide that it was."""
         if entry.record.status not in runs.IN_DOUBT:
             self._journal.commit_alone(entry.having(StepStatus.STARTED), progressed=False)

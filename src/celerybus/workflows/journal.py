@@ -119,7 +119,7 @@ class Journal:
 
     def note(self, write: Callable[[Connection], object], *, progressed: bool) -> None:
         """Roll the open transaction back, and commit `write`."""
-        self.undo_reason = self._attempt.note(self._then_look(write), progressed=progressed)
+        self.undo_reason = self._attempt.commit_alone(self._then_look(write), progressed=progressed)
 
     def write(self, connection: Connection, entry: Entry) -> None:
         runs.save_step(connection, self.run.seq, entry.position, entry.record)

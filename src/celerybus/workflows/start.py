@@ -77,7 +77,7 @@ class Start:
             once=found.once,
         )
 
-    def foreseen(self) -> str:
+    def answer_without_database(self) -> str:
         if self._new.key is not None:
             raise BusError("In an async handler, a workflow with a key must be started by `await ctx.astart(...)`.")
         return self._new.id

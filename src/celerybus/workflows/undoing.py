@@ -20,11 +20,11 @@ SKIPPED = "skipped: "  # begins the reason of a run that is undone without havin
 
 def undo(attempt: Attempt, declared: Declarations, journal: Journal, finished: Sequence[tuple[Step, Entry]]) -> None:
     attempt.close_transaction()
-    attempt.is_in_announced_step = False
+    attempt.is_in_started_step = False
     attempt.retry = attempt.handler.retry
     reason = journal.undo_reason or ""
     if any(record.status == StepStatus.SLEEPING for record in journal.run.steps.values()):
-        attempt.note(lambda connection: runs.begin_undo(connection, journal.run.seq, reason))
+        attempt.commit_alone(lambda connection: runs.begin_undo(connection, journal.run.seq, reason))
     for step, entry in reversed(finished):
         if step.compensate is not None and entry.record.status == StepStatus.DONE:
             result = step.result_of(entry.record)  # the workflow may have changed the one that it was given

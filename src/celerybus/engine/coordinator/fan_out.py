@@ -38,7 +38,7 @@ class FanOut:
 
     def announce(self, level: int) -> None:
         """There are new events, at this level or more urgent ones."""
-        self._preemption.announce_early(self._woke.get(level, level))
+        self._preemption.flag_urgent_early(self._woke.get(level, level))
         self._announced.add(level)
         self.prompt.poke()
 
@@ -86,5 +86,5 @@ class FanOut:
             fanned = fan_out.next_batch(connection, after, up_to, size)
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._wake_up_sender.publish(reserved)
-        self._preemption.announce(fanned.level)  # also for a lane whose wake-up was already waiting
+        self._preemption.flag_urgent(fanned.level)  # also for a lane whose wake-up was already waiting
         return fanned

@@ -48,7 +48,7 @@ class Claimer:
         self._cursors: defaultdict[int, ScanCursor] = defaultdict(lambda: ScanCursor(margin=_LATE_COMMIT))
 
     def claim(self, level: int, since: float, *, answering: WakeUp | None = None, size: int | None = None) -> Slice:
-        """The slice may be empty. When answering a wake-up, this publishes the next one if work is left."""
+        """The slice may be empty. When answering a wake-up, this publishes the next one if work is surplus."""
         made = Slice(self._host, self.handler, level, self._carried, self._preemption, since)
         with troubles.watching(f"claims of {self.handler}", lasts=_TROUBLE_LASTS):
             owner = self._owner()
@@ -128,10 +128,10 @@ class Claimer:
             subjects = [row.subject for row in rows]
             made.subjects, made.bytes = next(loading.portions(connection, self.handler.kind, subjects))
             self.sizer.note_bytes(len(rows), len(made.subjects))
-        if left := found.rows[len(made.subjects) :]:
+        if surplus := found.rows[len(made.subjects) :]:
             self._cursors.clear()
             found.more |= bool(rows)
-            settling.give_back(connection, made.claim, {row.subject: row.key for row in left})
+            settling.give_back(connection, made.claim, {row.subject: row.key for row in surplus})
         return rows[: len(made.subjects)]
 
     def _apart_from_suspects(self, made: Slice, found: claims.Claimed, *, may_quarantine: bool) -> Sequence[Any]:

@@ -30,7 +30,7 @@ class _WatchedLoop(asyncio.SelectorEventLoop):
 
     def __init__(self, activity: Activity) -> None:
         super().__init__()
-        self._slot = activity.event_loop
+        self._display = activity.event_loop
         self.inside: tuple[Attempt, float] | None = None  # and since when
         self.blocked_by: tuple[Attempt, float] | None = None  # and until when
 
@@ -43,13 +43,13 @@ class _WatchedLoop(asyncio.SelectorEventLoop):
         began = time.perf_counter()
         self.inside = attempt, began
         # A task may outlive the call that started it, and must not block the loop for ever either.
-        attempt.show_in(self._slot, min(attempt.deadline, began + attempt.retry.time_limit))
+        attempt.show_in(self._display, min(attempt.deadline, began + attempt.retry.time_limit))
         try:
             callback(*args)
         finally:
             if (ended := time.perf_counter()) - began > _BLOCKING:
                 self.blocked_by = attempt, ended
-            self._slot.clear()
+            self._display.clear()
             self.inside = None
 
 

@@ -69,7 +69,7 @@ class Recorder:
                     of.superseded += [attempt for attempt in unrecorded if attempt.subject not in settled]
                     ended = [attempt for attempt in ended if attempt.recorded or attempt.subject in settled]
             else:
-                of.carried.freed_keys += freed  # a claim follows, and takes them along
+                of.carried.freed_keys += freed  # the next claim unblocks them
             of.unaccounted -= accounted
             self.reporter.lost(of.handler, list(drain(of.superseded)))
             self.reporter.ended(of.handler, ended)
@@ -92,7 +92,7 @@ class Recorder:
             keys.unblock(connection, of.lane.handler_id, freed)
         if returned:
             settling.give_back(connection, of.claim, {each.subject: each.key for each in returned})
-            if of.takes_one_slot and not whole_claim:  # the slot went by its last delivery, which has now gone
+            if of.takes_one_slot and not whole_claim:  # its slot was tied to its last delivery, now given back
                 limits.take_slot(connection, of.lane.handler_id, of.claim.token, of.subjects)
 
     def _persistently(self, of: Slice, work: Callable[[Connection], T]) -> T:

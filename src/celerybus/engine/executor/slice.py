@@ -13,7 +13,7 @@ from operator import attrgetter
 from typing import Any
 
 from celerybus.engine import verdicts
-from celerybus.engine.activity import CallSlot
+from celerybus.engine.activity import CallDisplay
 from celerybus.engine.attempt import Attempt, ClaimLost, GiveWay, Host
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.splitting import Batch, BatchSearch
@@ -60,7 +60,7 @@ class Slice:
         self.claim = settling.Claim(handler.kind, handler.id, wake_ups.new_token())
         self.claimed_at = time.monotonic()
         self.thread = threading.get_ident()
-        self.slot: CallSlot | None = None
+        self.display: CallDisplay | None = None
         self.subjects: list[int] = []
         self.size = 0
         self.bytes = 0  # of its large payloads
@@ -148,8 +148,8 @@ class Slice:
         """Call the handler. If it has used its transaction, that commits with the mark. Other marks come later."""
         attempt.started = started = time.perf_counter()
         attempt.deadline = deadline = started + attempt.retry.time_limit
-        if (slot := self.slot) is not None:
-            attempt.show_in(slot, deadline)
+        if (display := self.display) is not None:
+            attempt.show_in(display, deadline)
         self.running.add(attempt)
         try:
             try:
@@ -174,8 +174,8 @@ class Slice:
                 self.ended.extend(attempt.share_outcome())
         finally:
             attempt.deadline = math.inf
-            if slot is not None:
-                slot.clear()
+            if display is not None:
+                display.clear()
             self.calls += 1
             self.busy += attempt.duration
             self.running.discard(attempt)

@@ -24,7 +24,7 @@ class SyncRunner:
         while True:
             current = self._claimer.claim(wake_up.lane.level, began, answering=answering)
             answering = None
-            current.slot = self._activity.take_slot()
+            current.display = self._activity.take_display()
             if current.is_quarantined:
                 self._activity.note_suspect(current.claim.token)
             try:
@@ -32,7 +32,7 @@ class SyncRunner:
                 over = current.must_give_way() or current.host.stopping or time.monotonic() - began > TASK_SECONDS
                 current.wakes_the_rest = over
             finally:
-                self._activity.return_slot(current.slot)
+                self._activity.return_display(current.display)
                 self._recorder.close(current)
             if current.must_give_way():
                 self._preemption.await_wake_ups()

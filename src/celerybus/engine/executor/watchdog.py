@@ -155,7 +155,7 @@ class Watchdog:
             transaction.cut()
         for each in hung.batch or [hung]:
             ending = each.again()
-            ending.timed_out, ending.retry, ending.doubtful = True, hung.retry, hung.is_in_announced_step
+            ending.timed_out, ending.retry, ending.doubtful = True, hung.retry, hung.is_in_started_step
             ending.duration = time.perf_counter() - hung.started
             verdicts.judge(ending, TimeLimitExceeded())
             of.ended.append(ending)

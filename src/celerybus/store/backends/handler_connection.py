@@ -2,6 +2,7 @@
 
 import asyncio
 import sys
+import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
 from typing import Any, NoReturn
@@ -46,6 +47,7 @@ class HandlerConnection(InterceptedConnection):
     _running: asyncio.Task[Any] | None = None  # the task that has the lock
 
     def __init__(self, engine: Engine) -> None:
+        self._thread_lock = threading.RLock()
         super().__init__(engine)
         self.driver = self.connection.driver_connection
 
@@ -150,7 +152,7 @@ class HandlerConnection(InterceptedConnection):
         effects = effects_of(str(statement), on_sqlite=self.dialect.name == "sqlite")
         if effects.ending:
             raise BusError(f"{_WITH_ITS_DELIVERY} run {effects.ending} as SQL. Use the session's commit or rollback.")
-        with self._exclusively() if self.dialect.is_async else _NO_LOCK:
+        with self._exclusively() if self.dialect.is_async else self._thread_lock:
             try:
                 self._is_executing = True
                 self.require_unlost()
@@ -166,8 +168,12 @@ class HandlerConnection(InterceptedConnection):
 
     @contextmanager
     def _exclusively(self) -> Iterator[None]:
-        """An async handler may start several statements at once. They run one by one, in its one transaction."""
-        if not self.dialect.is_async or self._running is asyncio.current_task():
+        """A handler's tasks or threads may start several statements at once. They run one by one."""
+        if not self.dialect.is_async:
+            with self._thread_lock:
+                yield
+            return
+        if self._running is asyncio.current_task():
             yield
             return
         self._lock = self._lock or asyncio.Lock()

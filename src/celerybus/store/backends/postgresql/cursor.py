@@ -13,6 +13,7 @@ from sqlalchemy import Engine, event
 
 from celerybus.store.backends.postgresql.driver import Command, Driver
 
+_MOST_PARAMETERS = 65_535  # libpq refuses more, which in a pipeline would cost the connection
 _PLACEHOLDER = re.compile(r"%(?:\(([^)]+)\))?(.?)", re.DOTALL)
 _ABOUT_ROWS = re.compile(r"\s*(SELECT|INSERT|UPDATE|DELETE|WITH)\b", re.IGNORECASE)
 _OUTDATES_STATEMENTS = re.compile(r"\b(DROP|ALTER|DEALLOCATE|DISCARD)\s", re.IGNORECASE)
@@ -37,7 +38,7 @@ class Cursor(psycopg.Cursor[Any]):
         """Returns False, having done nothing, for what is left to psycopg, such as a script or a mistake."""
         driver, self._loaded = cast(Driver, self.connection), None
         numbered, keys = _numbered(sql)
-        if not numbered or not each_given or driver.pgconn.pipeline_status:
+        if not numbered or not each_given or len(keys) > _MOST_PARAMETERS or driver.pgconn.pipeline_status:
             return False
         if not (driver.patience or _ABOUT_ROWS.match(sql)) or not all(_fits(given, keys) for given in each_given):
             return False

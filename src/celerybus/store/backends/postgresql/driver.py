@@ -40,6 +40,7 @@ class Driver(psycopg.Connection[Any]):
     """
 
     patience: float | None = None
+    failed_after_commit = False  # of the statements that were last sent together and failed
     prepares = False  # not behind a pooler, where the next transaction may be on another server
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
@@ -132,6 +133,7 @@ class Driver(psycopg.Connection[Any]):
                 del results[at]
         for result in results:
             if result.status == _FAILED:
+                self.failed_after_commit = any(each.command_status == b"COMMIT" for each in results)
                 failure = libpq.error_in(result, "utf-8" if self.closed else self.info.encoding)
                 if failure.sqlstate in _OUTDATED:
                     self.forget_statements()

@@ -54,7 +54,7 @@ class PostgresHandlerConnection(HandlerConnection):
 
     # Statements
 
-    def _send(self, *statements: str) -> None:
+    def _queue(self, *statements: str) -> None:
         if driver := own_driver(self):
             for statement in statements:
                 driver.queue(statement.encode())
@@ -79,8 +79,8 @@ class PostgresHandlerConnection(HandlerConnection):
         if not self._is_open:
             self._is_open = self._needs_reset = True
             if self._is_pooled and (schema := self.info.get(connections.DEFAULT_SCHEMA)):
-                self._send(f"SET LOCAL search_path TO {quoted_name(schema)}")
-            self._send(*self._lasting.begin())
+                self._queue(f"SET LOCAL search_path TO {quoted_name(schema)}")
+            self._queue(*self._lasting.begin())
             self.send_unsent()
         begin()
 
@@ -111,14 +111,16 @@ class PostgresHandlerConnection(HandlerConnection):
             yield
         except BaseException:
             if self._leave and not self.invalidated:
-                with suppress(exc.SQLAlchemyError):  # the transaction has failed, and its rollback does it
+                with suppress(exc.SQLAlchemyError):  # after a failure, the rollback restores the handler's settings
                     self._run(self._leave)
             raise
         else:
             if self._leave:
-                self._send(self._leave)
-            if not before_commit:
+                self._queue(self._leave)
+            if not before_commit:  # a cursor that the handler already has open would not send it first
                 self.send_unsent()
+                if driver := own_driver(self):
+                    self._on_driver(driver.send_queued)
         finally:
             self._leave = None
 
@@ -130,7 +132,7 @@ class PostgresHandlerConnection(HandlerConnection):
         home = self._home()
         if not self._must_close:
             enter, self._leave = home.for_handlers
-            self._send(enter)
+            self._queue(enter)
             return
         encoding = {"client_encoding": quoted_text(self._encoding)} if self._encoding else {}
         enter, leave = scope_of({"session_authorization": "NULL", **home.handlers_settings, **encoding})
@@ -167,7 +169,7 @@ class PostgresHandlerConnection(HandlerConnection):
 
     def commit_now(self, *last: str) -> None:
         """From within `as_the_bus`: what is queued, these statements and the COMMIT, in a single round trip."""
-        self._send(*last, *filter(None, [self._leave]))
+        self._queue(*last, *filter(None, [self._leave]))
         self._leave = None
         self._has_savepoint = False
         self._finish("COMMIT")
@@ -192,11 +194,19 @@ class PostgresHandlerConnection(HandlerConnection):
             self._run(command, *reset, "BEGIN")
             self._on_driver(self.driver.commit)
         else:
-            self._run(command, *reset)
+            self._run_ending(command, reset)
         self._is_open = self._has_queried = self._is_tagged = False
         self._needs_reset = not reset
         if command == "COMMIT" and not reset:
             self._lasting.committed()
+
+    def _run_ending(self, command: str, reset: Sequence[str]) -> None:
+        try:
+            self._run(command, *reset)
+        except exc.DBAPIError:
+            if self.invalidated or not getattr(self.driver, "failed_after_commit", False):
+                raise
+            self._must_close = True  # the work is committed, and only the reset has failed
 
     def _reset(self) -> tuple[str, ...]:
         if self._baseline is None:
