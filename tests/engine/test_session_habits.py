@@ -135,3 +135,72 @@ def test_a_reset_that_fails_after_the_commit_does_not_undo_the_success(inline, m
 
     assert [each.outcome for each in run(inline, handler)] == ["done"]
     assert (inline.site.effects(), len(heard)) == (["done"], 1)
+
+
+@pytest.mark.parametrize(
+    ("script", "kept"),
+    [
+        ("a, savepoint x, b, rollback to x, c", "ac"),
+        ('a, SAVEPOINT "x", b, savepoint y, c, release y, ROLLBACK TO SAVEPOINT X, d, rollback to x, e', "ae"),
+        ("savepoint x, a, savepoint x, b, rollback to x, c, release savepoint x, d", "acd"),
+        ("savepoint x, a, savepoint x, b, release x, rollback to x, c", "c"),
+        ("a, begin nested, b, undo nested, c", "ac"),
+        ("a, commit, savepoint x, b, undo on the driver, c", "ac"),
+    ],
+)
+def test_an_async_handlers_emits_go_with_a_rollback_that_the_session_does_not_see(inline, script, kept):
+    async def handler(event, ctx):
+        for step in script.split(", "):
+            if len(step) == 1:
+                ctx.emit(step)
+            elif step == "commit":
+                await ctx.session.commit()
+            elif step == "begin nested":
+                nested = await (await ctx.session.connection()).begin_nested()
+            elif step == "undo nested":
+                await nested.rollback()
+            elif step == "undo on the driver":
+                await ctx.session.run_sync(lambda session: session.connection().connection.rollback())
+            else:
+                await ctx.session.execute(text(step))
+
+    assert [attempt.outcome for attempt in run(inline, handler)] == ["done"]
+    assert inline.emitted() == ["go", *kept]
+
+
+def rolls_back_the_connection(event, ctx):
+    ctx.emit("out")
+    ctx.session.connection().rollback()
+
+
+async def rolls_back_the_connection_async(event, ctx):
+    ctx.emit("out")
+    await (await ctx.session.connection()).rollback()
+
+
+@pytest.mark.parametrize("handler", [rolls_back_the_connection, rolls_back_the_connection_async])
+def test_rolling_back_the_connection_behind_the_session_fails_the_attempt(inline, handler):
+    (attempt,) = run(inline, handler)
+    assert (attempt.outcome, inline.emitted()) == ("failed", ["go"])
+    assert "but not the session" in attempt.detail
+
+
+@pytest.mark.parametrize("commits", [False, True])
+def test_a_statement_cancelled_by_the_time_limit_leaves_no_lock_behind(inline, commits):
+    endless = "with recursive c(x) as (select 1 union all select x + 1 from c) select count(*) from c"
+    errors = []  # they keep the cancelled statement's cursor in memory
+
+    async def handler(event, ctx):
+        await ctx.aemit("out")
+        if commits:
+            await ctx.session.commit()
+        try:
+            await ctx.session.execute(text(endless))
+        except BaseException as error:
+            errors.append(error)
+            raise
+
+    (attempt,) = run(inline, handler, time_limit=0.5)
+    assert "time limit" in attempt.detail
+    inline.bus.emit("after", {})
+    assert inline.emitted() == ["go", "after"]

@@ -6,16 +6,18 @@ from collections.abc import Callable
 from contextlib import suppress
 from typing import Any, TypeVar
 
-from sqlalchemy import Connection, Engine, event, exc
+from sqlalchemy import Connection, Engine, exc
 from sqlalchemy.ext.asyncio import AsyncEngine
 from sqlalchemy.orm import Session, SessionTransaction
 
+from celerybus.model.errors import BusError
 from celerybus.store import outages
 from celerybus.store.backends.handler_connection import HandlerConnection
 from celerybus.store.callers import Callers
 from celerybus.store.sqlalchemy_internals import await_, has_before_commit_listeners
 from celerybus.store.wake_ups import Lane
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, WakeUps, Write
+from celerybus.transactions.deferred import DeferredWrites
 from celerybus.transactions.sessions import Sessions
 
 T = TypeVar("T")
@@ -61,7 +63,8 @@ class OnSession(HandlerTransaction):
         self._database = sessions.database
         self._share = share
         self._connecting = asyncio.Lock() if async_engine else None
-        self._deferred: list[tuple[SessionTransaction, Write[object]]] | None = None
+        self._deferred = DeferredWrites(self.session)
+        self._rolled_back_in: SessionTransaction | None = None
         self._refusal: tuple[exc.SQLAlchemyError, float] | None = None  # why and when it could not connect
         self._judged: tuple[object, bool] = (None, False)
 
@@ -148,6 +151,7 @@ class OnSession(HandlerTransaction):
                 connection = self.connection = self._database.handler_connection(self.engine)
                 if connection.is_alive():
                     connection.start()
+                    connection.observer, connection.before_rollback = self._deferred, self._note_rollback
                     return connection
             except BaseException as error:
                 self._drop_connection()
@@ -187,20 +191,19 @@ class OnSession(HandlerTransaction):
         return self._wrote_in is not None and self._wrote_in is self.session.get_transaction()
 
     def write_at_commit(self, write: Write[object]) -> None:
-        if self._deferred is None:
-            self._deferred = []
-            event.listen(self.session, "after_soft_rollback", self._forget)
-        within = self.session.get_nested_transaction() or self.session.get_transaction() or self.session.begin()
-        self._deferred.append((within, write))
+        self._deferred.add(write)
         self._wrote_in = self.session.get_transaction()
 
-    def _forget(self, _session: object, undone: SessionTransaction) -> None:
-        def survives(within: SessionTransaction | None) -> bool:
-            return within is None or (within is not undone and survives(within.parent))
+    def _note_rollback(self) -> None:
+        self._rolled_back_in = self.session.get_transaction()
 
-        self._deferred = [(within, write) for within, write in self._deferred or () if survives(within)]
+    def _require_session_in_step(self) -> None:
+        """The session would refuse to commit, but only after the mark, which may carry the COMMIT."""
+        if self._rolled_back_in and self._rolled_back_in is self.session.get_transaction() and self.session.is_active:
+            raise BusError("The handler rolled back ctx.session's connection, but not the session. Use its rollback().")
 
     def commit(self, mark: Callable[[Connection], T]) -> T:
+        self._require_session_in_step()
         self.session.flush()
         connection = self.connect()
         connection.require_unlost()
@@ -211,7 +214,7 @@ class OnSession(HandlerTransaction):
             self._is_marking = True
             try:
                 while self._deferred:
-                    self.write(self._deferred.pop(0)[1])
+                    self.write(self._deferred.take_first())
                 result = mark(connection)
             finally:
                 self._is_marking = False
@@ -247,8 +250,7 @@ class OnSession(HandlerTransaction):
         if self.connection is not None:
             self.connection.remember_settings()
         self.session.rollback()
-        if self._deferred:
-            self._deferred.clear()
+        self._deferred.clear()
         if self.connection is not None:
             self.connection.discard()
 

@@ -5,13 +5,13 @@ import sys
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
-from typing import Any, NoReturn
+from typing import Any, NoReturn, Protocol
 
 from sqlalchemy import Engine, exc
 
 from celerybus.model.errors import BusError
 from celerybus.store.backends.errors import brief
-from celerybus.store.backends.scanning import Effects, effects_of
+from celerybus.store.backends.scanning import Effects, SavepointCommand, effects_of
 from celerybus.store.backends.schema_maps import untranslated
 from celerybus.store.sqlalchemy_internals import InterceptedConnection, await_, raise_as_sqlalchemy
 
@@ -20,6 +20,14 @@ _SAVEPOINT = "celerybus_kept"
 _ABSENT = object()
 _DRIVER_OPTIONS = ("autocommit", "isolation_level", "read_only", "readonly", "deferrable", "row_factory")
 _WITH_ITS_DELIVERY = "A handler's writes commit with its delivery, so it cannot"
+
+
+class Observer(Protocol):
+    """Hears of commits, rollbacks and savepoints as the handler sees them, however it made them."""
+
+    def after_commit(self) -> None: ...
+    def after_rollback(self) -> None: ...
+    def after_savepoint(self, command: SavepointCommand) -> None: ...
 
 
 class HandlerConnection(InterceptedConnection):
@@ -35,6 +43,8 @@ class HandlerConnection(InterceptedConnection):
     spans_commits = False  # the handler goes on after the engine's commit, as a job does after each page
     trouble: BaseException | None = None  # an error that may have come from an outage
     lost: str | None = None  # why the transaction has gone, with whatever was written
+    observer: Observer | None = None
+    before_rollback: Callable[[], None] | None = None  # of SQLAlchemy's transaction, and not just the driver's
 
     _is_watching = False  # set up, and handed to the handler
     _is_beginning = False
@@ -119,8 +129,10 @@ class HandlerConnection(InterceptedConnection):
             self._dbapi().commit()
 
     def _rollback_on_driver(self) -> None:
+        if self.observer is not None:
+            self.observer.after_rollback()
         if self._has_savepoint:
-            self.on_rollback()
+            self._roll_back()
         else:
             self._dbapi().rollback()
 
@@ -163,6 +175,9 @@ class HandlerConnection(InterceptedConnection):
                 result = execute()
             finally:
                 self._is_executing = False
+            if self.observer is not None:
+                for command in effects.savepoints:
+                    self.observer.after_savepoint(command)
             self._after(effects)
             return result
 
@@ -227,8 +242,17 @@ class HandlerConnection(InterceptedConnection):
             with self._exclusively():
                 self._run(*[f"RELEASE SAVEPOINT {_SAVEPOINT}"] * self._has_savepoint, f"SAVEPOINT {_SAVEPOINT}")
             self._has_savepoint = True
+        if self.observer is not None:
+            self.observer.after_commit()
 
     def on_rollback(self) -> None:
+        if self.before_rollback is not None:
+            self.before_rollback()
+        if self.observer is not None:
+            self.observer.after_rollback()
+        self._roll_back()
+
+    def _roll_back(self) -> None:
         if self._has_savepoint and not self._is_over and not self.lost:
             self._run(f"ROLLBACK TO SAVEPOINT {_SAVEPOINT}")
         else:
@@ -278,6 +302,7 @@ class HandlerConnection(InterceptedConnection):
             await_(asyncio.to_thread(self.cancel_statement))
         with self._exclusively():
             self._is_over = True
+            self.observer = self.before_rollback = None
             is_clean = False
             try:
                 with suppress(exc.SQLAlchemyError):

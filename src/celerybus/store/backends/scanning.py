@@ -12,6 +12,7 @@ _ON_SQLITE = re.compile(rf"{_EITHER.format('')}|\[[^\]]*\]?|`[^`]*`?")
 _ON_POSTGRESQL = re.compile(
     r"[eE]'(?:[^'\\]|\\.|'')*+'?|(?P<tag>\$(?:[^\W\d]\w*)?\$).*?(?:(?P=tag)|\Z)|" + _EITHER.format(r"\r"), re.DOTALL
 )
+_NAME_QUOTES = '"`['
 _COMMENT_EDGE = re.compile(r"/\*|\*/")
 
 _READ_ONLY = re.compile(r"READ\s+ONLY|transaction_read_only", re.IGNORECASE)
@@ -35,6 +36,11 @@ _LOOKING_PRAGMA = re.compile(r"_x?(?:info|list|check)\b", re.IGNORECASE)
 _TEMPORARY = re.compile(r"\bTEMP(?:ORARY)?\b", re.IGNORECASE)
 
 
+class SavepointCommand(NamedTuple):
+    verb: str  # SAVEPOINT, RELEASE or ROLLBACK
+    name: str
+
+
 class Effects(NamedTuple):
     ending: str | None = None  # the command that would end the transaction
     lingers: bool = False  # it leaves state on the connection that an ordinary reset does not clear
@@ -43,6 +49,7 @@ class Effects(NamedTuple):
     read_only: bool = False  # PostgreSQL: it may make the transaction read-only
     temporary: bool = False  # PostgreSQL: it may make a temporary table
     settings: tuple[tuple[str, bool], ...] = ()  # PostgreSQL: each name that it sets, and whether past the commit
+    savepoints: tuple[SavepointCommand, ...] = ()
 
 
 def effects_of(sql: str, *, on_sqlite: bool) -> Effects:
@@ -53,11 +60,16 @@ def _effects(sql: str, on_sqlite: bool) -> Effects:
     statements = list(_statements(sql, on_sqlite))
     ending = next(filter(None, map(_ending, statements)), None)
     firsts = {words[0] for words in statements}
+    savepoints = tuple(
+        SavepointCommand(words[0], _name(words[-1], on_sqlite))
+        for words in statements
+        if words[0] in ("SAVEPOINT", "RELEASE", "ROLLBACK") and not _ending(words)
+    )
     if on_sqlite:
         tunes = "PRAGMA" in firsts and ("=" in sql or "(" in sql) and not _LOOKING_PRAGMA.search(sql)
         lingers = tunes or "ATTACH" in firsts or ("CREATE" in firsts and bool(_TEMPORARY.search(sql)))
         writes = any(map(_writes, statements)) or ("PRAGMA" in firsts and bool(_STORED_PRAGMA.search(sql)))
-        return Effects(ending, lingers, writes)
+        return Effects(ending, lingers, writes, savepoints=savepoints)
     settings = [
         (found["name"] or _PHRASES[found["phrase"].split()[0].upper()], not found["local"])
         for found in _SET.finditer(sql)
@@ -73,6 +85,7 @@ def _effects(sql: str, on_sqlite: bool) -> Effects:
         settings=tuple(
             (name.lower(), lasts) for name, lasts in settings if not name.lower().startswith("transaction_")
         ),
+        savepoints=savepoints,
     )
 
 
@@ -83,6 +96,12 @@ def _ending(words: list[str]) -> str | None:
     if words[0] in ("COMMIT", "END", "ABORT") or (words[0] == "ROLLBACK" and "TO" not in words[1:4]):
         return words[0]
     return "PREPARE TRANSACTION" if words[:2] == ["PREPARE", "TRANSACTION"] and "AS" not in words else None
+
+
+def _name(word: str, on_sqlite: bool) -> str:
+    if word[0] not in _NAME_QUOTES:
+        return word.lower()
+    return word[1:-1].lower() if on_sqlite else word[1:-1]
 
 
 def _writes(words: list[str]) -> bool:
@@ -115,12 +134,14 @@ def _statements(sql: str, on_sqlite: bool) -> Iterator[list[str]]:
 
 
 def _words(sql: str, on_sqlite: bool) -> Iterator[str]:
-    """In capitals, with the semicolons, and without strings, quoted names and comments."""
+    """In capitals, with the semicolons and with quoted names as they stand, and without strings and comments."""
     tokens, position = _ON_SQLITE if on_sqlite else _ON_POSTGRESQL, 0
     while token := tokens.search(sql, position):
         position = token.end()
         if token["word"]:
             yield token["word"].upper()
+        elif token[0][0] in _NAME_QUOTES:
+            yield token[0]
         elif token["comment"]:
             position = _end_of_comment(sql, position, nests=not on_sqlite)
 

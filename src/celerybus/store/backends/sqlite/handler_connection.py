@@ -1,5 +1,6 @@
 """A handler's connection on SQLite."""
 
+import asyncio
 import sqlite3
 import time
 from collections.abc import Callable
@@ -13,6 +14,7 @@ from celerybus.store.backends.errors import brief
 from celerybus.store.backends.handler_connection import HandlerConnection
 from celerybus.store.backends.scanning import Effects
 from celerybus.store.backends.sqlite import connections, errors
+from celerybus.store.sqlalchemy_internals import await_
 
 _PATIENT = "celerybus_patient"
 _LONGEST_CUT = 1.0
@@ -94,6 +96,22 @@ class SqliteHandlerConnection(HandlerConnection):
     def cancel_statement(self) -> None:
         with suppress(Exception):
             self._sqlite.interrupt()
+
+    def invalidate(self, exception: BaseException | None = None) -> None:
+        """A closed connection keeps the write lock for as long as a cancelled statement's cursor is in memory."""
+        try:
+            if self.dialect.is_async and not self.closed and not self.invalidated:
+                with suppress(Exception):
+                    await_(self._stop_and_roll_back())
+        finally:
+            super().invalidate(exception)
+
+    async def _stop_and_roll_back(self) -> None:
+        queued_behind = asyncio.ensure_future(self.driver.cursor())
+        while not (await asyncio.wait([queued_behind], timeout=0.01))[0]:
+            self.cancel_statement()
+        await queued_behind.result().close()
+        await self.driver.rollback()
 
     def cut(self) -> None:
         if self.closed:
