@@ -95,3 +95,20 @@ def test_every_kind_of_overrun_meets_its_time_limit(site, pool):
     assert_effects(site, [f"{kind} after {name}" for kind in ("ping", "async ping") for name in OVERRUNS])
     if not site.is_sqlite:
         assert not site.rows(text("SELECT 1 FROM pg_stat_activity WHERE state = 'active' AND query LIKE 'WITH REC%'"))
+
+
+def cut_short_in_sql(bus):
+    @bus.subscriber("go", name="querying", time_limit=0.1, max_retries=0)
+    async def querying(event, ctx):
+        await ctx.session.execute(ENDLESS_QUERY)
+
+
+def test_an_async_call_that_ends_just_as_it_is_interrupted_leaves_its_process_alive(site):
+    bus = site.deploy(cut_short_in_sql)
+    worker = site.worker("-c", "1")
+    for number in range(1, 11):
+        bus.emit("go", {})
+        site.wait_until(lambda number=number: len(site.attempts("querying")) == number, 30, "the time limit")
+
+    assert worker.stop() == 0
+    assert {each.outcome for each in site.attempts("querying")} == {"failed"}

@@ -83,7 +83,7 @@ class Watchdog:
 
     def _on_signal(self, *_: object) -> None:
         for each, attempt in self._overdue():
-            if attempt.task is None and each.thread == threading.get_ident():
+            if attempt.task is None and not each.handler.is_async and each.thread == threading.get_ident():
                 attempt.timed_out = True
                 raise TimeLimitExceeded
 
@@ -132,6 +132,8 @@ class Watchdog:
             threading.Thread(target=transaction.cancel_statement, daemon=True).start()
         if (task := attempt.task) is not None:
             self._host.event_loop.call(lambda: attempt.deadline < time.perf_counter() and task.cancel())
+        elif of.handler.is_async:
+            return  # it has just ended, and the thread that claimed it is doing something else
         elif of.thread == threading.main_thread().ident:
             signal.pthread_kill(of.thread, _SIGNAL)
         elif attempt.deadline < time.perf_counter():
