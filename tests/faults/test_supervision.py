@@ -78,7 +78,7 @@ def stubborn(bus):
         note("crunching")
         keep_the_gil(9)
 
-    @bus.app.task(name="own.crunch")
+    @bus.app.task(name="own.crunch", shared=False)
     def own_crunch():
         keep_the_gil(6)
         note("crunched")
@@ -126,7 +126,7 @@ def stubborn(bus):
             except BaseException:
                 pass
 
-    @bus.app.task(name="own")
+    @bus.app.task(name="own", shared=False)
     def own():
         os._exit(3)
 

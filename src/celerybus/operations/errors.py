@@ -6,7 +6,7 @@ from http import HTTPStatus
 _STEP_AND_CLASS = re.compile(r"((undoing )?\S+ failed: )?\w+(: |$)")
 _WORD = re.compile(r"[\w.@+-]+")
 _PARTICULAR = re.compile(r"[\d@]|^[a-z]{2,8}_(?=(?:[a-z]*[A-Z]){3})[A-Za-z]{8,}\.?$")  # or such as cus_AbCdEfGh
-_NAME_WITH_A_DIGIT = re.compile(r"[A-Za-z][A-Za-z_.]*(?<=[A-Za-z])\d\.?")  # S3, address2
+_NAME_WITH_A_DIGIT = re.compile(r"(?:[A-Z]|[A-Za-z][A-Za-z_.]*[A-Za-z])\d\.?")  # S3 and address2, but not s3
 
 # Where SQLAlchemy, PostgreSQL and pydantic quote the data of the one delivery.
 _QUOTED_DATA = re.compile(

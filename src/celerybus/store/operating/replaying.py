@@ -60,7 +60,7 @@ def with_reference(connection: Connection, reference: str) -> Iterator[tuple[int
     seqs = connection.scalars(select(references.c.event_seq).where(references.c.reference == reference)).all()
     for start in range(0, len(seqs), _PAYLOADS_AT_ONCE):
         these = among(e.seq, seqs[start : start + _PAYLOADS_AT_ONCE])
-        yield from connection.execute(select(e.seq, e.payload).where(these)).tuples().all()
+        yield from [(seq, payload) for seq, payload in connection.execute(select(e.seq, e.payload).where(these))]
 
 
 def count(connection: Connection, replay: Replay) -> int:
