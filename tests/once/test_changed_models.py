@@ -14,6 +14,7 @@ from uuid import UUID, uuid4
 import pytest
 from pydantic import Field, create_model
 
+from celerybus.store import naming, tables
 from tests.support.scenario import write
 from tests.workflows.inline import record
 
@@ -83,6 +84,23 @@ def test_old_and_new_code_that_race_start_one_run(inline):
     with ThreadPoolExecutor(6) as threads:
         started = threads.map(lambda n: buses[n % 2].start(flows[n % 2], [kinds[n % 2](id=n // 6)]), range(30))
         assert len(set(started)) == 5
+
+
+def test_two_first_starts_that_race_record_one_workflow(production, monkeypatch):
+    kind = model(id=int)
+    buses = [production.deploy(lambda bus: None) for _ in range(2)]
+    flows = [declare(bus, "pay", kind) for bus in buses]
+    owners, overtaking = naming.owners, []
+
+    def overtaken(*args):
+        found = owners(*args)
+        monkeypatch.setattr(naming, "owners", owners)
+        overtaking.append(buses[1].start(flows[1], [kind(id=1)]))
+        return found
+
+    monkeypatch.setattr(naming, "owners", overtaken)
+    assert [buses[0].start(flows[0], [kind(id=1)])] == overtaking
+    assert len(production.rows(tables.handlers.select())) == 1
 
 
 def test_once_goes_by_value_and_tells_different_calls_apart(inline):

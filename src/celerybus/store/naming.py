@@ -38,8 +38,10 @@ def find(connection: Connection, kind: Kind, name: str) -> int | None:
 def find_or_add(connection: Connection, kind: Kind, name: str, together: Collection[Named]) -> int:
     """`together` is all that one release has of this kind."""
     while True:  # another process may be quicker
+        # Read first: a name that another process adds after this is never mistaken for one to take over.
+        earlier = connection.execute(select(names).where(n.kind == kind, n.name == name)).first()
         owned = owners(connection, kind, together)[name]
-        if handler_id := min(owned, default=None) or add(connection, kind, name):
+        if handler_id := min(owned, default=None) or _add(connection, kind, name, earlier):
             return handler_id
 
 
@@ -75,9 +77,8 @@ def _claimed(given: Named, rows: dict[str, Any]) -> list[Any]:
     return [own, *aliases]
 
 
-def add(connection: Connection, kind: Kind, name: str) -> int | None:
-    """A new handler, which takes the name from any that had it. None if another process was quicker."""
-    earlier = connection.execute(select(names).where(n.kind == kind, n.name == name)).first()
+def _add(connection: Connection, kind: Kind, name: str, earlier: Any) -> int | None:
+    """A new handler, which takes the name's `earlier` row, if any. None if another process was quicker."""
     added: int = connection.execute(insert(handlers).values(kind=kind, name=name).returning(handlers.c.id)).scalar_one()
     if earlier is None:
         naming = upsert(connection, names).values(kind=kind, name=name, handler_id=added).on_conflict_do_nothing()
