@@ -44,13 +44,13 @@ def anywhere(request):
 @pytest.mark.parametrize("pool", POOLS)
 def test_every_kind_of_work_runs(anywhere, pool):
     anywhere.conf["worker_pool"] = pool
-    accept(anywhere)
+    accept(anywhere, "fork")
     assert f"({pool.removesuffix('s')})" in anywhere.processes[0].log
 
 
 def test_every_kind_of_work_runs_behind_pgbouncer_in_transaction_mode(postgres, redis, production, make_site):
     with server(PgBouncer, postgres, default_pool_size=6) as pooler:
-        accept(make_site(pooler.create_database(), production.broker_url))
+        accept(make_site(pooler.create_database(), production.broker_url), "fork")
 
 
 def test_a_backlog_and_a_restart_of_pgbouncer_cost_nothing(postgres, production):

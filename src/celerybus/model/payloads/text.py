@@ -10,6 +10,7 @@ from dataclasses import fields, is_dataclass
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from ipaddress import IPv4Address, IPv4Network, IPv6Address, IPv6Network
 from typing import Any
 from uuid import UUID
 from zoneinfo import ZoneInfo
@@ -161,6 +162,8 @@ def _plain(value: Any) -> object:
         return value.value
     if isinstance(value, deque):
         return list(value)
+    if isinstance(value, IPv4Address | IPv6Address | IPv4Network | IPv6Network):  # unknown to early pydantic 2.12
+        return str(value)
     if is_dataclass(value) and not isinstance(value, type):
         return {field.name: getattr(value, field.name) for field in fields(value)}
     with suppress(ValueError, TypeError):
