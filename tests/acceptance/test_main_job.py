@@ -76,6 +76,7 @@ def test_orders_go_through_subscribers_sends_and_workflows_and_a_job_ticks(site,
     worker = site.worker()
     site.settle()
 
+    assert "DuplicateTaskNameWarning" not in worker.log
     assert sorted(site.effects()) == [
         "audited order.fulfilled",
         *["audited order.placed"] * 2,

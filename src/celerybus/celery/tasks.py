@@ -3,10 +3,12 @@
 import os
 import signal
 import threading
+import warnings
 from contextlib import suppress
 from typing import Any
 
 from celery import Task, shared_task, signals
+from celery.exceptions import DuplicateTaskNameWarning
 from celery.utils.log import current_process_index
 from celery.worker.request import Request
 
@@ -52,7 +54,9 @@ class Tasks:
         for handler in runtime.handlers:
             for name in (handler.name, *handler.options.aliases):
                 if in_every_app:
-                    shared_task(name=task_name(handler.kind, name), **options)(self._body(handler))
+                    # The original app has the task already.
+                    with warnings.catch_warnings(action="ignore", category=DuplicateTaskNameWarning):
+                        shared_task(name=task_name(handler.kind, name), **options)(self._body(handler))
                 elif task_name(handler.kind, name) not in runtime.app.tasks:
                     own = {"name": task_name(handler.kind, name), "shared": False, "lazy": False}
                     runtime.app.task(self._body(handler), **own, **options).rate_limit = None
