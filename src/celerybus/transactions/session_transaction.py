@@ -63,7 +63,7 @@ class OnSession(HandlerTransaction):
         self._database = sessions.database
         self._share = share
         self._connecting = asyncio.Lock() if async_engine else None
-        self._deferred = DeferredWrites(self.session)
+        self._deferred = DeferredWrites(self.session) if async_engine else None
         self._rolled_back_in: SessionTransaction | None = None
         self._refusal: tuple[exc.SQLAlchemyError, float] | None = None  # why and when it could not connect
         self._judged: tuple[object, bool] = (None, False)
@@ -191,6 +191,7 @@ class OnSession(HandlerTransaction):
         return self._wrote_in is not None and self._wrote_in is self.session.get_transaction()
 
     def write_at_commit(self, write: Write[object]) -> None:
+        assert self._deferred is not None
         self._deferred.add(write)
         self._wrote_in = self.session.get_transaction()
 
@@ -250,7 +251,8 @@ class OnSession(HandlerTransaction):
         if self.connection is not None:
             self.connection.remember_settings()
         self.session.rollback()
-        self._deferred.clear()
+        if self._deferred:
+            self._deferred.clear()
         if self.connection is not None:
             self.connection.discard()
 
