@@ -5,8 +5,8 @@ import multiprocessing
 import time
 
 from benchmarks import rows
+from benchmarks.lab import Lab
 from benchmarks.measures import Measure
-from benchmarks.rig import Lab
 from benchmarks.settings import PROCESSES
 from benchmarks.tally import WorkNotDone
 
@@ -27,7 +27,7 @@ def bare_loop(lab: Lab) -> Measure:
     with engine.connect() as connection, multiprocessing.get_context("spawn").Pool(PROCESSES) as pool:
         connection.execute(rows.CREATE)
         connection.commit()
-        counts = pool.starmap(_insert_for, [(url, index, lab.seconds) for index in range(PROCESSES)], 1)
+        counts = pool.starmap(_insert_for, [(lab.from_afar(url), index, lab.seconds) for index in range(PROCESSES)], 1)
         stored = connection.scalar(rows.COUNT, {"start": 0, "stop": max(counts)})
     engine.dispose()
     lab.postgres.drop_database(url)

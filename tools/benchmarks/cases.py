@@ -3,12 +3,12 @@
 import math
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
-from functools import partial
 
 from benchmarks import report
-from benchmarks.measures import Measure, undisturbed
-from benchmarks.rig import Lab
+from benchmarks.lab import CLOUD, LOOPBACK, Lab
+from benchmarks.measures import Measure
 from benchmarks.session import Results, Session, add_selection, figure, parser_for, run
+from benchmarks.targets import is_cost
 
 Measures = Iterator[tuple[str, Measure]]
 
@@ -26,9 +26,6 @@ class Case:
     run: Callable[[Lab], Measures]
     targets: Mapping[str, Against]
 
-    def measure(self, lab: Lab) -> dict[str, Measure]:
-        return dict(self.run(lab))
-
 
 def _rows(cases: Mapping[str, Case], results: Results) -> Iterator[list[str]]:
     found = {f"{case}/{name}": each for case, row in results["measures"].items() for name, each in row.items()}
@@ -39,10 +36,9 @@ def _rows(cases: Mapping[str, Case], results: Results) -> Iterator[list[str]]:
         if against and (against.baseline is None or against.baseline in found):
             base = found[against.baseline]["value"] if against.baseline else 1
             ratio = measure["value"] / base if base else math.inf
-            is_cost = measure["unit"] == "queries/s" or not measure["unit"].endswith("/s")
             cells = [
                 against.baseline or "",
-                *report.verdict(ratio, against.factor, is_cost),
+                *report.verdict(ratio, against.factor, is_cost(measure["unit"])),
             ]
         yield [path, f"{figure(measure['value'])} {measure['unit']}", *cells]
 
@@ -57,9 +53,8 @@ def main(module: str, description: str | None, cases: Mapping[str, Case]) -> Non
     def measure(session: Session) -> None:
         for case in filter(wanted.__contains__, cases):
             with session.attempt(case):
-                results, stolen = undisturbed(partial(cases[case].measure, session.lab))
-                for name, result in results.items():
-                    session.note(case, name, result.noting_stolen(stolen))
+                for name, result in cases[case].run(session.lab(CLOUD if arguments.cloud else LOOPBACK)):
+                    session.note(case, name, result)
 
     def render(results: Results) -> str:
         header = ["Case", "Measured", "Against", "Ratio", "Target", "Met"]

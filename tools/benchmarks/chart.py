@@ -2,9 +2,10 @@
 
 from html import escape
 
-from benchmarks.report import LABELS
+from benchmarks import report
 from benchmarks.session import Results, figure
-from benchmarks.workloads import WORKLOADS
+from benchmarks.systems import SYSTEMS
+from benchmarks.targets import is_cost
 
 WIDTH, LABEL_WIDTH, LONGEST_BAR, ROW = 760, 150, 520, 20
 OURS, THEIRS = "#1a7f64", "#a8b1ba"
@@ -16,20 +17,22 @@ def _text(x: float, y: float, words: str, attributes: str = "") -> str:
 
 def chart(results: Results) -> str:
     shapes, y = [], 8
-    for workload, row in results["measures"].items():
+    for key, row in results["measures"].items():
         if len(row) < 2:
             continue
         unit = next(iter(row.values()))["unit"]
         values = {name: measure["value"] for name, measure in row.items()}
         y += ROW
-        title = f"{WORKLOADS[workload].title} ({unit}; {'lower' if unit == 'ms' else 'higher'} is better)"
+        place, _, workload = key.partition("/")
+        better = "lower" if is_cost(unit) else "higher"
+        title = f"{report.title(results, workload).replace('`', '')}, {place} ({unit}; {better} is better)"
         shapes.append(_text(12, y, title, 'font-weight="bold"'))
-        for name in sorted(values, key=values.__getitem__, reverse=unit != "ms"):
+        for name in sorted(values, key=values.__getitem__, reverse=not is_cost(unit)):
             y += ROW
             length = max(1, LONGEST_BAR * values[name] / max(values.values()))
             colour = OURS if name == "celerybus" else THEIRS
             shapes += [
-                _text(LABEL_WIDTH - 8, y, LABELS[name], 'text-anchor="end"'),
+                _text(LABEL_WIDTH - 8, y, SYSTEMS[name].label, 'text-anchor="end"'),
                 f'<rect x="{LABEL_WIDTH}" y="{y - 12}" width="{length:.0f}" height="15" fill="{colour}"/>',
                 _text(LABEL_WIDTH + length + 6, y, figure(values[name])),
             ]

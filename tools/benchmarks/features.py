@@ -8,10 +8,12 @@ from dataclasses import replace
 from sqlalchemy import text
 
 from benchmarks import measures, rows, workloads
+from benchmarks.bare_loop import bare_loop
 from benchmarks.cases import Against, Case, Measures, main
-from benchmarks.measures import Measure, median_of
+from benchmarks.lab import Lab
+from benchmarks.measures import Measure, median_of, median_of_rounds
 from benchmarks.memory import peak_memory
-from benchmarks.rig import Lab, Rig
+from benchmarks.rig import Rig
 from benchmarks.settings import PROCESSES, SUBSCRIBERS
 from benchmarks.systems import SYSTEMS, System, on_celery
 from benchmarks.tally import Run, WorkNotDone, check_each_ran_once
@@ -23,21 +25,29 @@ UNREACHED_LIMITS = {"concurrency": {"concurrency": 100_000}, "rate_limit": {"rat
 
 
 def plain(lab: Lab) -> Measures:
-    yield "drain", workloads.drain("noop", lab, BUS)
+    yield "drain", median_of_rounds(lab.repeats, workloads.drain("noop", lab, BUS))
+
+
+def ceiling(lab: Lab) -> Measures:
+    yield "bare loop", median_of(lab.repeats, lambda: bare_loop(lab))
+    yield "insert", median_of_rounds(lab.repeats, workloads.drain("insert", lab, BUS))
 
 
 def embedded(lab: Lab) -> Measures:
-    yield "drain", workloads.drain("noop", lab, BUS, embedded=True)
-    yield "insert", workloads.drain("insert", lab, BUS, embedded=True)
-    yield "emit", workloads.emit(1, lab, BUS, embedded=True)
-    yield "idle", workloads.idle(lab, BUS, embedded=True)
+    yield "drain", median_of_rounds(lab.repeats, workloads.drain("noop", lab, BUS, embedded=True))
+    yield "insert", median_of_rounds(lab.repeats, workloads.drain("insert", lab, BUS, embedded=True))
+    yield "emit", median_of_rounds(lab.repeats, workloads.emit(1, lab, BUS, embedded=True))
+    yield "idle", median_of_rounds(lab.repeats, workloads.idle(lab, BUS, embedded=True))
 
 
 def emits(lab: Lab) -> Measures:
     with lab.rig(BUS, ["noop"]) as rig:
-        yield "emit", measures.emit_rate(rig, 1)
-        yield "aemit", measures.emit_rate(rig, 1, "aemit")
-        yield "in a transaction", (joined := measures.emit_rate(rig, 1, "emit_in_transaction"))
+        yield "emit", median_of_rounds(lab.repeats, measures.emit_rates(rig, 1))
+        yield "aemit", median_of_rounds(lab.repeats, measures.emit_rates(rig, 1, "aemit"))
+        yield (
+            "in a transaction",
+            (joined := median_of_rounds(lab.repeats, measures.emit_rates(rig, 1, "emit_in_transaction"))),
+        )
         alone = rig.emit("noop", int(joined.details["events"]), 1, via="transaction_alone")
         yield "the transaction alone", Measure(len(alone.numbers) / alone.seconds, "commits/s")
 
@@ -66,7 +76,7 @@ def urgent(lab: Lab) -> Measures:
     """Behind handlers so quick that a slice holds thousands, and beside some that hold every process."""
     with lab.rig(BUS, ["urgent", "noop"]) as rig:
         rig.warm_up("urgent")
-        yield "behind no-ops", measures.urgent_latency(rig, round(100_000 * lab.seconds * lab.repeats), "noop")
+        yield "behind no-ops", median_of_rounds(lab.repeats, measures.urgent_latencies(rig, 0, "noop", 50_000))
     with lab.rig(BUS, {"urgent": SUBSCRIBERS, "hanging": 1}) as rig:
         rig.warm_up("urgent")
         rig.emit("hanging", 1000)
@@ -78,13 +88,15 @@ def urgent(lab: Lab) -> Measures:
 def logging(lab: Lab) -> Measures:
     yield (
         "drain at INFO",
-        workloads.drain("noop", lab, on_celery("celerybus", "celerybus", APP, "-l", "INFO")),
+        median_of_rounds(
+            lab.repeats, workloads.drain("noop", lab, on_celery("celerybus", "celerybus", APP, "-l", "INFO"))
+        ),
     )
 
 
 def limits(lab: Lab) -> Measures:
     for name, flow in UNREACHED_LIMITS.items():
-        yield name, workloads.drain("noop", lab, BUS, flow=flow)
+        yield name, median_of_rounds(lab.repeats, workloads.drain("noop", lab, BUS, flow=flow))
 
 
 def _head_of_backlog(rig: Rig, topic: str) -> tuple[Measure, list[Run]]:
@@ -126,7 +138,7 @@ def steps(lab: Lab) -> Measures:
     for count in (3, 300):
         with lab.rig(BUS, {"noop": SUBSCRIBERS, "workflow": 1}, steps=count) as rig:
             rig.warm_up("noop")
-            runs = measures.drain(rig, "workflow", pilot_runs=2)
+            runs = median_of_rounds(lab.repeats, measures.drains(rig, "workflow", pilot_runs=2))
         yield f"{count} a run", Measure(runs.value * count, "steps/s", runs.details)
 
 
@@ -177,6 +189,7 @@ def start_up(lab: Lab) -> Measures:
 
 CASES = {
     "plain": Case(plain, {}),
+    "ceiling": Case(ceiling, {"insert": Against("ceiling/bare loop")}),
     "embedded": Case(embedded, {}),
     "emits": Case(emits, {"aemit": Against("emits/emit"), "in a transaction": Against("emits/the transaction alone")}),
     "steady": Case(steady, {}),

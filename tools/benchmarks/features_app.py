@@ -9,6 +9,7 @@ from benchmarks import rows
 from benchmarks.recorder import record
 from benchmarks.systems.celerybus import (
     Numbered,
+    aemit,
     app,
     bus,
     config,
@@ -23,11 +24,7 @@ from benchmarks.systems.celerybus import (
 )
 from celerybus import Context, Event, JobContext, Notification, Run
 
-__all__ = ["app", "emit", "emit_many", "is_settled", "prepare", "stored"]
-
-
-async def aemit(topic: str, number: int) -> None:
-    await bus.aemit(models[topic](number=number))
+__all__ = ["aemit", "app", "emit", "emit_many", "is_settled", "prepare", "stored"]
 
 
 def emit_in_transaction(topic: str, number: int) -> None:

@@ -9,9 +9,10 @@ import psycopg
 
 from benchmarks import measures
 from benchmarks.cases import Against, Case, Measures, main
-from benchmarks.measures import Measure
+from benchmarks.lab import Lab
+from benchmarks.measures import Measure, median_of_rounds
 from benchmarks.memory import peak_memory
-from benchmarks.rig import Lab, Rig
+from benchmarks.rig import Rig
 from benchmarks.seeding import seed_future_retries
 from benchmarks.settings import SUBSCRIBERS
 from benchmarks.systems import SYSTEMS
@@ -34,9 +35,9 @@ def _warm_rig(lab: Lab, **subscribers: int) -> Iterator[Rig]:
 
 def _drain_and_urgent(rig: Rig) -> Measures:
     with peak_memory(rig) as peak:
-        yield "drain", measures.drain(rig, "noop")
+        yield "drain", median_of_rounds(rig.lab.repeats, measures.drains(rig, "noop"))
     yield "memory", Measure(peak.megabytes, "MB")
-    yield "urgent", measures.urgent_latency(rig)
+    yield "urgent", median_of_rounds(rig.lab.repeats, measures.urgent_latencies(rig))
 
 
 def plain_celery(lab: Lab) -> Measures:
@@ -57,7 +58,10 @@ def waiting(lab: Lab) -> Measures:
         yield "drain", measures.drain_once(rig, "noop", _million_deliveries(lab))
     yield "memory", Measure(peak.megabytes, "MB")
     with _warm_rig(lab) as rig:
-        yield "urgent", measures.urgent_latency(rig, backlog=_million_deliveries(lab))
+        yield (
+            "urgent",
+            median_of_rounds(rig.lab.repeats, measures.urgent_latencies(rig, backlog=_million_deliveries(lab))),
+        )
 
 
 def finished(lab: Lab) -> Measures:

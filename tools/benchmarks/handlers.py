@@ -6,9 +6,11 @@ from collections.abc import Awaitable, Callable
 
 from benchmarks import rows, settings
 from benchmarks.recorder import record
-from benchmarks.settings import SLOW_SECONDS, WAIT_SECONDS
+from benchmarks.settings import ASYNC_WAIT_SECONDS, SLOW_SECONDS
 
-_engine = rows.connect(settings.current().database_url)
+_config = settings.current()
+_wait_seconds = _config.wait_seconds
+_engine = rows.connect(_config.database_url, _config.threads or 5)
 
 
 def insert(subscriber: int, number: int) -> None:
@@ -21,11 +23,17 @@ def slow(subscriber: int, number: int) -> None:
     record(subscriber, number)
 
 
+def wait(subscriber: int, number: int) -> None:
+    time.sleep(_wait_seconds)
+    record(subscriber, number)
+
+
 SYNC: dict[str, Callable[[int, int], None]] = {
     "noop": record,
     "urgent": record,
     "insert": insert,
     "slow": slow,
+    "wait": wait,
 }
 
 
@@ -35,6 +43,7 @@ def asynchronous() -> dict[str, Callable[[int, int], Awaitable[None]]]:
     import asyncpg  # type: ignore[import-untyped]
 
     statement = rows.INSERT_SQL.format("$1", "$2")
+    size = _config.threads or 10
     pool: asyncio.Future[asyncpg.Pool] | None = None
 
     async def keep_session(connection: object) -> None:
@@ -42,7 +51,9 @@ def asynchronous() -> dict[str, Callable[[int, int], Awaitable[None]]]:
 
     async def insert(subscriber: int, number: int) -> None:
         nonlocal pool
-        pool = pool or asyncio.ensure_future(asyncpg.create_pool(settings.current().database_url, reset=keep_session))
+        pool = pool or asyncio.ensure_future(
+            asyncpg.create_pool(_config.database_url, min_size=size, max_size=size, reset=keep_session)
+        )
         async with (await pool).acquire() as connection, connection.transaction():
             await connection.execute(statement, subscriber, number)
         record(subscriber, number)
@@ -60,5 +71,5 @@ def asynchronous() -> dict[str, Callable[[int, int], Awaitable[None]]]:
         "urgent": after(0),
         "insert": insert,
         "slow": after(SLOW_SECONDS),
-        "wait": after(WAIT_SECONDS),
+        "async_wait": after(ASYNC_WAIT_SECONDS),
     }

@@ -5,9 +5,9 @@ import math
 import random
 import statistics
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, field, replace
-from typing import TypeVar
+from collections.abc import Callable, Generator, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
 
 import psutil
 
@@ -15,10 +15,9 @@ from benchmarks.rig import Rig, Sent
 from benchmarks.tally import Run, WorkNotDone
 from harness import Process
 
-T = TypeVar("T")
-
-MOST_STOLEN, MOST_TRIES = 2.0, 3  # percent of the processors' time
 PROBE_PAUSE_SECONDS = 0.04
+PROBES = 125
+SETTLING_SECONDS = 0.2
 # More than any system gets through in a second: two processes, 5 ms a handler, three at once at best.
 SLOW_EVENTS_A_SECOND = 500
 
@@ -28,30 +27,37 @@ class Measure:
     value: float
     unit: str
     details: dict[str, float] = field(default_factory=dict)
-    samples: list[float] = field(default_factory=list)
+    rounds: list["Measure"] = field(default_factory=list)
+    """Of a median, all that it was taken from."""
 
-    def noting_stolen(self, percent: float) -> "Measure":
-        return replace(self, details={**self.details, "percent_stolen": percent})
+
+Rounds = Generator[Measure, None, None]
+"""Measures once more each time that it is asked."""
 
 
 def median_of(repeats: int, measure: Callable[[], Measure]) -> Measure:
     return median([measure() for _ in range(repeats)])
 
 
-def median(samples: list[Measure]) -> Measure:
-    values = [sample.value for sample in samples]
-    middle = samples[values.index(statistics.median_low(values))]
-    return Measure(statistics.median(values), middle.unit, middle.details, values)
+def median_of_rounds(repeats: int, rounds: Rounds) -> Measure:
+    with closing(rounds):
+        return median_of(repeats, rounds.__next__)
 
 
-def undisturbed(measure: Callable[[], T]) -> tuple[T, float]:
-    """Measure again if a virtual machine's host took time. Returns the least disturbed try, and the percent taken."""
-    tries: list[tuple[T, float]] = []
-    while len(tries) < MOST_TRIES and all(stolen > MOST_STOLEN for _, stolen in tries):
+def median(rounds: list[Measure]) -> Measure:
+    details = {name: statistics.median(each.details[name] for each in rounds) for name in rounds[0].details}
+    return Measure(statistics.median(each.value for each in rounds), rounds[0].unit, details, list(rounds))
+
+
+def in_turns(rig: Rig, rounds: Iterator[Measure]) -> Rounds:
+    """Keep the workers frozen between rounds, so that they take nothing from the system whose turn it is."""
+    while True:
         psutil.cpu_times_percent()
-        result = measure()
-        tries.append((result, getattr(psutil.cpu_times_percent(), "steal", 0.0)))
-    return min(tries, key=lambda each: each[1])
+        measure = next(rounds)
+        measure.details["percent_stolen"] = getattr(psutil.cpu_times_percent(), "steal", 0.0)
+        with rig.frozen():
+            yield measure
+        time.sleep(SETTLING_SECONDS)  # Every timer of theirs is overdue.
 
 
 def cpu_seconds(*processes: Process) -> float:
@@ -59,14 +65,14 @@ def cpu_seconds(*processes: Process) -> float:
     return sum(sum(member.cpu_times()[:4]) for process in processes for member in process.family())
 
 
-def _sized(rig: Rig, unit: int, measure: Callable[[int], Measure]) -> Measure:
+def _sized(rig: Rig, unit: int, measure: Callable[[int], Measure]) -> Rounds:
     """Grow the work until it lasts for about the lab's time. The shorter tries warm caches and compilers."""
     events, wanted = unit, rig.lab.seconds
-    while (seconds := (latest := measure(events)).details["seconds"]) < 0.75 * wanted:
-        aim = wanted if seconds > wanted / 8 else wanted / 5
-        events = math.ceil(events * min(10, aim / seconds) / unit) * unit
-    samples = itertools.chain([latest], map(measure, itertools.repeat(events)))
-    return median_of(rig.lab.repeats, lambda: next(samples))
+    while (seconds := (latest := measure(events)).details["seconds"]) < 0.7 * wanted:
+        aim = wanted if seconds > wanted / 10 else wanted / 5
+        events = math.ceil(events * min(20, aim / seconds) / unit) * unit
+    yield latest
+    yield from map(measure, itertools.repeat(events))
 
 
 def drain_once(rig: Rig, topic: str, events: int) -> Measure:
@@ -81,18 +87,19 @@ def drain_once(rig: Rig, topic: str, events: int) -> Measure:
     details = {
         "runs": len(runs),
         "seconds": seconds,
+        "connections": rig.connections(),
         "postgres_cpu_us_a_run": (cpu_seconds(rig.lab.postgres.process) - database_cpu) / len(runs) * 1e6,
         "worker_cpu_us_a_run": (cpu_seconds(*rig.workers) - worker_cpu) / len(runs) * 1e6,
     }
     return Measure(len(runs) / seconds, "runs/s", details)
 
 
-def drain(rig: Rig, topic: str, pilot_runs: int = 150) -> Measure:
+def drains(rig: Rig, topic: str, pilot_runs: int = 60) -> Rounds:
     first = max(1, pilot_runs // rig.settings.topics[topic])
     return _sized(rig, first, lambda events: drain_once(rig, topic, events))
 
 
-def emit_rate(rig: Rig, per_call: int, via: str = "") -> Measure:
+def emit_rates(rig: Rig, per_call: int, via: str = "") -> Rounds:
     """Events a second from one producer, with no workers."""
 
     def measure(events: int) -> Measure:
@@ -108,40 +115,47 @@ def emit_rate(rig: Rig, per_call: int, via: str = "") -> Measure:
 def latency_of(sent: Sent, runs: list[Run]) -> Measure:
     """From the emit call to the handler's start, over the runs of all subscribers."""
     delays = sorted((run.at - sent.sent_at[int(run.number) - sent.numbers.start]) * 1000 for run in runs)
-    details = {"runs": len(delays), "p90": delays[len(delays) * 9 // 10], "max": delays[-1]}
+    details = {"runs": len(delays), "p99": delays[math.ceil(len(delays) * 0.99) - 1], "max": delays[-1]}
     return Measure(statistics.median(delays), "ms", details)
 
 
+def _probes(rig: Rig) -> int:
+    return max(5, round(PROBES * rig.lab.scale))
+
+
 def _probe(rig: Rig, topic: str) -> Sent:
-    count = max(5, round(rig.lab.seconds / PROBE_PAUSE_SECONDS))
+    count = _probes(rig)
     jitter = random.Random(count)  # Uneven gaps keep the probes out of step with any polling.
     pauses = [PROBE_PAUSE_SECONDS * jitter.uniform(0.5, 1.5) for _ in range(count)]
     return rig.emit(topic, count, per_call=1, pauses=pauses)
 
 
-def idle_latency(rig: Rig) -> Measure:
-    def measure() -> Measure:
+def idle_latencies(rig: Rig) -> Rounds:
+    while True:
         sent = _probe(rig, "noop")
-        return latency_of(sent, rig.finish(sent))
-
-    return median_of(rig.lab.repeats, measure)
+        yield latency_of(sent, rig.finish(sent))
 
 
-def urgent_latency(rig: Rig, backlog: int = 0, topic: str = "slow") -> Measure:
+def urgent_latencies(
+    rig: Rig, backlog: int = 0, topic: str = "slow", events_a_second: int = SLOW_EVENTS_A_SECOND
+) -> Rounds:
     """Latency behind at least `backlog` events, by default with 5 ms handlers, which are left unfinished."""
-    backlog = max(backlog, round(SLOW_EVENTS_A_SECOND * (rig.lab.seconds + 0.5) * rig.lab.repeats))
-    with rig.frozen():
-        slow = rig.emit(topic, backlog)
-    rig.wait_for(lambda: rig.tally.count() > 0)
+    a_round = round(events_a_second * (_probes(rig) * PROBE_PAUSE_SECONDS + 1))
+    first = rig.emitted
+    for events in itertools.chain([max(backlog, a_round)], itertools.repeat(a_round)):
+        with rig.frozen():
+            rig.emit(topic, events)
+            rig.tally.clear()
+        rig.wait_for(lambda: rig.tally.count() > 0)
+        yield _urgent_latency(rig, range(first, rig.emitted))
 
-    def measure() -> Measure:
-        sent = _probe(rig, "urgent")
-        runs = rig.finish(sent)
-        last_probe = max(run.at for run in runs)
-        try:
-            rig.wait_for(lambda: any(run.at > last_probe for run in rig.tally.runs(slow.numbers)))
-        except WorkNotDone as error:
-            raise WorkNotDone("The backlog did not outlast the urgent events") from error
-        return latency_of(sent, runs)
 
-    return median_of(rig.lab.repeats, measure)
+def _urgent_latency(rig: Rig, backlog: range) -> Measure:
+    sent = _probe(rig, "urgent")
+    runs = rig.finish(sent)
+    last_probe = max(run.at for run in runs)
+    try:
+        rig.wait_for(lambda: any(run.at > last_probe for run in rig.tally.runs(backlog)))
+    except WorkNotDone as error:
+        raise WorkNotDone("The backlog did not outlast the urgent events") from error
+    return latency_of(sent, runs)

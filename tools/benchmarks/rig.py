@@ -1,32 +1,37 @@
 """One system, set up on an empty database and broker: its producer, its workers and their tally."""
 
 import json
+import os
 import select
 import socket
 import sqlite3
-import tempfile
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from sqlalchemy import text
 
 from benchmarks import rows
-from benchmarks.settings import PROCESSES, SUBSCRIBERS, Settings, Tuning
+from benchmarks.settings import PROCESSES, ROWS_A_RUN, Settings
 from benchmarks.systems import System
 from benchmarks.tally import Run, Tally, WorkNotDone, check_each_ran_once
-from harness import Postgres, Process, Redis, wait_until
+from harness import Process, wait_until
 from harness.waiting import LOOPBACK
+
+if TYPE_CHECKING:
+    from benchmarks.lab import Lab
 
 ROOT = Path(__file__).parents[2]
 STALL_SECONDS = 20
-OPEN_TRANSACTIONS = text(
-    "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend'"
-    " AND xact_start IS NOT NULL AND pid <> pg_backend_pid() AND application_name <> 'bystander'"
+COUNT_OTHERS = (
+    "SELECT count(*) FROM pg_stat_activity WHERE backend_type = 'client backend' AND datname = current_database()"
+    " AND pid <> pg_backend_pid() AND application_name <> 'bystander'"
 )
+CONNECTIONS = text(COUNT_OTHERS)
+OPEN_TRANSACTIONS = text(f"{COUNT_OTHERS} AND xact_start IS NOT NULL")
 
 
 @dataclass(frozen=True)
@@ -38,46 +43,18 @@ class Sent:
     sent_at: list[float]
 
 
-@dataclass(frozen=True)
-class Lab:
-    """What every measurement of one run shares."""
-
-    redis: Redis
-    postgres: Postgres
-    scale: float
-    repeats: int
-
-    @property
-    def seconds(self) -> float:
-        """About how long one measurement lasts."""
-        return 2 * self.scale
-
-    @contextmanager
-    def rig(
-        self,
-        system: System,
-        topics: Sequence[str] | dict[str, int],
-        tuning: Tuning = "throughput",
-        *,
-        embedded: bool = False,
-        **options: object,
-    ) -> Iterator["Rig"]:
-        with ExitStack() as stack:
-            folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="benchmark-"))
-            if embedded:
-                broker, database = f"sqla+sqlite:///{folder}/broker.db", f"sqlite:///{folder}/bus.db"
-            else:
-                broker, database = self.redis.url, self.postgres.create_database()
-                stack.callback(self.redis.flush)
-                stack.callback(self.postgres.drop_database, database)
-            counts = topics if isinstance(topics, dict) else dict.fromkeys(topics, SUBSCRIBERS)
-            settings = Settings(broker, database, folder, counts, tuning, {**system.options, **options})
-            yield Rig(self, system, settings, stack)
-
-
 class Rig:
-    def __init__(self, lab: Lab, system: System, settings: Settings, stack: ExitStack) -> None:
-        self.lab, self.settings = lab, settings
+    def __init__(
+        self,
+        lab: "Lab",
+        system: System,
+        stack: ExitStack,
+        settings: Settings,
+        *,
+        for_workers: Settings,
+        for_producer: Settings,
+    ) -> None:
+        self.lab, self.settings, self._for_workers = lab, settings, for_workers
         self._system, self._stack = system, stack
         self.tally = Tally(Path(settings.folder))
         self.workers: list[Process] = []
@@ -87,18 +64,19 @@ class Rig:
         with self.engine.begin() as connection:
             connection.execute(rows.CREATE)
         with socket.create_server((LOOPBACK, 0)) as listener:
-            self._producer = self.spawn([*system.producer(), str(listener.getsockname()[1])])
+            self._producer = self.spawn([*system.producer(), str(listener.getsockname()[1])], for_producer)
             self._producer.wait_until(lambda: select.select([listener], [], [], 0)[0], what="the producer")
             self._line = stack.enter_context(listener.accept()[0])
         self._line.settimeout(180)
         self._answers = stack.enter_context(self._line.makefile())
         self.ask("prepare")
 
-    def spawn(self, command: list[str]) -> Process:
+    def spawn(self, command: list[str], settings: Settings | None = None) -> Process:
+        settings = settings or self._for_workers
         environment = {
-            "PYTHONPATH": str(ROOT / "tools"),
-            **self.settings.as_environment(),
-            **self._system.environment(self.settings.tuning),
+            "PYTHONPATH": os.pathsep.join([str(ROOT / "src"), str(ROOT / "tools")]),
+            **settings.as_environment(),
+            **self._system.environment(settings),
         }
         return self._stack.enter_context(Process(command, self.settings.folder, environment))
 
@@ -125,17 +103,18 @@ class Rig:
         return Sent(topic, numbers, **answer)
 
     def start_workers(self) -> None:
-        self.workers = [self.spawn(command) for command in self._system.workers(self.settings.tuning)]
+        self.workers = [self.spawn(command) for command in self._system.workers(self._for_workers)]
 
-    def warm_up(self, topic: str) -> None:
-        """Start the workers, and feed them until every process has run handlers."""
+    def warm_up(self, topic: str, processes: int = PROCESSES) -> None:
+        """Start the workers, and feed them until that many processes have run handlers."""
         self.start_workers()
-        events = max(1, 60 // self.settings.topics[topic])
+        events = max(1, 30 // self.settings.topics[topic])
         deadline = time.monotonic() + STALL_SECONDS
-        while self.tally.processes() < PROCESSES:
+        while self.tally.processes() < processes:
             self.finish(self.emit(topic, events))
+            events = min(2 * events, 2000)  # One process may take a small backlog whole.
             if time.monotonic() > deadline:
-                raise self._failure(f"Fewer than {PROCESSES} processes took work")
+                raise self._failure(f"Fewer than {processes} processes took work")
 
     @contextmanager
     def frozen(self) -> Iterator[None]:
@@ -153,11 +132,15 @@ class Rig:
         self.wait_for(lambda: self.tally.count() >= expected and len(self.tally.runs(sent.numbers)) >= expected)
         runs = self.tally.runs(sent.numbers)
         check_each_ran_once(runs, expected)
-        if sent.topic in ("insert", "batch"):
+        if rows_a_run := ROWS_A_RUN.get(sent.topic):
             bounds = {"start": sent.numbers.start, "stop": sent.numbers.stop}
-            self.wait_for(lambda: self.scalar(rows.COUNT, bounds) == expected)
+            self.wait_for(lambda: self.scalar(rows.COUNT, bounds) == expected * rows_a_run)
         self.tally.clear()
         return runs
+
+    def connections(self) -> int:
+        """How many the workers and the producer have open to PostgreSQL."""
+        return int(self.scalar(CONNECTIONS)) if self.engine.dialect.name == "postgresql" else 0
 
     def wait_until_recorded(self) -> None:
         """Where the system marks its work as done, no work may stay unmarked."""

@@ -12,8 +12,8 @@ INSERT_MANY = text(
 )
 
 
-def connect(url: str) -> Engine:
-    return create_engine(url.replace("postgresql://", "postgresql+psycopg://"))
+def connect(url: str, connections: int = 5) -> Engine:
+    return create_engine(url.replace("postgresql://", "postgresql+psycopg://"), pool_size=connections)
 
 
 def insert_and_commit(engine: Engine, subscriber: int, number: int) -> None:

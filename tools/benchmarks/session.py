@@ -6,16 +6,17 @@ import signal
 import sys
 import time
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
-from dataclasses import asdict
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict, fields
 from pathlib import Path
 from typing import Any
 
 from benchmarks import hardware
+from benchmarks.lab import Lab, Place, Sizes, open_lab
 from benchmarks.measures import Measure
-from benchmarks.rig import ROOT, Lab
+from benchmarks.rig import ROOT
 from benchmarks.tally import WorkNotDone
-from harness import MissingProgram, Postgres, Redis
+from harness import MissingProgram
 
 Results = dict[str, Any]
 
@@ -25,7 +26,14 @@ def parser_for(module: str, description: str | None) -> argparse.ArgumentParser:
     parser.add_argument("-r", "--repeats", type=_positive(int), default=1, help="report the median of this many")
     parser.add_argument("--scale", type=_positive(float), default=1, help="multiplies every duration and size")
     parser.add_argument("--json", type=Path, default=ROOT / "build" / f"{module}.json", help="where to write")
+    parser.add_argument("--cloud", action="store_true", help="measure with a 0.5 ms round trip and a 1 ms fsync")
     return parser
+
+
+def add_sizes(parser: argparse.ArgumentParser) -> None:
+    for size in fields(Sizes):
+        flag, meaning = f"--{size.name.replace('_', '-')}", f"{size.metadata['help']} (default: %(default)g)"
+        parser.add_argument(flag, type=_positive(type(size.default)), default=size.default, help=meaning)
 
 
 def add_selection(parser: argparse.ArgumentParser, name: str, choices: Collection[str]) -> None:
@@ -53,21 +61,34 @@ def figure(value: float) -> str:
 
 
 class Session:
-    def __init__(self, lab: Lab) -> None:
-        self.lab = lab
+    def __init__(self, arguments: argparse.Namespace, stack: ExitStack) -> None:
+        self._stack = stack
+        self._labs: dict[Place, Lab] = {}
+        self._sizes = Sizes(**{size.name: getattr(arguments, size.name, size.default) for size in fields(Sizes)})
         self.results: Results = {
             "date": time.strftime("%Y-%m-%d"),
-            "hardware": hardware.describe(lab),
-            "scale": lab.scale,
-            "repeats": lab.repeats,
+            "scale": arguments.scale,
+            "repeats": arguments.repeats,
+            "sizes": asdict(self._sizes),
+            "places": {},
             "measures": {},
             "failures": {},
         }
 
-    def note(self, group: str, name: str, measure: Measure) -> None:
+    def lab(self, place: Place) -> Lab:
+        if place not in self._labs:
+            opening = open_lab(place, self.results["scale"], self.results["repeats"], self._sizes)
+            lab = self._labs[place] = self._stack.enter_context(opening)
+            self.results["hardware"] = hardware.describe(lab)
+            self.results["places"][place] = hardware.distances(lab)
+        return self._labs[place]
+
+    def note(self, group: str, name: str, measure: Measure, *, latest_only: bool = False) -> None:
+        """Keep a measure, and print it or its latest round."""
         self.results["measures"].setdefault(group, {})[name] = asdict(measure)
-        details = ", ".join(f"{key} {figure(value)}" for key, value in measure.details.items())
-        print(f"{group:<12} {name:<24} {figure(measure.value):>9} {measure.unit:<9} {details}", flush=True)
+        latest = measure.rounds[-1] if latest_only else measure
+        details = ", ".join(f"{key} {figure(value)}" for key, value in latest.details.items())
+        print(f"{group:<22} {name:<18} {figure(latest.value):>9} {latest.unit:<9} {details}", flush=True)
 
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
@@ -82,11 +103,13 @@ class Session:
 def run(arguments: argparse.Namespace, measure: Callable[[Session], None], report: Callable[[Results], str]) -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Unwind, so that no server is left.
     try:
-        with Redis() as redis, Postgres() as postgres:
-            session = Session(Lab(redis, postgres, arguments.scale, arguments.repeats))
+        with ExitStack() as stack:
+            session = Session(arguments, stack)
+            began = time.monotonic()
             measure(session)
+            session.results["seconds"] = round(time.monotonic() - began)
     except MissingProgram as error:
-        sys.exit(f"The benchmarks need Redis and PostgreSQL: {error}")
+        sys.exit(f"The benchmarks cannot run: {error}")
     arguments.json.parent.mkdir(parents=True, exist_ok=True)
     arguments.json.write_text(json.dumps(session.results, indent=2) + "\n")
     print(f"\n{report(session.results)}\nWritten to {arguments.json}")

@@ -9,7 +9,9 @@ from typing import Any, Literal
 PROCESSES = 2
 SUBSCRIBERS = 3
 SLOW_SECONDS = 0.005
-WAIT_SECONDS = 0.05
+ASYNC_WAIT_SECONDS = 0.05
+STEPS = 3
+ROWS_A_RUN = {"insert": 1, "batch": 1, "steps": STEPS}
 VARIABLE = "BENCHMARK_SETTINGS"
 
 Tuning = Literal["throughput", "idle", "urgent"]
@@ -25,6 +27,15 @@ class Settings:
     tuning: Tuning
     """What a peer is tuned for. celerybus ignores it."""
     options: dict[str, Any] = field(default_factory=dict)
+
+    @property
+    def threads(self) -> int | None:
+        """How many handlers each process runs side by side, where the workload fixes that."""
+        return self.options.get("threads")
+
+    @property
+    def wait_seconds(self) -> float:
+        return float(self.options.get("wait_seconds", 0))
 
     @property
     def urgent_first(self) -> list[str]:

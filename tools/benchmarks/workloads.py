@@ -1,89 +1,108 @@
-"""The workloads of the comparison, and the target of each."""
+"""The workloads of the comparison, and the systems that run each."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 from benchmarks import measures
-from benchmarks.measures import Measure
-from benchmarks.rig import Lab
-from benchmarks.systems import SYSTEMS, System
-
-BARE_LOOP = "bare-loop"
-PYTHON_PEERS = ("celery", "dramatiq", "dramatiq-one-job", "taskiq", "procrastinate")
-
-
-@dataclass(frozen=True)
-class Target:
-    """At least `factor` times the best of `peers`; for a latency, at most. With no factor, only a ratio."""
-
-    factor: float | None
-    peers: tuple[str, ...]
-    workload: str | None = None
-    """The peers' workload, where it is not our own."""
+from benchmarks.lab import Lab
+from benchmarks.measures import Rounds, in_turns
+from benchmarks.settings import PROCESSES, SUBSCRIBERS
+from benchmarks.systems import System
 
 
 @dataclass(frozen=True)
 class Workload:
     title: str
-    run: Callable[[Lab, System], Measure]
-    targets: tuple[Target, ...]
-    systems: tuple[str, ...] = tuple(SYSTEMS)
+    """May name the fields of `Sizes`."""
+    rounds: Callable[[Lab, System], Rounds]
+    systems: tuple[str, ...]
 
 
-def drain(topic: str, lab: Lab, system: System, embedded: bool = False, **options: object) -> Measure:
-    with lab.rig(system, [topic], "throughput", embedded=embedded, **options) as rig:
-        rig.warm_up(topic)
-        return measures.drain(rig, topic)
+def drain(
+    topic: str, lab: Lab, system: System, subscribers: int = SUBSCRIBERS, processes: int = PROCESSES, **options: Any
+) -> Rounds:
+    with lab.rig(system, {topic: subscribers}, times_emits=False, **options) as rig:
+        rig.warm_up(topic, processes)
+        yield from in_turns(rig, measures.drains(rig, topic))
 
 
-def emit(per_call: int, lab: Lab, system: System, embedded: bool = False, via: str = "") -> Measure:
+def _each_process(total: int) -> int:
+    return max(1, total // PROCESSES)
+
+
+def _side_by_side(topic: str, total: int, lab: Lab, system: System) -> Rounds:
+    """`threads=` is for each handler, so celerybus has one: three would get three times the peers' threads."""
+    subscribers = 1 if system.marks_work else SUBSCRIBERS
+    return drain(topic, lab, system, subscribers, threads=_each_process(total), wait_seconds=lab.sizes.wait_ms / 1000)
+
+
+def wait(lab: Lab, system: System) -> Rounds:
+    return _side_by_side("wait", lab.sizes.threads, lab, system)
+
+
+def insert_side_by_side(lab: Lab, system: System) -> Rounds:
+    return _side_by_side("insert", lab.sizes.connections, lab, system)
+
+
+def wait_on_pool(pool: str, lab: Lab, system: System) -> Rounds:
+    size, processes = (lab.sizes.pool_threads, 1) if pool == "threads" else (lab.sizes.pool_processes,) * 2
+    options = {"pool": ["-P", pool, "-c", size], "wait_seconds": lab.sizes.wait_ms / 1000}
+    return drain("wait", lab, system, SUBSCRIBERS, min(processes, PROCESSES), **options)
+
+
+def workflows(lab: Lab, system: System) -> Rounds:
+    return drain("steps", lab, system, subscribers=1, threads=_each_process(lab.sizes.workflows))
+
+
+def emit(per_call: int, lab: Lab, system: System, embedded: bool = False) -> Rounds:
     with lab.rig(system, ["noop"], embedded=embedded) as rig:
-        return measures.emit_rate(rig, per_call, via)
+        yield from in_turns(rig, measures.emit_rates(rig, per_call, rig.settings.options.get("via", "")))
 
 
-def idle(lab: Lab, system: System, embedded: bool = False) -> Measure:
+def idle(lab: Lab, system: System, embedded: bool = False) -> Rounds:
     with lab.rig(system, ["noop"], "idle", embedded=embedded) as rig:
         rig.warm_up("noop")
-        return measures.idle_latency(rig)
+        yield from in_turns(rig, measures.idle_latencies(rig))
 
 
-def urgent(lab: Lab, system: System, embedded: bool = False) -> Measure:
-    with lab.rig(system, ["urgent", "slow"], "urgent", embedded=embedded) as rig:
+def urgent(lab: Lab, system: System) -> Rounds:
+    with lab.rig(system, ["urgent", "slow"], "urgent") as rig:
         rig.warm_up("urgent")
-        return measures.urgent_latency(rig)
+        yield from in_turns(rig, measures.urgent_latencies(rig))
 
 
-_ONE_SHAPE = tuple(name for name in SYSTEMS if name != "dramatiq-one-job")
+_DRAMATIQ = ("dramatiq", "dramatiq-one-job")
+_QUEUES = ("celerybus", "celery", "dramatiq", "taskiq", "procrastinate", "medusa")
+_BOTH_SHAPES = (*_QUEUES, "dramatiq-one-job")
 
 WORKLOADS = {
-    "noop": Workload("Drain, no-op handlers", partial(drain, "noop"), (Target(2, ("medusa",)),)),
-    "insert": Workload(
-        "Drain, each handler inserts a row",
-        partial(drain, "insert"),
-        (Target(3, ("celery",)), Target(1, PYTHON_PEERS), Target(None, (BARE_LOOP,))),
-        (*SYSTEMS, BARE_LOOP),
+    "wait": Workload(
+        "`def` handlers that wait {wait_ms:g} ms, {threads} at once", wait, ("celerybus", *_DRAMATIQ, "medusa")
     ),
-    "batch": Workload(
-        "The same rows through a batch subscriber (a different handler: one INSERT a batch)",
-        partial(drain, "batch"),
-        (Target(5, ("medusa",), workload="insert"),),
-        ("celerybus",),
+    "threads-pool": Workload(
+        "Handlers that wait {wait_ms:g} ms, on `-P threads -c {pool_threads}`",
+        partial(wait_on_pool, "threads"),
+        ("celerybus", "celery"),
     ),
-    "emit": Workload(
-        "One emit at a time",
-        partial(emit, 1),
-        (Target(1, ("medusa",)), Target(2, ("dramatiq",)), Target(None, ("dramatiq-one-job",))),
+    "prefork-pool": Workload(
+        "Handlers that wait {wait_ms:g} ms, on `-P prefork -c {pool_processes}`",
+        partial(wait_on_pool, "prefork"),
+        ("celerybus", "celery"),
     ),
-    "emit-many": Workload("emit_many, 100 a call", partial(emit, 100), (Target(2, ("medusa",)),), _ONE_SHAPE),
-    "idle": Workload("Emit to handler, idle, p50", idle, (Target(3, ("celery",)),), _ONE_SHAPE),
-    "urgent": Workload(
-        "CRITICAL behind a backlog of 5 ms handlers, p50", urgent, (Target(2, ("celery",)),), _ONE_SHAPE
+    "rows": Workload(
+        "A row in each handler, {connections} connections",
+        insert_side_by_side,
+        ("celerybus", *_DRAMATIQ, "taskiq", "medusa"),
     ),
-    "async": Workload(
-        "Drain, async handlers that wait 50 ms",
-        partial(drain, "wait"),
-        (Target(1, ("taskiq",)),),
-        ("celerybus", "taskiq"),
-    ),
+    "workflows": Workload("Workflows of three steps that each insert a row", workflows, ("celerybus",)),
+    "idle": Workload("Emit to handler, idle", idle, _QUEUES),
+    "urgent": Workload("Emit to handler, urgent, behind a backlog", urgent, _QUEUES),
+    "noop": Workload("No-op handlers", partial(drain, "noop"), (*_BOTH_SHAPES, "celerybus-info")),
+    "insert": Workload("A row in each handler, without `threads=`", partial(drain, "insert"), _BOTH_SHAPES),
+    "batch": Workload("The same rows through a batch subscriber", partial(drain, "batch"), ("celerybus",)),
+    "emit": Workload("One emit at a time", partial(emit, 1), (*_BOTH_SHAPES, "celerybus-aemit")),
+    "emit-many": Workload("`emit_many`, 100 a call", partial(emit, 100), _QUEUES),
+    "async": Workload("`async def` handlers that wait 50 ms", partial(drain, "async_wait"), ("celerybus", "taskiq")),
 }

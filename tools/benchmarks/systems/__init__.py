@@ -5,7 +5,7 @@ import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
-from benchmarks.settings import PROCESSES, Tuning
+from benchmarks.settings import PROCESSES, Settings
 from benchmarks.systems import medusa
 
 Command = list[str]
@@ -16,9 +16,9 @@ class System:
     label: str
     version: Callable[[], str]
     producer: Callable[[], Command]
-    workers: Callable[[Tuning], list[Command]]
+    workers: Callable[[Settings], list[Command]]
     options: dict[str, object] = field(default_factory=dict)
-    environment: Callable[[Tuning], dict[str, str]] = lambda tuning: {}
+    environment: Callable[[Settings], dict[str, str]] = lambda settings: {}
     marks_work: bool = False
     """Whether its producer answers `is_settled()`."""
 
@@ -35,40 +35,43 @@ def _producer(module: str) -> Callable[[], Command]:
     return lambda: _python("benchmarks.producer", module)
 
 
-def on_celery(label: str, package: str, module: str, *flags: str) -> System:
-    worker = _python("celery", "-A", f"{module}:app", "worker", "-c", PROCESSES, *flags)
-    return System(
-        label,
-        _version(package),
-        _producer(module),
-        lambda tuning: [worker],
-        marks_work=package == "celerybus",
-    )
+def on_celery(label: str, package: str, module: str, *flags: str, **options: object) -> System:
+    def workers(settings: Settings) -> list[Command]:
+        pool = settings.options.get("pool", ["-c", PROCESSES])
+        return [_python("celery", "-A", f"{module}:app", "worker", *pool, *flags)]
+
+    return System(label, _version(package), _producer(module), workers, options, marks_work=package == "celerybus")
 
 
 def _dramatiq(label: str, *, one_job: bool) -> System:
     module = "benchmarks.systems.dramatiq"
 
-    def workers(tuning: Tuning) -> list[Command]:
-        return [_python("dramatiq", module, "-p", PROCESSES, "-t", 1 if tuning == "urgent" else 2)]
+    def workers(settings: Settings) -> list[Command]:
+        return [
+            _python(
+                "dramatiq", module, "-p", PROCESSES, "-t", settings.threads or (1 if settings.tuning == "urgent" else 2)
+            )
+        ]
 
-    def environment(tuning: Tuning) -> dict[str, str]:
+    def environment(settings: Settings) -> dict[str, str]:
         return {
-            "dramatiq_queue_prefetch": "1" if tuning == "urgent" else "1000",
-            "dramatiq_worker_timeout": "100" if tuning == "throughput" else "10",  # The longest poll, in ms.
+            "dramatiq_queue_prefetch": "1" if settings.tuning == "urgent" else "1000",
+            "dramatiq_worker_timeout": "100" if settings.tuning == "throughput" else "10",  # The longest poll, in ms.
         }
 
     return System(label, _version("dramatiq"), _producer(module), workers, {"one_job": one_job}, environment)
 
 
-def _taskiq_workers(tuning: Tuning) -> list[Command]:
-    slots = 1 if tuning == "urgent" else 100
+def _taskiq_workers(settings: Settings) -> list[Command]:
+    slots = 1 if settings.tuning == "urgent" else 100
     flags = ["--workers", PROCESSES, "--max-async-tasks", slots, "--log-level", "WARNING"]
     return [_python("taskiq", "worker", "benchmarks.systems.taskiq:broker", *flags)]
 
 
 SYSTEMS = {
     "celerybus": on_celery("celerybus", "celerybus", "benchmarks.systems.celerybus"),
+    "celerybus-aemit": on_celery("celerybus, aemit", "celerybus", "benchmarks.systems.celerybus", via="aemit"),
+    "celerybus-info": on_celery("celerybus at INFO", "celerybus", "benchmarks.systems.celerybus", "-l", "INFO"),
     "celery": on_celery("Celery", "celery", "benchmarks.systems.celery"),
     "dramatiq": _dramatiq("Dramatiq", one_job=False),
     "dramatiq-one-job": _dramatiq("Dramatiq (one job)", one_job=True),
@@ -77,13 +80,13 @@ SYSTEMS = {
         "Procrastinate",
         _version("procrastinate"),
         _producer("benchmarks.systems.procrastinate"),
-        lambda tuning: [_python("benchmarks.systems.procrastinate")] * PROCESSES,
+        lambda settings: [_python("benchmarks.systems.procrastinate")] * PROCESSES,
     ),
     "medusa": System(
         "Medusa",
         medusa.installed_version,
         lambda: medusa.command("producer"),
-        lambda tuning: [medusa.command("worker")] * PROCESSES,
-        environment=lambda tuning: medusa.ENVIRONMENT,
+        lambda settings: [medusa.command("worker")] * PROCESSES,
+        environment=lambda settings: medusa.ENVIRONMENT,
     ),
 }

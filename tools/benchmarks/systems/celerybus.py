@@ -1,4 +1,4 @@
-"""celerybus, with its defaults: declared events, and the same settings for every workload."""
+"""celerybus, with declared events and its defaults, but for `threads=` where a workload fixes them for all."""
 
 import asyncio
 import time
@@ -9,16 +9,19 @@ from typing import Any
 from celery import Celery
 from pydantic import BaseModel, create_model
 from sqlalchemy import Engine, exists, func, select
+from sqlalchemy.orm import Session
 
 from benchmarks import rows, settings
 from benchmarks.recorder import record
-from celerybus import Bus, Context, Event, Priority
+from celerybus import Bus, Context, Event, Priority, Run
 from celerybus.store import tables
 
 config = settings.current()
 app = Celery("benchmark")
 app.conf.update(broker_url=config.broker_url, bus_database_url=config.database_url, bus_packages=[])
 bus = Bus(app)
+wait_seconds = config.wait_seconds
+threads: dict[str, Any] = {"threads": config.threads} if (config.threads or 1) > 1 else {}
 
 
 class Numbered(BaseModel):
@@ -43,8 +46,12 @@ def _handlers(subscriber: int) -> dict[str, Callable[..., Any]]:
         time.sleep(settings.SLOW_SECONDS)
         record(subscriber, event.data.number)
 
-    async def wait(event: Event[Numbered], ctx: Context) -> None:
-        await asyncio.sleep(settings.WAIT_SECONDS)
+    def wait(event: Event[Numbered], ctx: Context) -> None:
+        time.sleep(wait_seconds)
+        record(subscriber, event.data.number)
+
+    async def async_wait(event: Event[Numbered], ctx: Context) -> None:
+        await asyncio.sleep(settings.ASYNC_WAIT_SECONDS)
         record(subscriber, event.data.number)
 
     return {
@@ -55,6 +62,7 @@ def _handlers(subscriber: int) -> dict[str, Callable[..., Any]]:
         "batch": batch,
         "slow": slow,
         "wait": wait,
+        "async_wait": async_wait,
     }
 
 
@@ -68,7 +76,21 @@ models = {topic: declare(topic) for topic in config.topics if topic in _handlers
 for topic, model in models.items():
     subscribe = bus.batch_subscriber if topic == "batch" else bus.subscriber
     for index in range(config.topics[topic]):
-        subscribe(model, name=f"{topic}_{index}", **config.options.get("flow", {}))(_handlers(index)[topic])
+        subscribe(model, name=f"{topic}_{index}", **threads, **config.options.get("flow", {}))(_handlers(index)[topic])
+
+
+def insert_row(ctx: Context, step: int, number: int) -> None:
+    ctx.session.execute(rows.INSERT, {"subscriber": step, "number": number})
+    if step == settings.STEPS - 1:
+        record(0, number)
+
+
+if "steps" in config.topics:
+
+    @bus.workflow(**threads)
+    def insert_rows(run: Run, number: int) -> None:
+        for step in range(settings.STEPS):
+            run.step(insert_row, step, number)
 
 
 def prepare() -> None:
@@ -79,7 +101,16 @@ def emit(topic: str, number: int) -> None:
     bus.emit(models[topic](number=number))
 
 
+async def aemit(topic: str, number: int) -> None:
+    await bus.aemit(models[topic](number=number))
+
+
 def emit_many(topic: str, numbers: range) -> None:
+    if topic == "steps":
+        with Session(own_engine()) as session, session.begin():
+            for number in numbers:
+                bus.start(insert_rows, number, session=session)
+        return
     model = models[topic]
     bus.emit_many([model(number=number) for number in numbers])
 

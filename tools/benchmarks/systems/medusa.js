@@ -10,6 +10,7 @@ const { Pool } = require("pg");
 
 const [role, port] = process.argv.slice(2);
 const settings = JSON.parse(process.env.BENCHMARK_SETTINGS);
+const { threads, wait_seconds } = settings.options;
 const now = () => (performance.timeOrigin + performance.now()) / 1000;
 
 const unwritten = [];
@@ -18,11 +19,12 @@ const write = () =>
   unwritten.length &&
   fs.appendFileSync(`${settings.folder}/${process.pid}.tally`, new Float64Array(unwritten.splice(0)));
 
-const pool = new Pool({ connectionString: settings.database_url, idleTimeoutMillis: 0 });
+const pool = new Pool({ connectionString: settings.database_url, idleTimeoutMillis: 0, max: threads ?? 10 });
 const handlers = {
   noop: record,
   urgent: record,
   slow: (subscriber, number) => sleep(5).then(() => record(subscriber, number)),
+  wait: (subscriber, number) => sleep(wait_seconds * 1000).then(() => record(subscriber, number)),
   async insert(subscriber, number) {
     const client = await pool.connect();
     await client.query("BEGIN");
@@ -33,11 +35,13 @@ const handlers = {
   },
 };
 
+// A job runs its subscribers side by side. Handlers that insert are bounded by the pool instead.
+const jobsAtOnce = settings.topics.wait ? Math.ceil(threads / settings.topics.wait) : 50;
 const bus = new EventBus(
   {
     logger: { info() {}, warn: console.warn, error: console.error },
     eventBusRedisConnection: new Redis(settings.broker_url, { maxRetriesPerRequest: null }),
-    eventBusRedisWorkerOptions: { concurrency: settings.tuning === "urgent" ? 1 : 50 },
+    eventBusRedisWorkerOptions: { concurrency: settings.tuning === "urgent" ? 1 : jobsAtOnce },
   },
   {},
   { worker_mode: role === "worker" ? "worker" : "server" },

@@ -7,7 +7,7 @@ from pathlib import Path
 from harness.server import find_program
 
 PACKAGES = ["@medusajs/event-bus-redis@2.21", "@medusajs/framework@2.21", "pg@8"]
-FOLDER = Path(__file__).parents[3] / "build" / "medusa"
+FOLDER = Path(__file__).parents[3] / "build" / "node"
 ENVIRONMENT = {"NODE_PATH": str(FOLDER / "node_modules"), "MEDUSA_DISABLE_TELEMETRY": "true"}
 
 
