@@ -31,7 +31,7 @@ def ids(site):
             SimpleNamespace(subject=seq, duration=seq / 1000, outcome=Outcome.DONE, number=1, key=None) for seq in DONE
         ]
         claim = settling.Claim(tables.Kind.SUBSCRIBER, 1, 7)
-        assert settling.settle(connection, claim, ended, whole_claim=True) == set(DONE)
+        settling.settle(connection, claim, ended, in_one_span=True)
     assert (site.count(tables.packs), site.count(tables.attempts)) == (3, 7)
     return dict(enumerate(emitted, 1))
 

@@ -1,20 +1,20 @@
 """Breaks the engine from outside, to show that the audit can fail."""
 
 from collections import Counter
-from collections.abc import Sequence
 
 from sqlalchemy import Connection
 
 from celerybus.engine import verdicts
 from celerybus.engine.attempt import Attempt
 from celerybus.model.outcomes import Outcome
-from celerybus.store import settling
+from celerybus.store.backends.statements import Statement
 
 _FREE_FAILURES = 3
 
 
 def break_fence() -> None:
-    settling.settle_in_handler = _settle_unfenced
+    """A process that has lost its claim is not stopped from committing."""
+    Statement.require = _require_nothing  # type: ignore[method-assign]
 
 
 def break_retries() -> None:
@@ -31,9 +31,5 @@ def break_retries() -> None:
     verdicts.verdict_on = verdict_on
 
 
-def _settle_unfenced(
-    connection: Connection, claim: settling.Claim, endings: Sequence[settling.Ending], **_: bool
-) -> bool:
-    """A process that has lost its claim is told that it still holds it, and so commits."""
-    settling.settle(connection, claim, endings)
-    return True
+def _require_nothing(self: Statement, connection: Connection, rows: int, **parameters: object) -> None:
+    self.send(connection, **parameters)

@@ -195,11 +195,10 @@ class Attempt:
         """Commit the work so far together with `write`, and go on. Progress renews the retries and the time."""
 
         def fenced(connection: Connection) -> T:
-            if not settling.fence(connection, self.assignment.claim, self.subject, progressed=progressed):
-                raise ClaimLost
+            settling.fence(connection, self.assignment.claim, self.subject, progressed=progressed)
             return write(connection)
 
-        result = self._where_it_connects(lambda: self.open_transaction().commit(fenced))
+        result = self._commit(fenced)
         if progressed:
             self.failures, self.number = 0, 1
             self.restart_time_limit()
@@ -216,21 +215,24 @@ class Attempt:
     def finish(self, last: Callable[[Connection], object] | None = None) -> None:
         """Commit the handler's work together with the mark that this attempt, and its batch, has ended."""
         self.duration = time.perf_counter() - self.started
-        transaction, together, assignment = self.open_transaction(), self.share_outcome(), self.assignment
+        together, assignment = self.share_outcome(), self.assignment
 
         def mark(connection: Connection) -> None:
-            how = {
-                "whole_claim": len(together) == assignment.size,
-                "may_commit": not last and transaction.commit_runs_no_sql,
-            }
-            if not settling.settle_in_handler(connection, assignment.claim, together, **how):
-                raise ClaimLost
+            settling.settle(connection, assignment.claim, together, in_one_span=len(together) == assignment.size)
             if last is not None:
                 last(connection)
 
-        self._where_it_connects(lambda: transaction.commit(mark))
+        self._commit(mark)
         for attempt in together:
             attempt.recorded = True
+
+    def _commit(self, mark: Callable[[Connection], T]) -> T:
+        try:
+            return self._where_it_connects(lambda: self.open_transaction().commit(mark))
+        except Exception as error:
+            if settling.is_lost_claim(error):
+                raise ClaimLost from None
+            raise
 
     def share_outcome(self) -> "list[Attempt]":
         """Give the rest of its batch the same ending, and return them all."""

@@ -48,10 +48,12 @@ class Sender(Handler):
     def run(self, attempt: Attempt) -> None:
         notification = from_row(attempt.work, unsealed=True)
         # "Sending" is committed first, so that a crash while the provider has it leaves a trace.
-        doubtful = attempt.commit_alone(lambda connection: notifications.begin_sending(connection, attempt.subject))
-        if doubtful is None:
+        begun = attempt.commit_alone(lambda connection: notifications.begin_sending(connection, attempt.subject))
+        if not begun:
             raise Skip(EXPIRED)
-        sending = replace(notification, status="sending", attempts=notification.attempts + 1, doubtful=doubtful)
+        sending = replace(
+            notification, status="sending", attempts=notification.attempts + 1, doubtful=begun[0].doubtful
+        )
         provider_id = Context(attempt, self._declared)._call(self.function, sending)
         attempt.doubtful = True  # should it fail from here on, the provider has it all the same
         attempt.detail = None if provider_id is None else storable(str(provider_id))[:MAX_KEY]

@@ -69,8 +69,16 @@ _ADD_PACKS = spelt(
 
 
 def add(connection: Connection, handler_id: int, ending: Any) -> None:
-    fields = {name: getattr(ending, name) for name in ("subject", "number", "duration", "detail", "traceback")}
-    _ADD.send(connection, handler_id=handler_id, outcome=ending.outcome.value, **fields)
+    _ADD.send(
+        connection,
+        handler_id=handler_id,
+        subject=ending.subject,
+        number=ending.number,
+        duration=ending.duration,
+        outcome=ending.outcome.value,
+        detail=ending.detail,
+        traceback=ending.traceback,
+    )
 
 
 def add_unrun(connection: Connection, handler_id: int, numbers: Mapping[int, int], outcome: Outcome, why: str) -> None:
@@ -79,8 +87,11 @@ def add_unrun(connection: Connection, handler_id: int, numbers: Mapping[int, int
     connection.execute(_INSERT, [{**common, "subject": each, "number": number} for each, number in numbers.items()])
 
 
-def add_first_successes(connection: Connection, handler_id: int, successes: Iterable[Any]) -> None:
-    """A subscriber's, each with a `subject` and a `duration`."""
+def add_first_successes(connection: Connection, handler_id: int, successes: Sequence[Any]) -> None:
+    """A subscriber's."""
+    if len(successes) == 1:
+        add(connection, handler_id, successes[0])
+        return
     by_block: defaultdict[int, dict[int, int]] = defaultdict(dict)
     for success in successes:
         by_block[success.subject // _BLOCK][success.subject] = int(success.duration * 1e6)

@@ -121,7 +121,7 @@ def _guilty_by_elimination(claimed: Sequence[Any], *, was_watched: bool) -> list
     return suspects if len(suspects) == 1 and suspects[0].strikes >= _BEYOND_DOUBT else []
 
 
-def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Crash | None:
+def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Crash:
     call, delay = last.call if last else None, None
     if last and call and last.timed_out:
         delay = call.delay_after(row.failures + 1)
@@ -137,7 +137,8 @@ def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Cras
     crash = Crash(kind, row.name, row.handler_id, row.priority, row.subject, row.key, number, outcome, detail)
     crash.delay = delay or 0.0
     crash.doubtful = kind is Kind.CHANNEL or (kind is Kind.WORKFLOW and _has_a_step_in_doubt(connection, row.subject))
-    return crash if settling.settle(connection, settling.Claim(kind, row.handler_id, row.claim), [crash]) else None
+    settling.settle(connection, settling.Claim(kind, row.handler_id, row.claim), [crash])
+    return crash
 
 
 def _has_a_step_in_doubt(connection: Connection, run_seq: int) -> bool:

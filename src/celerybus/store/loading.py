@@ -90,9 +90,9 @@ def load_events(connection: Connection, seqs: list[int]) -> Sequence[Any]:
     """The result may include small events that lie between those that were asked for."""
     dense = _dense_range(seqs)
     if dense is None:
-        return _LOAD.rows(connection, seqs=seqs)
+        return _LOAD.rows_later(connection, seqs=seqs)
     if dense["last"] - dense["first"] < len(seqs):  # no others lie between them
-        return _LOAD_RANGE.rows(connection, **dense)
+        return _LOAD_RANGE.rows_later(connection, **dense)
     small = _LOAD_SMALL_IN_RANGE.rows(connection, **dense)
     large = {*seqs} - {row[0] for row in small}
     return [*small, *_LOAD.rows(connection, seqs=list(large))] if large else small

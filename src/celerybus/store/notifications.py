@@ -99,10 +99,9 @@ _BEGIN = Statement(
 )
 
 
-def begin_sending(connection: Connection, seq: int) -> bool | None:
-    """Returns whether an earlier attempt is in doubt, or None if the notification has expired."""
-    doubtful: bool | None = _BEGIN.scalar(connection, this=seq)
-    return doubtful
+def begin_sending(connection: Connection, seq: int) -> Sequence[Any]:
+    """Returns a row that says whether an earlier attempt is `doubtful`, or none if the notification has expired."""
+    return _BEGIN.rows_later(connection, this=seq)
 
 
 def search(connection: Connection, limit: int | None, **equal: str | None) -> Sequence[Row[*tuple[Any, ...]]]:

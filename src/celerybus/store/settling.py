@@ -1,4 +1,4 @@
-"""Recording how attempts ended. Each change names the claim's token, so a lost claim changes nothing."""
+"""Recording how attempts ended. Each change names the claim's token, so a lost claim commits nothing."""
 
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
@@ -7,7 +7,7 @@ from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, sele
 
 from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import attempts, keys, locks, progress
-from celerybus.store.backends.registry import backend_of
+from celerybus.store.backends.errors import is_shortfall
 from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import among, now
@@ -39,7 +39,7 @@ _FENCE = _MINE & (d.claim == bindparam("token"))
 _ONE = _FENCE & (d.subject == bindparam("this"))
 _MANY = THESE & (d.claim == bindparam("token"))
 
-_REMOVE_EACH = Statement(delete(deliveries).where(_MANY).returning(d.subject))
+_REMOVE_EACH = Statement(delete(deliveries).where(_MANY))
 _REMOVE_SPAN = Statement(delete(deliveries).where(_FENCE, d.subject.between(bindparam("first"), bindparam("last"))))
 _SPARSEST_SPAN = 30  # subjects in the span for each that is removed
 _DEFER = Statement(
@@ -50,32 +50,42 @@ _DEFER = Statement(
         failures=d.failures + bindparam("failed"),
         crashes=d.crashes + bindparam("crashed"),
         strikes=0,  # this attempt ended without killing its process
+        state=bindparam("new_state"),
+        error=bindparam("new_error"),
         **RELEASED,
-    ),
-    setting=("state", "error"),
+    )
 )
 
+# Whether an error says that `settle` or `fence` found the claim lost. It may come as late as the commit.
+is_lost_claim = is_shortfall
 
-def settle(connection: Connection, claim: Claim, endings: Sequence[Ending], *, whole_claim: bool = False) -> set[int]:
-    """Returns the subjects that the claim still had; the other endings change nothing.
 
-    `whole_claim` says that the claim has no other deliveries than these.
+def settle(connection: Connection, claim: Claim, endings: Sequence[Ending], *, in_one_span: bool = False) -> None:
+    """The transaction commits only if the claim still has every one of them.
+
+    `in_one_span` says that the claim has no other delivery between the first and the last of these.
     """
     ended_keys = {ending.key for ending in endings if ending.key is not None}
     if ended_keys:
         locks.lock(connection, claim.handler_id, shared=True)
-    settled: set[int] = set()
     plain = _first_successes(claim, endings)
-    if len(plain) < len(endings):
-        others = (ending for ending in endings if not _first_successes(claim, [ending]))
-        settled = {ending.subject for ending in others if _settle_one(connection, claim, ending)}
+    others = [each for each in endings if not _first_successes(claim, [each])] if len(plain) < len(endings) else []
+    over = [ending.subject for ending in plain]
+    for ending in others:
+        if ending.outcome in FINAL:
+            over.append(ending.subject)
+        else:
+            _defer(connection, claim, ending)
+    if over:
+        _remove(connection, claim, over, in_one_span=in_one_span)
     if plain:
-        removed = _remove(connection, claim, [ending.subject for ending in plain], whole_claim=whole_claim)
-        recorded = plain if len(removed) == len(plain) else [each for each in plain if each.subject in removed]
-        attempts.add_first_successes(connection, claim.handler_id, recorded)
-        settled |= removed
+        attempts.add_first_successes(connection, claim.handler_id, plain)
+    for ending in others:
+        attempts.add(connection, claim.handler_id, ending)
+        progress.reflect(
+            connection, claim.kind, [ending.subject], ending.outcome, ending.detail, doubtful=ending.doubtful
+        )
     keys.unblock(connection, claim.handler_id, ended_keys)
-    return settled
 
 
 def _first_successes(claim: Claim, endings: Sequence[Ending]) -> list[Ending]:
@@ -86,63 +96,50 @@ def _first_successes(claim: Claim, endings: Sequence[Ending]) -> list[Ending]:
     return [each for each in endings if each.outcome is done and each.number == 1]
 
 
-def _remove(connection: Connection, claim: Claim, subjects: list[int], *, whole_claim: bool = False) -> set[int]:
-    """A delivery is done by being deleted. Returns those of the subjects that the claim still had."""
+def _remove(connection: Connection, claim: Claim, subjects: list[int], *, in_one_span: bool) -> None:
+    """A delivery is done by being deleted."""
     fence = {"handler": claim.handler_id, "token": claim.token}
     first, last = min(subjects), max(subjects)
     # Reading through a stretch of the index is several times as quick as looking each row up.
-    if first == last or (whole_claim and last - first < _SPARSEST_SPAN * len(subjects)):
-        is_ours = _REMOVE_SPAN.count(connection, **fence, first=first, last=last)  # a claim is only ever lost whole
-        return set(subjects) if is_ours else set()
-    return {subject for (subject,) in _REMOVE_EACH.rows(connection, **fence, subjects=subjects)}
-
-
-def settle_in_handler(
-    connection: Connection, claim: Claim, endings: Sequence[Ending], *, whole_claim: bool, may_commit: bool
-) -> bool:
-    """In a handler's own transaction. False if the claim is lost, and the transaction must be rolled back."""
-    first = endings[0]
-    alone = len(endings) == 1 and first.key is None and _first_successes(claim, endings)
-    if may_commit and alone:
-        this = claim.handler_id, claim.token, first.subject, first.duration
-        if (marked := backend_of(connection).mark_and_commit(connection, *this)) is not None:
-            return marked
-    return len(settle(connection, claim, endings, whole_claim=whole_claim)) == len(endings)
-
-
-def _settle_one(connection: Connection, claim: Claim, ending: Ending) -> bool:
-    this = {"handler": claim.handler_id, "token": claim.token, "this": ending.subject}
-    outcome = ending.outcome
-    if outcome in FINAL:
-        changed = len(_remove(connection, claim, [ending.subject]))
+    if first == last or (in_one_span and last - first < _SPARSEST_SPAN * len(subjects)):
+        _REMOVE_SPAN.require(connection, len(subjects), **fence, first=first, last=last)
     else:
-        waits = State.SCHEDULED if ending.delay else State.READY
-        changed = _DEFER.count(
-            connection,
-            **this,
-            state=(State.FAILED if outcome is Outcome.FAILED else waits).value,
-            delay=float(ending.delay),
-            failed=int(outcome in (Outcome.RETRYING, Outcome.FAILED)),
-            crashed=int(outcome is Outcome.CRASHED),
-            error=ending.detail,
-        )
-    if not changed:
-        return False
-    attempts.add(connection, claim.handler_id, ending)
-    progress.reflect(connection, claim.kind, [ending.subject], outcome, ending.detail, doubtful=ending.doubtful)
-    return True
+        _REMOVE_EACH.require(connection, len(subjects), **fence, subjects=subjects)
+
+
+def _defer(connection: Connection, claim: Claim, ending: Ending) -> None:
+    outcome = ending.outcome
+    waits = State.SCHEDULED if ending.delay else State.READY
+    _DEFER.require(
+        connection,
+        1,
+        handler=claim.handler_id,
+        token=claim.token,
+        this=ending.subject,
+        new_state=(State.FAILED if outcome is Outcome.FAILED else waits).value,
+        delay=float(ending.delay),
+        failed=int(outcome in (Outcome.RETRYING, Outcome.FAILED)),
+        crashed=int(outcome is Outcome.CRASHED),
+        new_error=ending.detail,
+    )
 
 
 _TOUCH = Statement(update(deliveries).where(_ONE).values(claim=d.claim))
 _START_AFRESH = Statement(update(deliveries).where(_ONE).values(failures=0, crashes=0, strikes=0, error=None))
 _GIVE_BACK = Statement(update(deliveries).where(_MANY).values(RELEASED))
-_STILL_CLAIMED = Statement(select(d.subject, d.key).where(_FENCE))
+_CLAIMED = Statement(select(d.subject, d.key).where(_FENCE))
+_CLAIMED_AMONG = Statement(select(d.subject).where(_MANY))
 
 
-def fence(connection: Connection, claim: Claim, subject: int, *, progressed: bool) -> bool:
-    """Whether the claim has the subject, which it then keeps until this transaction ends. Progress renews retries."""
+def fence(connection: Connection, claim: Claim, subject: int, *, progressed: bool) -> None:
+    """The transaction commits only if the claim has the subject. Progress renews the retries."""
     this = {"handler": claim.handler_id, "token": claim.token, "this": subject}
-    return bool((_START_AFRESH if progressed else _TOUCH).count(connection, **this))
+    (_START_AFRESH if progressed else _TOUCH).require(connection, 1, **this)
+
+
+def still_claimed(connection: Connection, claim: Claim, subjects: list[int]) -> set[int]:
+    rows = _CLAIMED_AMONG.rows(connection, handler=claim.handler_id, token=claim.token, subjects=subjects)
+    return {subject for (subject,) in rows}
 
 
 def give_back(connection: Connection, claim: Claim, keys_by_subject: Mapping[int, str | None]) -> None:
@@ -156,7 +153,7 @@ def give_back(connection: Connection, claim: Claim, keys_by_subject: Mapping[int
 
 def give_back_all(connection: Connection, claim: Claim) -> None:
     """Release whichever deliveries the claim still has."""
-    if rows := _STILL_CLAIMED.rows(connection, handler=claim.handler_id, token=claim.token):
+    if rows := _CLAIMED.rows(connection, handler=claim.handler_id, token=claim.token):
         give_back(connection, claim, dict(rows))
 
 

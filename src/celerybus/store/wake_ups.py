@@ -1,12 +1,13 @@
 """Bounds the wake-ups in the broker to one for each lane: a handler at one level."""
 
 import random
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, bindparam, delete, select, update
 
+from celerybus.store.backends.later import Later
 from celerybus.store.backends.statements import Statement, spelt
 from celerybus.store.sql import now, seconds_since
 from celerybus.store.tables import wake_ups
@@ -38,13 +39,13 @@ _RESERVE = spelt(
 )
 
 
-def reserve(connection: Connection, lanes: Collection[Lane]) -> list[WakeUp]:
+def reserve(connection: Connection, lanes: Collection[Lane]) -> Sequence[WakeUp]:
     """The wake-ups to publish once this commits: one for each of the lanes that has none on its way."""
     if not lanes:
         return []
     token = new_token()
-    rows = _RESERVE.rows(connection, token=token, lanes=to_json(sorted(lanes)).decode())
-    return [WakeUp(Lane(handler_id, level), token) for handler_id, level, kept in rows if kept == token]
+    rows = _RESERVE.rows_later(connection, token=token, lanes=to_json(sorted(lanes)).decode())
+    return Later(lambda: [WakeUp(Lane(handler_id, level), token) for handler_id, level, kept in rows if kept == token])
 
 
 _THIS = (wake_ups.c.handler_id == bindparam("handler")) & (wake_ups.c.level == bindparam("at_level"))

@@ -14,7 +14,7 @@ from celerybus.engine.activity import Activity
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.isolation import clean_context
 from celerybus.store.database import Database
-from celerybus.store.sqlalchemy_internals import greenlet_spawn
+from celerybus.store.sqlalchemy_internals import await_, greenlet_spawn
 
 T = TypeVar("T")
 
@@ -62,6 +62,9 @@ class ConnectionShare:
 
     def __init__(self, attempt: Attempt, of_handler: asyncio.Semaphore, of_process: _Connections) -> None:
         self._attempt, self._of_handler, self._of_process = attempt, of_handler, of_process
+
+    def take(self) -> None:
+        await_(self.acquire())
 
     async def acquire(self) -> None:
         with self._attempt.off_the_clock():

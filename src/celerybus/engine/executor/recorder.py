@@ -1,23 +1,27 @@
-"""Stores how a slice's attempts ended, and gives back the deliveries that it will not run."""
+"""Stores how slices' attempts ended, and gives back the deliveries that they will not run."""
 
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
 from typing import TypeVar
 
 from sqlalchemy import Connection, exc
 
-from celerybus.engine.attempt import Attempt
 from celerybus.engine.executor.open_slices import OpenSlices
 from celerybus.engine.executor.slice import Slice, drain
+from celerybus.engine.executor.slice_record import SliceRecord
 from celerybus.engine.reporting import Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
-from celerybus.store import keys, limits, locks, settling, wake_ups
+from celerybus.store import settling, wake_ups
 from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import Database
 from celerybus.store.outages import is_outage
 from celerybus.store.wake_ups import WakeUp
 
 T = TypeVar("T")
+
+GATHER_ENDINGS = 0.005  # seconds that an ending waits for others, to share a commit with them
 
 _PATIENCE_WHILE_STOPPING = 10.0
 
@@ -32,68 +36,47 @@ class Recorder:
         self.reporter = reporter
 
     def close(self, done: Slice) -> None:
+        done.note_pace()
         try:
             self.record(done, giving_back=True)
         finally:
-            self._slices.remove(done, abandoned=done.unaccounted > 0)
-        done.carried.sizer.note_batch(done.size)
-        done.carried.sizer.note_times(done.calls, done.busy)
+            self.forget(done)
 
-    def record(self, of: Slice, *, giving_back: bool = False) -> None:
-        """Record what has ended, and if asked release what has not started. Any thread may call this."""
-        with of.recording:
-            none_under_way = not of.running and (giving_back or not of.waiting)
-            ended, returned = list(drain(of.ended)), list(drain(of.returned))
-            if giving_back:
-                returned += [each for first in drain(of.waiting) for each in first.batch or [first]]
-            of.more |= bool(returned) or of.is_due_again
-            accounted = len(ended) + len(returned)
-            unrecorded = [attempt for attempt in ended if not attempt.recorded]
-            lanes = [of.lane] if of.wakes_the_rest and of.has_more else []
-            freed = (
-                [each.key for each in ended if each.recorded and each.key is not None] if of.handler.flow.keyed else []
-            )
-            whole_claim = none_under_way and accounted == of.unaccounted
+    def forget(self, done: Slice) -> None:
+        """A slice whose last record has been tried."""
+        self._slices.remove(done, abandoned=done.unaccounted > 0)
 
-            def store(connection: Connection) -> tuple[set[int], list[WakeUp]]:
-                self._release(connection, of, unrecorded, returned, freed, whole_claim=whole_claim)
-                settled = (
-                    settling.settle(connection, of.claim, unrecorded, whole_claim=whole_claim) if unrecorded else set()
-                )
-                return settled, wake_ups.reserve(connection, lanes)
+    def record(self, *slices: Slice, giving_back: bool = False) -> None:
+        """In one transaction, record what has ended, and if asked release what has not started. From any thread."""
+        with ExitStack() as locks:
+            records = []
+            for each in sorted(slices, key=lambda each: each.claim[1:]):  # one order for all locks
+                locks.enter_context(each.recording)
+                records.append(SliceRecord(each, giving_back=giving_back))
+            if to_store := [record for record in records if record.needs_storing]:
+                self._sender.publish(self._store_what_is_ours(to_store))
+            for record in records:
+                record.account()
+        for record in records:
+            self.reporter.lost(record.of.handler, list(drain(record.of.superseded)))
+            self.reporter.ended(record.of.handler, record.ended)
 
-            if unrecorded or returned or lanes:
-                settled, woken = self._persistently(of, store)
-                self._sender.publish(woken)
-                if len(settled) < len(unrecorded):
-                    of.superseded += [attempt for attempt in unrecorded if attempt.subject not in settled]
-                    ended = [attempt for attempt in ended if attempt.recorded or attempt.subject in settled]
-            else:
-                of.carried.freed_keys += freed  # the next claim unblocks them
-            of.unaccounted -= accounted
-            self.reporter.lost(of.handler, list(drain(of.superseded)))
-            self.reporter.ended(of.handler, ended)
+    def _store_what_is_ours(self, records: list[SliceRecord]) -> Sequence[WakeUp]:
+        while True:
+            try:
+                return self._persistently(records[0].of, partial(self._store, records))
+            except Exception as error:
+                if not settling.is_lost_claim(error):
+                    raise
+            for record in records:
+                self._persistently(record.of, record.drop_superseded)
 
-    def _release(
-        self,
-        connection: Connection,
-        of: Slice,
-        ended: list[Attempt],
-        returned: list[Attempt],
-        freed: list[str],
-        *,
-        whole_claim: bool,
-    ) -> None:
-        for attempt in ended:
-            if attempt.lost_backend is not None:
-                backend_of(connection).end_transactions(connection, self._process_id, attempt.lost_backend)
-        if freed:
-            locks.lock(connection, of.lane.handler_id, shared=True)
-            keys.unblock(connection, of.lane.handler_id, freed)
-        if returned:
-            settling.give_back(connection, of.claim, {each.subject: each.key for each in returned})
-            if of.takes_one_slot and not whole_claim:  # its slot was tied to its last delivery, now given back
-                limits.take_slot(connection, of.lane.handler_id, of.claim.token, of.subjects)
+    def _store(self, records: list[SliceRecord], connection: Connection) -> Sequence[WakeUp]:
+        if not any(record.unrecorded for record in records):  # a claim that a crash brings back is a stray
+            backend_of(connection).commit_lazily(connection)
+        for record in records:
+            record.store(connection, self._process_id)
+        return wake_ups.reserve(connection, {lane for record in records for lane in record.lanes})
 
     def _persistently(self, of: Slice, work: Callable[[Connection], T]) -> T:
         began = time.monotonic()

@@ -4,6 +4,7 @@ import math
 import os
 import threading
 import time
+from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -129,6 +130,18 @@ class Slice:
     def is_spent(self) -> bool:
         with self._starting:
             return not self.running and not self.waiting
+
+    def is_one_span(self, attempts: list[Attempt]) -> bool:
+        """Whether no other of its deliveries lies between the first and the last of these."""
+        if len(attempts) < 2:
+            return True
+        subjects, ascending = [attempt.subject for attempt in attempts], sorted(self.subjects)
+        return bisect_right(ascending, max(subjects)) - bisect_left(ascending, min(subjects)) == len(subjects)
+
+    def note_pace(self) -> None:
+        """Once it is over, for the size of the next claim."""
+        self.carried.sizer.note_batch(self.size)
+        self.carried.sizer.note_times(self.calls, self.busy)
 
     def start_next(self) -> Attempt | None:
         """For deliveries that run side by side. The parts of a batch still run in turn."""

@@ -45,15 +45,6 @@ class Backend(ABC):
         One whose id or idempotency key is already stored is passed over.
         """
 
-    def mark_and_commit(
-        self, connection: Connection, handler_id: int, token: int, subject: int, duration: float
-    ) -> bool | None:
-        """Mark one delivery done at its first attempt, and commit the handler's transaction, in one round trip.
-
-        False if the claim is lost. None if this connection has no way to, and nothing was done.
-        """
-        return None
-
     def lock(self, connection: Connection, what: int, *, shared: bool) -> None:
         """Take a lock that lasts from the next statement to the end of the transaction."""
         return

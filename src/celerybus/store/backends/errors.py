@@ -20,6 +20,16 @@ class TablesInUse(Exception):
     """An upgrade could not lock the tables promptly. Its transaction must be rolled back, and tried again."""
 
 
+class Shortfall(Exception):
+    """A statement changed another number of rows than was required, so its transaction must not commit."""
+
+    MARK = "celerybus_other_number_of_rows"  # in the error with which a server says the same
+
+
+def is_shortfall(error: BaseException) -> bool:
+    return isinstance(error, Shortfall) or (isinstance(error, exc.DBAPIError) and Shortfall.MARK in brief(error))
+
+
 def original(error: BaseException | None) -> BaseException | None:
     """The driver's error, if SQLAlchemy has wrapped it."""
     return error.orig if isinstance(error, exc.DBAPIError) else error

@@ -5,8 +5,10 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import cache, cached_property, partial
 from typing import Any
 
-from sqlalchemy import Connection, Dialect, Table, text
+from sqlalchemy import Connection, Dialect, Integer, Table, bindparam, case, cast, func, literal_column, select, text
 
+from celerybus.store.backends.errors import Shortfall
+from celerybus.store.backends.later import Later
 from celerybus.store.backends.registry import spelling_for
 from celerybus.store.backends.spelling import CLOCK_OFFSET, Spelling, clock
 from celerybus.store.sqlalchemy_internals import raise_as_sqlalchemy
@@ -18,14 +20,15 @@ class Statement:
     On PostgreSQL its rows are as the driver gives them, so it suits columns that need no conversion.
     """
 
-    def __init__(self, statement: Any, *, setting: Sequence[str] | None = None) -> None:
+    def __init__(self, statement: Any, *, setting: Sequence[str] | None = None, has_secrets: bool = False) -> None:
         """`statement` may be a function that makes it from a `Spelling`.
 
         `setting` names the columns that an INSERT or UPDATE is given values for when it runs.
+        If it `has_secrets`, its values are never written into its text, which a server may log.
         """
         make = statement if callable(statement) else lambda _: statement
         self._spelt_for = cache(lambda dialect: make(spelling_for(dialect)))
-        self._setting = setting
+        self._setting, self._has_secrets = setting, has_secrets
         self._compiled: dict[type, _Compiled] = {}
         self._make_row: Callable[[Any], Any] | None = None
 
@@ -33,13 +36,31 @@ class Statement:
         if connection.dialect.name != "postgresql":
             return connection.execute(self._spelt_for(connection.dialect.name), parameters).all()
         if driver := own_driver(connection):
-            result = self._guarded(connection, self.run_on, driver, parameters)
-            self._make_row = self._make_row or _row_maker([result.fname(n).decode() for n in range(result.nfields)])
-            rows: list[Any] = driver.rows_of(result, self._make_row)
-            return rows
+            return self._rows_in(driver, self._guarded(connection, self.run_on, driver, parameters))
         cursor = self._through_a_cursor(connection, parameters)
         self._make_row = self._make_row or _row_maker([column[0] for column in cursor.description])
         return list(map(self._make_row, cursor.fetchall()))
+
+    def _rows_in(self, driver: Any, result: Any) -> Sequence[Any]:
+        self._make_row = self._make_row or _row_maker([result.fname(n).decode() for n in range(result.nfields)])
+        rows: list[Any] = driver.rows_of(result, self._make_row)
+        return rows
+
+    def rows_later(self, connection: Connection, **parameters: object) -> Sequence[Any]:
+        """On our own driver it travels with the next statement or the COMMIT, unless its rows are read before."""
+        if not (driver := own_driver(connection)):
+            return self.rows(connection, **parameters)
+        answers: list[Sequence[Any]] = []
+
+        def fetch() -> Sequence[Any]:
+            if not answers:
+                self._guarded(connection, driver.send_queued)
+            return answers[0]
+
+        self._guarded(
+            connection, self.queue_on, driver, parameters, lambda got: answers.append(self._rows_in(driver, got))
+        )
+        return Later(fetch)
 
     def scalar(self, connection: Connection, **parameters: object) -> Any:
         rows = self.rows(connection, **parameters)
@@ -56,11 +77,31 @@ class Statement:
         return int(self._through_a_cursor(connection, parameters).rowcount)
 
     def send(self, connection: Connection, **parameters: object) -> None:
-        """Where nobody needs its result. On our own driver it travels with the next statement, or the COMMIT."""
-        if driver := own_driver(connection):
-            self._guarded(connection, self.queue_on, driver, parameters)
-        else:
+        """Where nobody needs its result. If the connection has a way, it travels with the next statement or COMMIT."""
+        if connection.dialect.name != "postgresql" or not self._queue(connection, self._numbered, parameters):
             self.count(connection, **parameters)
+
+    def require(self, connection: Connection, rows: int, **parameters: object) -> None:
+        """Send an UPDATE or DELETE that must change exactly so many rows, or else the transaction does not commit.
+
+        The error, which `is_shortfall` knows, comes from this call or from whatever sends the statement.
+        """
+        can_queue = connection.dialect.name == "postgresql"
+        if can_queue and self._queue(connection, self._requiring, {**parameters, _REQUIRED: rows}):
+            return
+        if self.count(connection, **parameters) != rows:
+            raise Shortfall
+
+    def _queue(self, connection: Connection, compiled: "_Compiled", parameters: dict[str, object]) -> bool:
+        if driver := own_driver(connection):
+            guarded(connection, compiled.sql, driver.queue, compiled.encoded, compiled.values(parameters))
+        elif not self._has_secrets and (
+            queue_as_text := getattr(connection, "queue_as_text", None)
+        ):  # a handler's connection
+            guarded(connection, compiled.sql, queue_as_text, compiled.sql, compiled.values(parameters))
+        else:
+            return False
+        return True
 
     def send_between(self, connection: Connection, before: str, after: str, /, **parameters: object) -> None:
         """With two statements that have no parameters, in one round trip where the driver has a way."""
@@ -84,9 +125,11 @@ class Statement:
         else:
             guarded(connection, compiled.sql, _in_pipeline, driver, steps)
 
-    def queue_on(self, driver: Any, parameters: dict[str, object]) -> None:
+    def queue_on(
+        self, driver: Any, parameters: dict[str, object], on_rows: Callable[[Any], None] | None = None
+    ) -> None:
         compiled = self._numbered
-        driver.queue(compiled.encoded, compiled.values(parameters))
+        driver.queue(compiled.encoded, compiled.values(parameters), on_rows)
 
     def run_on(self, driver: Any, parameters: dict[str, object]) -> Any:
         self.queue_on(driver, parameters)
@@ -95,6 +138,14 @@ class Statement:
     @cached_property
     def _numbered(self) -> "_Compiled":
         return _Compiled(self._spelt_for("postgresql"), _libpq_dialect(), self._setting)
+
+    @cached_property
+    def _requiring(self) -> "_Compiled":
+        """Plain SQL cannot raise an error, but a cast that fails does, and then the server skips the COMMIT."""
+        changed = self._spelt_for("postgresql").returning(literal_column("1")).cte("changed")
+        is_right = func.count() == bindparam(_REQUIRED, type_=Integer)
+        verdict = case((is_right, literal_column("'0'")), else_=literal_column(f"'{Shortfall.MARK}'"))
+        return _Compiled(select(cast(verdict, Integer)).select_from(changed), _libpq_dialect(), None)
 
     def _guarded(self, connection: Connection, action: Callable[..., Any], *args: object) -> Any:
         return guarded(connection, self._numbered.sql, action, *args)
@@ -110,6 +161,7 @@ class Statement:
 
 
 _KEEP_COUNT = {"preserve_rowcount": True}
+_REQUIRED = "rows_required"
 
 
 def spelt(template: str) -> Statement:
@@ -125,7 +177,7 @@ def spelt(template: str) -> Statement:
 def upserting(table: Table, finish: Callable[[Any], Any], setting: Iterable[str]) -> Statement:
     """An INSERT with an ON CONFLICT, which `finish` adds."""
     columns = [name for name in setting if name in table.c]
-    return Statement(lambda spelling: finish(spelling.upsert(table)), setting=columns)
+    return Statement(lambda spelling: finish(spelling.upsert(table)), setting=columns, has_secrets=True)
 
 
 class _Compiled:

@@ -11,7 +11,7 @@ from celerybus.store.backends.borrowed_database import BorrowedDatabase
 from celerybus.store.backends.database import Database
 from celerybus.store.backends.errors import Trouble
 from celerybus.store.backends.new_event import NewEvent
-from celerybus.store.backends.postgresql import errors, events, locks, marking, terminating, tuning, urls
+from celerybus.store.backends.postgresql import errors, events, locks, terminating, tuning, urls
 from celerybus.store.backends.postgresql.spelling import SPELLING
 
 _UNICODE = ("UTF8", "SQL_ASCII")  # the second stores whatever bytes it is given
@@ -51,13 +51,6 @@ class PostgresBackend(Backend):
         size = events.MOST_AT_ONCE
         chunks = (events.inserting(new[at : at + size], may_repeat=True) for at in range(0, len(new), size))
         return sum(statement.count(connection, **given) for statement, given in chunks)
-
-    def mark_and_commit(
-        self, connection: Connection, handler_id: int, token: int, subject: int, duration: float
-    ) -> bool | None:
-        if not connection.dialect.driver.startswith("psycopg"):
-            return None
-        return marking.mark_and_commit(connection, handler_id, token, subject, duration)
 
     def lock(self, connection: Connection, what: int, *, shared: bool) -> None:
         locks.lock(connection, what, shared=shared)

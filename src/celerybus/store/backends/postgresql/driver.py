@@ -31,6 +31,7 @@ class Command(NamedTuple):
     formats: Sequence[Format] | None = None
     result_format: Format = Format.BINARY
     recurs: bool = True  # so it is prepared at its first use
+    on_rows: Callable[[PGresult], None] | None = None
 
 
 class Driver(psycopg.Connection[Any]):
@@ -81,10 +82,12 @@ class Driver(psycopg.Connection[Any]):
         deferring = {None: "", True: " DEFERRABLE", False: " NOT DEFERRABLE"}[self.deferrable]
         return f"BEGIN{level}{access}{deferring}".encode()
 
-    def queue(self, sql: bytes, values: Sequence[object] = ()) -> None:
+    def queue(
+        self, sql: bytes, values: Sequence[object] = (), on_rows: Callable[[PGresult], None] | None = None
+    ) -> None:
         """An error in it is raised by whatever sends it."""
         dumped = self._adapter.dump_sequence(values, [_AS_TEXT] * len(values)) if values else None
-        self.queue_commands(Command(sql, dumped))
+        self.queue_commands(Command(sql, dumped, on_rows=on_rows))
 
     def queue_commands(self, *commands: Command) -> None:
         if not self._has_begun and not self.autocommit:
@@ -108,7 +111,7 @@ class Driver(psycopg.Connection[Any]):
         results: list[PGresult] = []
         fresh: dict[object, tuple[bytes, int]] = {}  # what is being prepared: its name, and which result will tell
         try:
-            sql, values, types, formats, result_format, _ = commands[0]
+            sql, values, types, formats, result_format, _, _ = commands[0]
             if len(commands) == 1 and (name := self._statement_names.get((sql, types))):
                 pgconn.send_query_prepared(name, values, formats, result_format)
                 libpq.round_trip(pgconn, self.patience, results)
@@ -131,6 +134,9 @@ class Driver(psycopg.Connection[Any]):
             if results[at].status == ExecStatus.COMMAND_OK:
                 self._statement_names[key] = name
                 del results[at]
+        for command, result in zip(commands, results, strict=False):
+            if command.on_rows is not None and result.status == ExecStatus.TUPLES_OK:
+                command.on_rows(result)
         for result in results:
             if result.status == _FAILED:
                 self.failed_after_commit = any(each.command_status == b"COMMIT" for each in results)
@@ -142,7 +148,7 @@ class Driver(psycopg.Connection[Any]):
         return results
 
     def _send(self, command: Command, sent: int, fresh: dict[object, tuple[bytes, int]]) -> None:
-        sql, values, types, formats, result_format, recurs = command
+        sql, values, types, formats, result_format, recurs, _ = command
         key = (sql, types)
         name = self._statement_names.get(key) or (key in fresh and fresh[key][0])
         if not name and self.prepares and (recurs or self._is_frequent(key)):

@@ -1,5 +1,6 @@
 """A handler's connection on PostgreSQL."""
 
+import re
 import time
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
@@ -17,6 +18,7 @@ from celerybus.store.backends.postgresql.spelling import quoted_name, quoted_tex
 from celerybus.store.backends.scanning import Effects
 from celerybus.store.backends.statements import own_driver, plainly
 
+_PARAMETER = re.compile(r"\$(\d+)")
 _IS_READ_ONLY = "SELECT current_setting('transaction_read_only') = 'on', txid_current_if_assigned() IS NOT NULL"
 
 
@@ -60,6 +62,11 @@ class PostgresHandlerConnection(HandlerConnection):
                 driver.queue(statement.encode())
         else:
             self.unsent += statements
+
+    def queue_as_text(self, sql: str, values: Sequence[object]) -> None:
+        """An application's driver sends several statements in one round trip only if they have no parameters."""
+        literals = ["NULL" if value is None else quoted_text(str(value)) for value in values]
+        self.unsent.append(_PARAMETER.sub(lambda number: literals[int(number[1]) - 1], sql))
 
     def _run(self, *statements: str) -> Any:
         unsent, self.unsent = self.unsent, []
@@ -166,13 +173,6 @@ class PostgresHandlerConnection(HandlerConnection):
     def _read_settings(self, names: Sequence[str]) -> dict[str, str]:
         values = self._row("SELECT " + ", ".join(f"current_setting({quoted_text(name)}, true)" for name in names))
         return {name: value or "" for name, value in zip(names, values, strict=True)}
-
-    def commit_now(self, *last: str) -> None:
-        """From within `as_the_bus`: what is queued, these statements and the COMMIT, in a single round trip."""
-        self._queue(*last, *filter(None, [self._leave]))
-        self._leave = None
-        self._has_savepoint = False
-        self._finish("COMMIT")
 
     # Ending
 
