@@ -26,6 +26,7 @@ class Request:
     patterns: Collection[str] = ()
     one_by_one: bool = True  # whether the deliveries will run one after another, not side by side
     after: Position = START
+    subject: int | None = None  # claim only this one
 
 
 @dataclass(slots=True)
@@ -59,14 +60,16 @@ _DUE = (
     .order_by(*QUEUE_ORDER)
     .limit(bindparam("size", type_=Integer))
 )
-_CLAIM = Statement(
+_CLAIMING = (
     update(deliveries)
-    .where(taken_by(_DUE))
     .values(claim=bindparam("token"), process_id=bindparam("process"), counted=bindparam("count_it"))
     .returning(
         d.priority, _Seconds(d.due_at), d.subject, d.failures, d.crashes, d.strikes, d.key, seconds_since(d.due_at)
     )
 )
+_CLAIM = Statement(_CLAIMING.where(taken_by(_DUE)))
+# The state is spelt so that the index of ready work is not chosen.
+_CLAIM_ONE = Statement(_CLAIMING.where(THESE, d.state.concat("") == "ready", UNCLAIMED, ~_PAUSED))
 _RELEASE = Statement(update(deliveries).where(THESE).values(RELEASED))
 _waits = _DUE.with_only_columns(seconds_since(d.due_at).label("waited")).subquery()
 _GATHERED = Statement(select(func.count(), func.max(_waits.c.waited)))
@@ -119,6 +122,10 @@ def _scan(request: Request, after: Position, size: int) -> dict[str, Any]:
 def _take(connection: Connection, request: Request, size: int) -> Claimed:
     counted = request.flow.keyed or (request.flow.concurrency is not None and not request.one_by_one)
     owner = {"token": request.token, "process": request.process_id, "count_it": counted or None}
+    if request.subject is not None:
+        return Claimed(
+            _CLAIM_ONE.rows(connection, handler=request.lane.handler_id, subjects=[request.subject], **owner)
+        )
     rows = sorted(_CLAIM.rows(connection, **_scan(request, request.after, size), **owner))
     more = len(rows) == size and _GATHERED.rows(connection, **_scan(request, position_of(rows[-1]), 1))[0][0] > 0
     return Claimed(rows, more)

@@ -13,7 +13,7 @@ class Trouble(Flag):
     CROWDED = auto()  # the server, or a pooler, is up but has no connection to spare
     SILENCE = auto()  # the server never answered, as against refusing or hanging up
     DENIED = auto()  # the user lacks a privilege
-    LOST_A_LOCK = auto()  # a timeout or a deadlock, after which the transaction may be tried again
+    LOST_A_LOCK = auto()  # a timeout, a deadlock or a stale snapshot, after which the transaction may be tried again
 
 
 class TablesInUse(Exception):

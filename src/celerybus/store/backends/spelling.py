@@ -49,6 +49,10 @@ class Spelling:
     item: str  # and the item at index {0} of such a `value`
     handlers_by_subjects: str  # each `handler.value` in the JSON array :handlers with each `subject.value` in :subjects
 
+    # Both are NULL where there is one writer, whose rows commit in the order of their numbers.
+    transaction_id: str  # of the outermost transaction, whatever savepoints it has open
+    snapshot: str  # which transactions have not committed yet, as "own id:lowest open:next:open,open"
+
     lineage_in_cause: str  # parts of the JSON in the column `cause`, spelt exactly as their indexes are
     first_event_in_cause: str
 

@@ -8,7 +8,7 @@ READ_ONLY = "25006"
 DISK_FULL = "53100"
 CANCELLED = "57014"
 
-_BY_CODE = {"42501": Trouble.DENIED, "55P03": Trouble.LOST_A_LOCK, "40P01": Trouble.LOST_A_LOCK}
+_BY_CODE = {"42501": Trouble.DENIED, **dict.fromkeys(["55P03", "40P01", "40001"], Trouble.LOST_A_LOCK)}
 # libpq gives no code for an error while connecting.
 _REFUSALS = (
     "authentication failed",

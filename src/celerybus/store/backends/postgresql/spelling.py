@@ -44,6 +44,8 @@ SPELLING = Spelling(
         "unnest(CAST(translate(:handlers, '[]', '{{}}') AS int[])) AS handler (value) CROSS JOIN LATERAL "
         "(SELECT unnest(CAST(translate(:subjects, '[]', '{{}}') AS bigint[])), handler.value) AS subject (value, _)"
     ),
+    transaction_id="txid_current()",
+    snapshot="concat(txid_current(), ':', txid_current_snapshot())",
     lineage_in_cause="(CAST(cause AS json) ->> 2)",
     first_event_in_cause="(CAST(cause AS json) #>> '{{3,0,1}}')",
 )

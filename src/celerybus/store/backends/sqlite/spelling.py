@@ -25,6 +25,8 @@ SPELLING = Spelling(
     arrays="json_each({0})",
     item="json_extract(value, '$[{0}]')",
     handlers_by_subjects="json_each(:handlers) AS handler CROSS JOIN json_each(:subjects) AS subject",
+    transaction_id="NULL",
+    snapshot="NULL",
     lineage_in_cause="json_extract(cause, '$[2]')",
     first_event_in_cause="json_extract(cause, '$[3][0][1]')",
 )
