@@ -12,7 +12,7 @@ from sqlalchemy import Connection
 
 from celerybus.engine.activity import CallDisplay
 from celerybus.engine.definition import Definition
-from celerybus.engine.isolation import clean_context
+from celerybus.engine.isolation import clean_context, scoped
 from celerybus.model.outcomes import Outcome
 from celerybus.store import settling
 from celerybus.store.sqlalchemy_internals import await_
@@ -120,7 +120,7 @@ class Attempt:
         if result is not None and isawaitable(result):
             if not self.is_async:
                 return self._await_on_loop(result)
-            result = await_(result)
+            result = await_(scoped(result))
         self.has_returned = True
         return result if self.transaction is None else self._flushed(result)
 
@@ -133,7 +133,7 @@ class Attempt:
         """For a plain function that turns out to wrap an async one."""
 
         def wait() -> T:
-            value = await_(result)
+            value = await_(scoped(result))
             self.has_returned = True
             return self._flushed(value)
 

@@ -1,11 +1,23 @@
 """Keeps what one call sets in Python's context, a tenant or the precision of decimals, from reaching the next."""
 
 import decimal
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextvars import Context, copy_context
 from operator import attrgetter
+from typing import Any, TypeVar
+
+T = TypeVar("T")
 
 _SETTINGS = attrgetter("prec", "rounding", "Emin", "Emax", "capitals", "clamp", "traps")
+
+# A framework that keeps state for each thread, as Django does, adds here what gives an async call its own.
+async_scopes: list[Callable[[Awaitable[Any]], Awaitable[Any]]] = []
+
+
+def scoped(call: Awaitable[T]) -> Awaitable[T]:
+    for scope in async_scopes:
+        call = scope(call)
+    return call
 
 
 def clean_context() -> Context:

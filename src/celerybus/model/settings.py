@@ -31,6 +31,7 @@ def _words(value: object) -> object:
 
 class Settings(Checked):
     database_url: Any = Field(default=None, repr=False)
+    database_alias: StrictStr = Field(default="default", description="a name in Django's DATABASES")
     tables_schema: Annotated[StrictStr | None, AfterValidator(_schema)] = Field(
         default=None, alias="schema", description="the name of one PostgreSQL schema, of up to 63 bytes"
     )

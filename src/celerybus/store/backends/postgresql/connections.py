@@ -28,7 +28,7 @@ DEFAULT_SCHEMA = "celerybus_default_schema"  # in a connection's `info`: what th
 _USED_AT = "celerybus_used_at"
 _PING_PATIENCE = 5.0
 
-_CONNECT_DEFAULTS = {
+CONNECT_DEFAULTS = {
     "client_encoding": "utf8",
     # A dead network shows within about 20 s, not after the kernel's two hours.
     "connect_timeout": "5",
@@ -44,7 +44,7 @@ unreachable_at: dict[URL, float] = {}
 
 
 def _for_libpq(url: URL) -> URL:
-    return url.set(query={**_CONNECT_DEFAULTS, **url.query}).difference_update_query(SCHEMA_OPTIONS)
+    return url.set(query={**CONNECT_DEFAULTS, **url.query}).difference_update_query(SCHEMA_OPTIONS)
 
 
 def engine(url: URL, **options: Any) -> Engine:
@@ -53,7 +53,7 @@ def engine(url: URL, **options: Any) -> Engine:
     @event.listens_for(made, "do_connect")
     def connect(_dialect: object, _record: object, args: Any, params: dict[str, Any]) -> Driver:
         try:
-            return Driver.connect(*args, **_named({**params, "cursor_factory": Cursor, "prepare_threshold": None}))
+            return Driver.connect(*args, **named({**params, "cursor_factory": Cursor, "prepare_threshold": None}))
         except psycopg.OperationalError as error:
             if not errors.is_crowded(error):
                 unreachable_at[url] = time.monotonic()
@@ -75,7 +75,7 @@ def async_engine(url: URL, connections: int) -> "AsyncEngine":
     return made
 
 
-def _named(params: dict[str, Any]) -> dict[str, Any]:
+def named(params: dict[str, Any]) -> dict[str, Any]:
     chosen, process_id = params.get("application_name"), terminating.own.id
     name = (chosen or "celerybus") if process_id is None else terminating.application_name(process_id, chosen)
     return {**params, "application_name": name}
@@ -89,7 +89,7 @@ def name_connections(of: Engine) -> None:
         if of.dialect.driver.startswith("psycopg"):
             # Some releases of SQLAlchemy give every connection the same dictionary.
             chosen.setdefault("application_name", params.get("application_name"))
-            params.update(_named(chosen))
+            params.update(named(chosen))
 
 
 def reported(driver: Any, setting: str) -> str | None:

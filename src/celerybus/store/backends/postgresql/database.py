@@ -87,7 +87,9 @@ class PostgresDatabase(Database):
         if connection is None:
             statement, given = events.inserting(new, may_repeat=has_key, as_json=len(new) > 1)
             return self._autocommit.count(statement, given) == len(new)
-        if has_key or isinstance(connection, HandlerConnection) or scope.commits_each_statement(connection):
+        # These drivers send the three statements together, which makes them one transaction even under autocommit.
+        is_split = not connection.dialect.driver.startswith("psycopg") and scope.commits_each_statement(connection)
+        if has_key or is_split or isinstance(connection, HandlerConnection):
             return False
         statement, given = events.inserting(new, may_repeat=False)
         statement.send_between(connection, *self.home().for_callers, **given)

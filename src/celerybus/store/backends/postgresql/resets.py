@@ -11,7 +11,7 @@ from celerybus.store.backends.postgresql.spelling import quoted_text
 from celerybus.store.backends.statements import is_idle
 
 _BASELINE = "celerybus_baseline"
-_SETUP = "celerybus_setup"
+SETUP = "celerybus_setup"  # in a connection's `info`: the statements with which the application set it up
 
 # An expression whose value differs between servers, and after a restart or a crash, which clears the statistics.
 SERVER_LIFE = (
@@ -51,7 +51,7 @@ def baseline_of(pooled: Any) -> Baseline:
     """Read once for each of a pool's connections."""
     known: Baseline | None = pooled.info.get(_BASELINE)
     if known is None:
-        known = pooled.info[_BASELINE] = _read(pooled, pooled.info.pop(_SETUP, ()))
+        known = pooled.info[_BASELINE] = _read(pooled, pooled.info.pop(SETUP, ()))
     return known
 
 
@@ -139,7 +139,7 @@ def watch(engine: Engine) -> None:
 
     @event.listens_for(engine, "connect", insert=True)
     def overhear(_connection: object, record: Any) -> None:
-        setup = record.info[_SETUP] = [options]
+        setup = record.info[SETUP] = [options]
         if engine.dialect.driver == "psycopg2" or (engine.dialect.driver == "psycopg" and not engine.dialect.is_async):
             _record_statements(record, setup)
 
