@@ -39,6 +39,7 @@ class Runtime:
         self.catalog, self.handlers = self.declared.catalog, self.declared.handlers
         self.failure_hooks: list[Callable[[Failure], object]] = []
         self.migration_hooks: list[Callable[[Connection], object]] = []
+        self.closers: list[Callable[[], object]] = []  # each ends a part that was made outside this class
         self._wake_up_sender: WakeUpSender | None = None
         self._making = threading.Lock()
         savepoints.guard(self, Runtime._is_on_our_database)
@@ -89,8 +90,16 @@ class Runtime:
     def transaction_for(self, session: object, *, writes: bool = True) -> Transaction:
         """The session's, or with None one of the bus's own."""
         if session is None:
-            return OwnTransaction(self.callers, self.wake_up_sender, writes=writes)
+            return self.own_transaction(writes=writes)
         return CallerTransaction(self.callers, self.wake_up_sender, session)
+
+    def own_transaction(self, *, writes: bool = True) -> Transaction:
+        """One that is apart from any that the caller has open."""
+        return OwnTransaction(self.callers, self.wake_up_sender, writes=writes)
+
+    def is_in_callers_transaction(self) -> bool:
+        """Whether a write that is given no session would join a transaction of the application's."""
+        return False
 
     def handler_transactions(self) -> HandlerTransactions:
         from celerybus.transactions.session_transaction import SessionTransactions
@@ -138,6 +147,8 @@ class Runtime:
 
     def close(self) -> None:
         """End this process's background thread and connections."""
+        for close in self.closers:
+            close()
         if self._wake_up_sender is not None:
             self._wake_up_sender.stop()
         if "database" in vars(self):

@@ -1,8 +1,8 @@
 """What a job is given."""
 
-from collections.abc import AsyncIterator, Iterator, Sequence
+from collections.abc import AsyncIterator, Iterable, Iterator, Sequence
 from datetime import datetime
-from typing import TYPE_CHECKING, Any, Generic, NamedTuple, TypeVar, TypeVarTuple, cast, overload
+from typing import Any, Generic, NamedTuple, TypeVar, TypeVarTuple, overload
 
 from sqlalchemy import Row, Select
 
@@ -12,11 +12,9 @@ from celerybus.engine.declarations import Declarations
 from celerybus.model import payloads
 from celerybus.model.checking import count
 from celerybus.store import ticks
-from celerybus.store.keyset import CannotWalk, Keyset, Position
+from celerybus.store.keyset import CannotWalk, Position
 from celerybus.store.sqlalchemy_internals import greenlet_spawn
-
-if TYPE_CHECKING:
-    from sqlalchemy.orm import Session
+from celerybus.transactions.base import Pager
 
 T = TypeVar("T")
 U = TypeVar("U")
@@ -61,16 +59,14 @@ class JobContext(Context):
     def pages(self, query: Select[T], *, size: int = ..., key: Any = ...) -> "Pages[T]": ...
     @overload
     def pages(self, query: Select[T, U, *Ts], *, size: int = ..., key: Any = ...) -> "Pages[Row[T, U, *Ts]]": ...
+    @overload  # a QuerySet of Django's
+    def pages(self, query: Iterable[T], *, size: int = ..., key: Any = ...) -> "Pages[T]": ...
     def pages(self, query: Any, *, size: int = 1000, key: Any = None) -> "Pages[Any]":
         """Walk a query in the order of its primary key, or of the column or columns in `key`.
 
         Each page commits when the next is asked for, and a retry resumes after the last that did.
         """
-        return Pages(self, Keyset(query, key), count(size, "size"))
-
-    def _sync_session(self) -> "Session":
-        session = self._transaction().user_session
-        return cast("Session", session.sync_session if self._attempt.is_async else session)
+        return Pages(self, self._transaction().pager(query, key), count(size, "size"))
 
     def _end(self) -> None:
         """A resumed job may return before it is back in the loop that it had reached."""
@@ -84,10 +80,10 @@ class JobContext(Context):
 class Pages(Generic[T]):
     """For `for` in a `def` job, and `async for` in an `async def` one."""
 
-    def __init__(self, context: JobContext, keyset: Keyset, size: int) -> None:
+    def __init__(self, context: JobContext, pager: Pager, size: int) -> None:
         self._context, self._attempt = context, context._attempt
-        self._keyset, self._size = keyset, size
-        self._fingerprint = keyset.fingerprint()
+        self._pager, self._size = pager, size
+        self._fingerprint = pager.fingerprint()
         self._number = 0
 
     @property
@@ -120,10 +116,10 @@ class Pages(Generic[T]):
         else:
             context._rows.append(0)
             self._commit(number, None)
-        self._keyset.refuse_null_keys(context._sync_session())
+        self._pager.refuse_null_keys()
 
         while True:
-            page, last = self._keyset.page(context._sync_session(), after, self._size)
+            page, last = self._pager.page(after, self._size)
             context._part, context._known_origin = (number, after), None
             if last is None:
                 return

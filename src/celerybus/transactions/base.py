@@ -52,6 +52,18 @@ class Transaction(ABC):
         return False
 
 
+class Pager(Protocol):
+    """Reads an application's query in the order of a key. A position is a key's values, fit to be stored."""
+
+    def fingerprint(self) -> str:
+        """Tells one loop from another, and is the same on every attempt."""
+
+    def refuse_null_keys(self) -> None: ...
+
+    def page(self, after: list[Any] | None, size: int) -> tuple[Sequence[Any], list[Any] | None]:
+        """The rows after a position, and the position that they end at: None if there are no more."""
+
+
 class HandlerTransaction(Transaction):
     """All that a handler does in it commits with the engine's mark, or not at all. It connects only when it must."""
 
@@ -81,6 +93,15 @@ class HandlerTransaction(Transaction):
     @abstractmethod
     def commit_runs_no_sql(self) -> bool:
         """Whether committing will run no further statement, so that the mark can carry the COMMIT."""
+
+    @property
+    def may_block(self) -> bool:
+        """Whether an async handler's code is just now on a thread of its own, where its writes need not be deferred."""
+        return False
+
+    @abstractmethod
+    def pager(self, query: object, key: object) -> Pager:
+        """For `ctx.pages`."""
 
     @abstractmethod
     def flush(self) -> None:
