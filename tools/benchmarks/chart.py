@@ -7,7 +7,7 @@ from benchmarks.session import Results, figure
 from benchmarks.systems import SYSTEMS
 from benchmarks.targets import is_cost
 
-WIDTH, LABEL_WIDTH, LONGEST_BAR, ROW = 760, 150, 520, 20
+WIDTH, LABEL_WIDTH, LONGEST_BAR, ROW = 760, 160, 510, 20
 OURS, THEIRS = "#1a7f64", "#a8b1ba"
 
 
@@ -15,15 +15,15 @@ def _text(x: float, y: float, words: str, attributes: str = "") -> str:
     return f'<text x="{x:.0f}" y="{y:.0f}" {attributes}>{escape(words)}</text>'
 
 
-def chart(results: Results) -> str:
+def chart(results: Results, place: str) -> str:
     shapes, y = [], 8
     for key, row in results["measures"].items():
-        if len(row) < 2:
+        if len(row) < 2 or not key.startswith(place):
             continue
         unit = next(iter(row.values()))["unit"]
         values = {name: measure["value"] for name, measure in row.items()}
         y += ROW
-        place, _, workload = key.partition("/")
+        workload = key.partition("/")[2]
         better = "lower" if is_cost(unit) else "higher"
         title = f"{report.title(results, workload).replace('`', '')}, {place} ({unit}; {better} is better)"
         shapes.append(_text(12, y, title, 'font-weight="bold"'))

@@ -13,10 +13,9 @@ from benchmarks.cases import Against, Case, Measures, main
 from benchmarks.lab import Lab
 from benchmarks.measures import Measure, median_of, median_of_rounds
 from benchmarks.memory import peak_memory
-from benchmarks.rig import Rig
 from benchmarks.settings import PROCESSES, SUBSCRIBERS
 from benchmarks.systems import SYSTEMS, System, on_celery
-from benchmarks.tally import Run, WorkNotDone, check_each_ran_once
+from benchmarks.tally import WorkNotDone
 
 APP = "benchmarks.features_app"
 BUS = on_celery("celerybus", "celerybus", APP)
@@ -85,45 +84,16 @@ def urgent(lab: Lab) -> Measures:
         yield "as every process hangs", measures.latency_of(sent, rig.finish(sent))
 
 
-def logging(lab: Lab) -> Measures:
-    yield (
-        "drain at INFO",
-        median_of_rounds(
-            lab.repeats, workloads.drain("noop", lab, on_celery("celerybus", "celerybus", APP, "-l", "INFO"))
-        ),
-    )
-
-
 def limits(lab: Lab) -> Measures:
     for name, flow in UNREACHED_LIMITS.items():
         yield name, median_of_rounds(lab.repeats, workloads.drain("noop", lab, BUS, flow=flow))
-
-
-def _head_of_backlog(rig: Rig, topic: str) -> tuple[Measure, list[Run]]:
-    """The rate while 100,000 events wait, for a bounded time: one key's deliveries cannot overlap."""
-    with rig.frozen():
-        sent = rig.emit(topic, round(100_000 * rig.lab.scale), per_call=1000)
-        began = time.time()
-    expected, deadline = len(sent.numbers) * rig.settings.topics[topic], began + 2 * rig.lab.seconds
-    rig.wait_for(lambda: rig.tally.count() >= (expected if time.time() < deadline else 1))
-    with rig.frozen():
-        runs = sorted(rig.tally.runs(sent.numbers), key=lambda run: run.at)
-    check_each_ran_once(runs, len(runs))
-    seconds = runs[-1].at - began
-    return Measure(len(runs) / seconds, "runs/s", {"runs": len(runs), "of": expected, "seconds": seconds}), runs
 
 
 def keys(lab: Lab) -> Measures:
     for name, flow in {"100,000 keys": {}, "100,000 debounced keys": {"debounce": 0.01}}.items():
         with lab.rig(BUS, ["noop"], flow={"key": "number", **flow}) as rig:
             rig.warm_up("noop")
-            yield name, _head_of_backlog(rig, "noop")[0]
-    with lab.rig(BUS, {"noop": SUBSCRIBERS, "one_key": 1}) as rig:
-        rig.warm_up("noop")
-        measure, runs = _head_of_backlog(rig, "one_key")
-    if runs != sorted(runs):
-        raise WorkNotDone("One key's deliveries ran out of order")
-    yield "one key, 100,000 waiting", measure
+            yield name, median_of_rounds(lab.repeats, measures.heads_of_backlog(rig, "noop"))
 
 
 def sends(lab: Lab) -> Measures:
@@ -194,7 +164,6 @@ CASES = {
     "emits": Case(emits, {"aemit": Against("emits/emit"), "in a transaction": Against("emits/the transaction alone")}),
     "steady": Case(steady, {}),
     "urgent": Case(urgent, {}),
-    "logging": Case(logging, {"drain at INFO": Against("plain/drain")}),
     "limits": Case(limits, dict.fromkeys(UNREACHED_LIMITS, Against("plain/drain", 0.8))),
     "keys": Case(keys, {"100,000 keys": Against("plain/drain")}),
     "sends": Case(sends, {}),

@@ -37,18 +37,6 @@ def transaction_alone(topic: str, number: int) -> None:
     rows.insert_and_commit(own_engine(), 0, number)
 
 
-if "one_key" in config.topics:
-
-    class InOneShop(Numbered):
-        shop: int = 1
-
-    models["one_key"] = declare("one_key", InOneShop)
-
-    @bus.subscriber(models["one_key"], key="shop")
-    def in_order(event: Event[InOneShop], ctx: Context) -> None:
-        record(0, event.data.number)
-
-
 if "hanging" in config.topics:
     models["hanging"] = declare("hanging")
 

@@ -3,6 +3,8 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import cache
+from typing import Any
 
 from benchmarks import rows, settings
 from benchmarks.recorder import record
@@ -28,12 +30,24 @@ def wait(subscriber: int, number: int) -> None:
     record(subscriber, number)
 
 
+@cache
+def _http_client() -> Any:
+    import httpx  # Imported here, so that it adds nothing to the memory of the other workloads.
+
+    return httpx.Client(trust_env=False)
+
+
+def webhook(subscriber: int, number: int) -> None:
+    _http_client().post(_config.options["url"], json={"data": {"number": number}}).raise_for_status()
+
+
 SYNC: dict[str, Callable[[int, int], None]] = {
     "noop": record,
     "urgent": record,
     "insert": insert,
     "slow": slow,
     "wait": wait,
+    "webhook": webhook,
 }
 
 

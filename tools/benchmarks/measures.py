@@ -12,7 +12,7 @@ from dataclasses import dataclass, field
 import psutil
 
 from benchmarks.rig import Rig, Sent
-from benchmarks.tally import Run, WorkNotDone
+from benchmarks.tally import Run, WorkNotDone, check_each_ran_once
 from harness import Process
 
 PROBE_PAUSE_SECONDS = 0.04
@@ -66,13 +66,17 @@ def cpu_seconds(*processes: Process) -> float:
 
 
 def _sized(rig: Rig, unit: int, measure: Callable[[int], Measure]) -> Rounds:
-    """Grow the work until it lasts for about the lab's time. The shorter tries warm caches and compilers."""
-    events, wanted = unit, rig.lab.seconds
-    while (seconds := (latest := measure(events)).details["seconds"]) < 0.7 * wanted:
-        aim = wanted if seconds > wanted / 10 else wanted / 5
+    """Grow the work until it lasts for about the lab's time. The shorter tries warm caches and compilers.
+
+    From the first that is long enough every one counts, and sizes the next.
+    """
+    events, wanted, is_grown = unit, rig.lab.seconds, False
+    while True:
+        seconds = (latest := measure(events)).details["seconds"]
+        if is_grown := is_grown or seconds >= 0.7 * wanted:
+            yield latest
+        aim = wanted if is_grown or seconds > wanted / 10 else wanted / 5
         events = math.ceil(events * min(20, aim / seconds) / unit) * unit
-    yield latest
-    yield from map(measure, itertools.repeat(events))
 
 
 def drain_once(rig: Rig, topic: str, events: int) -> Measure:
@@ -97,6 +101,29 @@ def drain_once(rig: Rig, topic: str, events: int) -> Measure:
 def drains(rig: Rig, topic: str, pilot_runs: int = 60) -> Rounds:
     first = max(1, pilot_runs // rig.settings.topics[topic])
     return _sized(rig, first, lambda events: drain_once(rig, topic, events))
+
+
+def heads_of_backlog(rig: Rig, topic: str, *, in_order: bool = False) -> Rounds:
+    """The rate while 100,000 events wait, for a bounded time: one key's deliveries cannot overlap."""
+    backlog, subscribers = round(100_000 * rig.lab.scale), rig.settings.topics[topic]
+    first, runs = rig.emitted, list[Run]()
+
+    def is_over() -> bool:
+        count = rig.tally.count()
+        return count >= len(numbers) * subscribers or (time.time() > began + 2 * rig.lab.seconds and count > len(runs))
+
+    while True:
+        with rig.frozen():
+            rig.emit(topic, backlog + len(runs) // subscribers - (rig.emitted - first), per_call=1000)
+            numbers, began = range(first, rig.emitted), time.time()
+        rig.wait_for(is_over)
+        with rig.frozen():
+            runs = sorted(rig.tally.runs(numbers), key=lambda run: run.at)
+        check_each_ran_once(runs, len(runs))
+        if in_order and runs != sorted(runs):
+            raise WorkNotDone("One key's deliveries ran out of order")
+        timed, seconds = sum(run.at > began for run in runs), runs[-1].at - began
+        yield Measure(timed / seconds, "runs/s", {"runs": timed, "seconds": seconds})
 
 
 def emit_rates(rig: Rig, per_call: int, via: str = "") -> Rounds:

@@ -4,7 +4,6 @@ import os
 import threading
 import time
 from array import array
-from pathlib import Path
 
 from benchmarks import settings
 
@@ -15,14 +14,22 @@ def record(subscriber: int, number: int) -> None:
     _unwritten.extend((subscriber, number, time.time()))
 
 
+def record_at_once(subscriber: int, number: int) -> None:
+    """For a process that may be killed."""
+    _write(array("d", (subscriber, number, time.time())))
+
+
+def _write(records: "array[float]") -> None:
+    with open(f"{settings.current().folder}/{os.getpid()}.tally", "ab", buffering=0) as file:
+        file.write(records)
+
+
 def _write_forever() -> None:
-    path = Path(settings.current().folder, f"{os.getpid()}.tally")
     while True:
         time.sleep(0.1)
         if written := _unwritten[:]:
             del _unwritten[: len(written)]
-            with path.open("ab") as file:
-                written.tofile(file)
+            _write(written)
 
 
 def _start_writer() -> None:

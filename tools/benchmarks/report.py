@@ -5,7 +5,7 @@ from typing import Any
 
 from benchmarks.session import Results, figure
 from benchmarks.systems import SYSTEMS
-from benchmarks.targets import Outcome, is_cost, outcomes, value_of
+from benchmarks.targets import Outcome, Target, is_cost, outcome, outcomes, value_of
 from benchmarks.workloads import WORKLOADS
 
 
@@ -42,6 +42,7 @@ def conditions(results: Results) -> str:
             "to Redis, and an fsync {fsync_us:,} µs.".format(place=place.title(), **measured)
             for place, measured in results["places"].items()
         ),
+        *(f"**{name} failed:** {reason}" for name, reason in results["failures"].items()),
     ]
     return "\n".join(sentences) + "\n"
 
@@ -52,22 +53,53 @@ def versions(results: Results) -> str:
     return ", ".join(f"{label} {version}" for label, version in found.items()) + ".\n"
 
 
-def work(results: Results, outcome: Outcome) -> str:
-    target = outcome.target
+def work(results: Results, found: Outcome) -> str:
+    target = found.target
     variant = SYSTEMS[target.ours].label.removeprefix("celerybus")
-    percentile = f", {target.detail or 'p50'}" if outcome.unit == "ms" else ""
+    percentile = f", {target.detail or 'p50'}" if found.unit == "ms" else ""
     return f"{title(results, target.workload)}{variant}{percentile}"
 
 
-def _target_row(results: Results, outcome: Outcome) -> list[str]:
-    ratio, *aim = verdict(outcome.ratio, outcome.target.factor, is_cost(outcome.unit))
-    against = [f"{SYSTEMS[outcome.peer].label}: {figure(outcome.theirs)}", ratio] if outcome.peer else ["", ""]
-    return [work(results, outcome), f"{figure(outcome.ours)} {outcome.unit}", *against, *aim]
+def _target_row(results: Results, found: Outcome) -> list[str]:
+    ratio, *aim = verdict(found.ratio, found.target.factor, is_cost(found.unit))
+    against = [f"{SYSTEMS[found.peer].label}: {figure(found.theirs)}", ratio] if found.peer else ["", ""]
+    if found.target.their_workload:
+        against[0] += ", a row each"
+    return [work(results, found), f"{figure(found.ours)} {found.unit}", *against, *aim]
 
 
 def targets(results: Results, place: str) -> str:
     rows = (_target_row(results, each) for each in outcomes(results) if each.target.place == place)
     return table([f"Work, {place}", "celerybus", "Against", "Ratio", "Target", "Met"], rows)
+
+
+def _losses(results: Results) -> Iterator[Outcome]:
+    for key, row in results["measures"].items():
+        place, _, workload = key.partition("/")
+        peers = tuple(name for name in row if not name.startswith("celerybus"))
+        for detail in (None, "p99") if "p99" in next(iter(row.values()))["details"] else (None,):
+            found = outcome(Target(place, workload, peers, detail=detail), results) if peers else None
+            if found and (found.ratio > 1 if is_cost(found.unit) else found.ratio < 1):
+                yield found
+
+
+def losses(results: Results) -> str:
+    """Wherever any peer's median is better than ours, whatever the target."""
+    rows = []
+    for loss in _losses(results):
+        name, ours, theirs, ratio, *_ = _target_row(results, loss)
+        rows.append([name, loss.target.place, ours, theirs, ratio])
+    return table(["Work", "Where", "celerybus", "Best peer", "Ratio"], rows) or "No peer was ahead in this run.\n"
+
+
+def processor_time(results: Results) -> str:
+    rows = []
+    for key, row in results["measures"].items():
+        place, _, workload = key.partition("/")
+        if workload in ("wait", "rows", "workflows", "noop", "batch") and "celerybus" in row:
+            times = (row["celerybus"]["details"][f"{side}_cpu_us_a_run"] for side in ("postgres", "worker"))
+            rows.append([title(results, workload), place, *map(figure, times)])
+    return table(["Work", "Where", "PostgreSQL, µs a run", "Workers, µs a run"], rows)
 
 
 def _rounds(measure: dict[str, Any], detail: str | None = None) -> str:

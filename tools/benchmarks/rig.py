@@ -31,7 +31,8 @@ COUNT_OTHERS = (
     " AND pid <> pg_backend_pid() AND application_name <> 'bystander'"
 )
 CONNECTIONS = text(COUNT_OTHERS)
-OPEN_TRANSACTIONS = text(f"{COUNT_OTHERS} AND xact_start IS NOT NULL")
+# DBOS keeps one open for good, which writes nothing.
+OPEN_TRANSACTIONS = text(f"{COUNT_OTHERS} AND (xact_start > now() - interval '1 s' OR backend_xid IS NOT NULL)")
 
 
 @dataclass(frozen=True)

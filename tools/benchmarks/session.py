@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import shlex
 import signal
 import sys
 import time
@@ -57,15 +58,16 @@ def _positive(kind: Callable[[str], float]) -> Callable[[str], float]:
 
 
 def figure(value: float) -> str:
-    return f"{value:,.0f}" if value >= 100 else f"{value:.1f}"
+    return f"{value:,.0f}" if value >= 100 or isinstance(value, int) else f"{value:.1f}"
 
 
 class Session:
     def __init__(self, arguments: argparse.Namespace, stack: ExitStack) -> None:
-        self._stack = stack
+        self._stack, self._began = stack, time.monotonic()
         self._labs: dict[Place, Lab] = {}
         self._sizes = Sizes(**{size.name: getattr(arguments, size.name, size.default) for size in fields(Sizes)})
         self.results: Results = {
+            "flags": shlex.join(sys.argv[1:]),
             "date": time.strftime("%Y-%m-%d"),
             "scale": arguments.scale,
             "repeats": arguments.repeats,
@@ -90,12 +92,18 @@ class Session:
         details = ", ".join(f"{key} {figure(value)}" for key, value in latest.details.items())
         print(f"{group:<22} {name:<18} {figure(latest.value):>9} {latest.unit:<9} {details}", flush=True)
 
+    def save(self, path: Path) -> None:
+        if self.results["measures"] or self.results["failures"]:
+            self.results["seconds"] = round(time.monotonic() - self._began)
+            path.parent.mkdir(parents=True, exist_ok=True)
+            path.write_text(json.dumps(self.results, indent=2) + "\n")
+
     @contextmanager
     def attempt(self, name: str) -> Iterator[None]:
         """A void measurement gives no figure and fails the command, but lets the others run."""
         try:
             yield
-        except (WorkNotDone, RuntimeError, TimeoutError) as error:
+        except (WorkNotDone, RuntimeError, OSError) as error:
             self.results["failures"][name] = str(error).partition("\n")[0]
             print(f"{name} FAILED: {error}", file=sys.stderr, flush=True)
 
@@ -105,13 +113,10 @@ def run(arguments: argparse.Namespace, measure: Callable[[Session], None], repor
     try:
         with ExitStack() as stack:
             session = Session(arguments, stack)
-            began = time.monotonic()
+            stack.callback(session.save, arguments.json)  # Also what an interrupted run has measured.
             measure(session)
-            session.results["seconds"] = round(time.monotonic() - began)
     except MissingProgram as error:
         sys.exit(f"The benchmarks cannot run: {error}")
-    arguments.json.parent.mkdir(parents=True, exist_ok=True)
-    arguments.json.write_text(json.dumps(session.results, indent=2) + "\n")
-    print(f"\n{report(session.results)}\nWritten to {arguments.json}")
+    print(f"\n{report(session.results)}\nWritten to {arguments.json}, after {session.results['seconds']} s")
     if session.results["failures"]:
         sys.exit(f"Failed: {', '.join(session.results['failures'])}")

@@ -5,6 +5,8 @@ from collections import Counter
 from pathlib import Path
 from typing import NamedTuple
 
+from harness import wait_until
+
 RECORD = struct.Struct("3d")
 
 
@@ -27,6 +29,12 @@ class Tally:
 
     def processes(self) -> int:
         return len(self._sizes())
+
+    def next_process_to_run(self) -> int:
+        """Waits for a run, and returns the id of its process."""
+        before = self._sizes()
+        grown = wait_until(lambda: self._sizes() - before, what="another run", interval=0.001)
+        return int(grown.most_common(1)[0][0].stem)
 
     def count(self) -> int:
         return (self._sizes().total() - self._skipped.total()) // RECORD.size

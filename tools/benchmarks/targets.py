@@ -24,6 +24,7 @@ class Target:
     ours: str = "celerybus"
     detail: str | None = None
     """What is compared, where that is not the measure's value."""
+    their_workload: str | None = None
 
 
 TARGETS = (
@@ -32,20 +33,38 @@ TARGETS = (
     Target(CLOUD, "rows", ("pgqueuer", *DRAMATIQ, "taskiq"), 1.2),
     Target(CLOUD, "rows", ("medusa",), 1),
     Target(CLOUD, "workflows", ("dbos",), 3),
+    Target(CLOUD, "workflows", ("dbos-transactions",)),
     Target(CLOUD, "idle", ("pgqueuer",), 1.25),
     Target(CLOUD, "idle", ("pgqueuer",), 2, detail="p99"),
     Target(CLOUD, "urgent", ("pgqueuer",), 1.25),
     Target(CLOUD, "urgent", ("pgqueuer",), 2, detail="p99"),
+    Target(CLOUD, "kill-quick"),
+    Target(CLOUD, "kill-1ms"),
+    Target(CLOUD, "kill-threads"),
     Target(LOOPBACK, "wait", DRAMATIQ, 2),
     Target(LOOPBACK, "wait", ("medusa",), 1),
     Target(LOOPBACK, "threads-pool", ("celery",), 1),
     Target(LOOPBACK, "prefork-pool", ("celery",), 1),
     Target(LOOPBACK, "workflows", ("dbos",), 4),
+    Target(LOOPBACK, "workflows", ("dbos-transactions",)),
+    Target(LOOPBACK, "webhooks", ("celery",), 10),
+    Target(LOOPBACK, "one-key", factor=1299),
     Target(LOOPBACK, "noop", ("graphile", "medusa"), 2),
     Target(LOOPBACK, "noop", ("celerybus",), 0.75, ours="celerybus-info"),
     Target(LOOPBACK, "insert", ("medusa",)),
     Target(LOOPBACK, "emit", ("medusa",), 1),
     Target(LOOPBACK, "emit", ("celerybus",), 0.8, ours="celerybus-aemit"),
+)
+# These are printed too where a run has their figures, but `--targets` leaves them out, to stay short.
+FURTHER_TARGETS = (
+    Target(LOOPBACK, "insert", ("celery",), 3),
+    Target(LOOPBACK, "insert", ("celery", *DRAMATIQ, "taskiq", "procrastinate", "pgqueuer"), 1),
+    Target(LOOPBACK, "batch", ("medusa",), 5, their_workload="insert"),
+    Target(LOOPBACK, "emit", ("dramatiq",), 2),
+    Target(LOOPBACK, "emit-many", ("medusa",), 2),
+    Target(LOOPBACK, "idle", ("celery",), 3),
+    Target(LOOPBACK, "urgent", ("celery",), 2),
+    Target(LOOPBACK, "async", ("taskiq",), 1),
 )
 
 
@@ -60,7 +79,8 @@ def is_cost(unit: str) -> bool:
 
 
 def value_of(measure: dict[str, Any], detail: str | None = None) -> float:
-    return float(measure["details"][detail] if detail else measure["value"])
+    value: float = measure["details"][detail] if detail else measure["value"]
+    return value
 
 
 @dataclass(frozen=True)
@@ -79,7 +99,8 @@ class Outcome:
 def outcome(target: Target, results: Results) -> Outcome | None:
     """None unless the run has a figure of ours, and one of a peer where the target names any."""
     row = results["measures"].get(f"{target.place}/{target.workload}", {})
-    theirs = {peer: value_of(row[peer], target.detail) for peer in target.peers if peer in row}
+    their_row = results["measures"].get(f"{target.place}/{target.their_workload or target.workload}", {})
+    theirs = {peer: value_of(their_row[peer], target.detail) for peer in target.peers if peer in their_row}
     if target.ours not in row or (target.peers and not theirs):
         return None
     unit = row[target.ours]["unit"]
@@ -88,4 +109,4 @@ def outcome(target: Target, results: Results) -> Outcome | None:
 
 
 def outcomes(results: Results) -> Iterator[Outcome]:
-    return filter(None, (outcome(target, results) for target in TARGETS))
+    return filter(None, (outcome(target, results) for target in (*TARGETS, *FURTHER_TARGETS)))

@@ -2,17 +2,18 @@
 
 import asyncio
 import time
+from base64 import b64encode
 from collections.abc import Callable, Sequence
 from functools import cache
 from typing import Any
 
 from celery import Celery
 from pydantic import BaseModel, create_model
-from sqlalchemy import Engine, exists, func, select
+from sqlalchemy import ColumnElement, Engine, exists, func, select
 from sqlalchemy.orm import Session
 
 from benchmarks import rows, settings
-from benchmarks.recorder import record
+from benchmarks.recorder import record, record_at_once
 from celerybus import Bus, Context, Event, Priority, Run
 from celerybus.store import tables
 
@@ -26,6 +27,10 @@ threads: dict[str, Any] = {"threads": config.threads} if (config.threads or 1) >
 
 class Numbered(BaseModel):
     number: int
+
+
+class InOneShop(Numbered):
+    shop: int = 1
 
 
 def _handlers(subscriber: int) -> dict[str, Callable[..., Any]]:
@@ -50,6 +55,11 @@ def _handlers(subscriber: int) -> dict[str, Callable[..., Any]]:
         time.sleep(wait_seconds)
         record(subscriber, event.data.number)
 
+    def call(event: Event[Numbered], ctx: Context) -> None:
+        record_at_once(subscriber, event.data.number)
+        if wait_seconds:
+            time.sleep(wait_seconds)
+
     async def async_wait(event: Event[Numbered], ctx: Context) -> None:
         await asyncio.sleep(settings.ASYNC_WAIT_SECONDS)
         record(subscriber, event.data.number)
@@ -62,11 +72,14 @@ def _handlers(subscriber: int) -> dict[str, Callable[..., Any]]:
         "batch": batch,
         "slow": slow,
         "wait": wait,
+        "call": call,
+        "one_key": noop,
         "async_wait": async_wait,
     }
 
 
-def declare(topic: str, base: type[Numbered] = Numbered) -> type[Numbered]:
+def declare(topic: str) -> type[Numbered]:
+    base = InOneShop if topic == "one_key" else Numbered
     priority = Priority.CRITICAL if topic == "urgent" else Priority.DEFAULT
     return bus.event(f"benchmark.{topic}", priority=priority)(create_model(topic.title(), __base__=base))
 
@@ -81,8 +94,6 @@ for topic, model in models.items():
 
 def insert_row(ctx: Context, step: int, number: int) -> None:
     ctx.session.execute(rows.INSERT, {"subscriber": step, "number": number})
-    if step == settings.STEPS - 1:
-        record(0, number)
 
 
 if "steps" in config.topics:
@@ -91,6 +102,13 @@ if "steps" in config.topics:
     def insert_rows(run: Run, number: int) -> None:
         for step in range(settings.STEPS):
             run.step(insert_row, step, number)
+        record(0, number)
+
+
+if "webhook" in config.topics:
+    from celerybus.channels import WebhookChannel
+
+    bus.add_channel("webhook", WebhookChannel(config.options["url"], secret=b64encode(bytes(32)).decode()))
 
 
 def prepare() -> None:
@@ -105,14 +123,22 @@ async def aemit(topic: str, number: int) -> None:
     await bus.aemit(models[topic](number=number))
 
 
+def _start(number: int, session: Session) -> None:
+    bus.start(insert_rows, number, session=session)
+
+
+def _notify(number: int, session: Session) -> None:
+    bus.notify(to=str(number), channel="webhook", template="order.placed", data={"number": number}, session=session)
+
+
 def emit_many(topic: str, numbers: range) -> None:
-    if topic == "steps":
-        with Session(own_engine()) as session, session.begin():
-            for number in numbers:
-                bus.start(insert_rows, number, session=session)
+    if model := models.get(topic):
+        bus.emit_many([model(number=number) for number in numbers])
         return
-    model = models[topic]
-    bus.emit_many([model(number=number) for number in numbers])
+    write = {"steps": _start, "webhook": _notify}[topic]
+    with Session(own_engine()) as session, session.begin():
+        for number in numbers:
+            write(number, session)
 
 
 @cache
@@ -125,7 +151,15 @@ def stored() -> int:
         return connection.execute(select(func.count()).select_from(tables.events)).scalar_one()
 
 
-def is_settled() -> bool:
-    unfinished = exists().where(tables.deliveries.c.state == tables.State.READY.value)
+def _has_no_deliveries(*conditions: ColumnElement[bool]) -> bool:
+    deliveries = exists().select_from(tables.deliveries).where(*conditions)
     with own_engine().connect() as connection:
-        return not connection.scalar(select(unfinished | exists().select_from(tables.outbox)))
+        return not connection.scalar(select(deliveries | exists().select_from(tables.outbox)))
+
+
+def is_settled() -> bool:
+    return _has_no_deliveries(tables.deliveries.c.state == tables.State.READY.value)
+
+
+def is_empty() -> bool:
+    return _has_no_deliveries()
