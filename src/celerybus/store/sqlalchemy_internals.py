@@ -32,10 +32,6 @@ def binds_of(session: Any) -> Iterable[Engine | Connection]:
     return binds.values()
 
 
-def has_before_commit_listeners(session: "Session") -> bool:
-    return bool(session.dispatch.before_commit)
-
-
 def null_pool_like(other: Pool, connect: Any, dialect: Any) -> NullPool:
     """It has the other pool's listeners."""
     return NullPool(connect, dialect=dialect, _dispatch=other.dispatch)

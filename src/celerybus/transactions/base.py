@@ -90,11 +90,6 @@ class HandlerTransaction(Transaction):
         """The server's process for a connection that was lost. It may not know yet, and still hold its locks."""
 
     @property
-    @abstractmethod
-    def commit_runs_no_sql(self) -> bool:
-        """Whether committing will run no further statement, so that the mark can carry the COMMIT."""
-
-    @property
     def may_block(self) -> bool:
         """Whether an async handler's code is just now on a thread of its own, where its writes need not be deferred."""
         return False
@@ -133,15 +128,17 @@ class HandlerTransaction(Transaction):
 
 
 class ConnectionShare(Protocol):
-    """An async handler's allowance of its process's connections."""
+    """A call's turn at its process's connections."""
 
-    async def acquire(self) -> object: ...
+    def take(self) -> None:
+        """It blocks. An async transaction calls it in its greenlet."""
+
     def release(self) -> None: ...
 
 
 class HandlerTransactions(Protocol):
     """Makes the transactions of one process's handlers."""
 
-    def begin(self) -> HandlerTransaction: ...
+    def begin(self, share: ConnectionShare | None = None) -> HandlerTransaction: ...
     def begin_async(self, engine: "AsyncEngine", share: ConnectionShare | None) -> HandlerTransaction: ...
     def drop_connections(self) -> None: ...

@@ -19,7 +19,7 @@ _MOST_DEAD = 100  # connections tried in a row: more than a pool holds
 
 class OnConnection(HandlerTransaction):
     def __init__(self, engine: Engine, callers: Callers, wake_ups: WakeUps, share: ConnectionShare | None) -> None:
-        """An async one waits for its handler's `share` of the process's connections."""
+        """With a `share`, it waits for its turn at the process's connections."""
         self.engine, self._callers, self._wake_ups, self._share = engine, callers, wake_ups, share
         self._database = callers.database
         self.connection: HandlerConnection | None = None
@@ -68,7 +68,7 @@ class OnConnection(HandlerTransaction):
     def _connect(self) -> HandlerConnection:
         if self.connection is None:
             if self._share:
-                await_(self._share.acquire())
+                self._share.take()
             began = time.monotonic()
             try:
                 self.connection = self._spare_connection()

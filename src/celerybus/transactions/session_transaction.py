@@ -12,7 +12,6 @@ from celerybus.model.errors import BusError
 from celerybus.store.backends.handler_connection import HandlerConnection
 from celerybus.store.callers import Callers
 from celerybus.store.keyset import Keyset, Position
-from celerybus.store.sqlalchemy_internals import has_before_commit_listeners
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, Pager, WakeUps, Write
 from celerybus.transactions.connected import OnConnection
 from celerybus.transactions.deferred import DeferredWrites
@@ -25,8 +24,8 @@ class SessionTransactions:
     def __init__(self, sessions: Sessions, callers: Callers, wake_ups: WakeUps) -> None:
         self._parts = sessions, callers, wake_ups
 
-    def begin(self) -> HandlerTransaction:
-        return OnSession(*self._parts)
+    def begin(self, share: ConnectionShare | None = None) -> HandlerTransaction:
+        return OnSession(*self._parts, None, share)
 
     def begin_async(self, engine: AsyncEngine, share: ConnectionShare | None) -> HandlerTransaction:
         return OnSession(*self._parts, engine, share)
@@ -77,10 +76,6 @@ class OnSession(OnConnection):
     @property
     def touched(self) -> bool:
         return super().touched or self.session.in_transaction()
-
-    @property
-    def commit_runs_no_sql(self) -> bool:
-        return not has_before_commit_listeners(self.session) and not self.session.in_nested_transaction()
 
     def _on_connected(self, connection: HandlerConnection) -> None:
         connection.observer, connection.before_rollback = self._deferred, self._note_rollback
