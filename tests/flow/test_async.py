@@ -7,7 +7,7 @@ import signal
 import pytest
 from sqlalchemy import select
 
-from celerybus.engine.executor.async_runner import CALLS_AT_ONCE
+from celerybus.engine.executor.calls import CALLS_AT_ONCE
 from tests.support.scenario import first_time, is_open, note, write
 
 

@@ -37,6 +37,7 @@ class WakeUpForwarder(dict[str, Strategy]):
             if self._spares.refuses(task):
                 self._pass_on(task, message, ack)
                 return
+            self._spares.count_idle()
             ack, reject = self._spares.prefetch.watch(message, ack, reject)
 
             def on_finished(*args: object) -> None:

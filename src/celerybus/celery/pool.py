@@ -18,6 +18,7 @@ from celerybus.store.tables import Kind
 _VARIABLE = "CELERYBUS_WORKER"
 _MORE_PROCESSES = 32  # spare ones, and those that `celery control pool_grow` adds
 _MORE_THREADS = 16
+_MOST_WATCHED_THREADS = 4000  # calls on further ones are still interrupted at their time limit, from inside
 
 
 class Parent(NamedTuple):
@@ -33,13 +34,14 @@ def is_prefork(worker: Any) -> bool:
     return bool(issubclass(worker.pool_cls, TaskPool))
 
 
-def share_memory(worker: Any, handlers: int, *, most: int) -> SharedMemory:
-    """`most` is the pool's largest size."""
+def share_memory(worker: Any, handlers: int, *, most: int, threads: int) -> SharedMemory:
+    """`most` is the pool's largest size, and `threads` is how many the handlers may make in each process."""
+    threads = min(threads, _MOST_WATCHED_THREADS)
     if not is_prefork(worker):
-        return SharedMemory.create(Layout(1, most + _MORE_THREADS, handlers), inherited=False)
+        return SharedMemory.create(Layout(1, most + _MORE_THREADS + threads, handlers), inherited=False)
     # On macOS billiard spawns, whatever Celery's setting says.
     forks = worker.pool_start_method == "fork" and billiard.get_start_method() == "fork"
-    return SharedMemory.create(Layout(most + _MORE_PROCESSES, 1, handlers), inherited=forks)
+    return SharedMemory.create(Layout(most + _MORE_PROCESSES, 1 + threads, handlers), inherited=forks)
 
 
 def modules_being_imported() -> list[str]:

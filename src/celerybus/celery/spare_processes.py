@@ -9,6 +9,7 @@ from celerybus.celery import internals
 from celerybus.celery.prefetch import Prefetch
 from celerybus.celery.queues import TASK_PREFIX
 from celerybus.engine.background import log
+from celerybus.engine.preemption import PreemptionFlags
 
 LOOK_PERIOD = 0.1
 MOST_SPARE = 8
@@ -21,8 +22,8 @@ _KEEP_SPARE = 30.0
 class SpareProcesses:
     """Slow handlers are kept out of the spare processes. On the threads pool, the spares are threads."""
 
-    def __init__(self, consumer: Any) -> None:
-        self._consumer = consumer
+    def __init__(self, consumer: Any, preemption: PreemptionFlags) -> None:
+        self._consumer, self._preemption = consumer, preemption
         self.prefetch = Prefetch(consumer)
         self._regular = 0
         self._spare = 0
@@ -37,6 +38,10 @@ class SpareProcesses:
         autoscaled = getattr(self._consumer.controller, "autoscaler", None)
         rested = time.monotonic() - self._failed_at > _KEEP_SPARE
         return growable and rested and self._regular > 1 and not autoscaled and state.should_stop is None
+
+    def count_idle(self) -> None:
+        """As a wake-up is taken: tell its process how many others it may call on."""
+        self._preemption.idle_processes = self._consumer.pool.num_processes - len(state.reserved_requests) - 1
 
     def refuses(self, task: str) -> bool:
         if not self._spare:

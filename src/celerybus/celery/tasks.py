@@ -115,7 +115,14 @@ class Tasks:
         is_child = os.getpid() != parent.pid
         activity = parent.memory.activity_for(current_process_index(base=0) or 0 if is_child else 0)
         supervised = is_child and activity is not None
-        executor = self._runtime.executor(parent_id=parent.process_id, activity=activity, is_replaceable=supervised)
+        settings = self._runtime.settings
+        executor = self._runtime.executor(
+            threads=settings.threads,
+            thread_connections=settings.thread_connections,
+            parent_id=parent.process_id,
+            activity=activity,
+            is_replaceable=supervised,
+        )
         executor.activity.note_other_tasks(len(self._other_tasks))
         executor.start()
         if is_child:

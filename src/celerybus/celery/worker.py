@@ -22,6 +22,7 @@ from celerybus.engine.coordinator.fan_out import FanOut
 from celerybus.engine.coordinator.rescuer import Rescuer
 from celerybus.engine.coordinator.supervisor import Supervisor
 from celerybus.engine.coordinator.upkeep import Pruner, Subscriptions
+from celerybus.engine.executor.thread_calls import ROOM_FOR_STUCK
 from celerybus.engine.heartbeat import Heartbeat, this_process
 from celerybus.model.errors import BusError
 from celerybus.runtime import Runtime
@@ -75,7 +76,9 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         process = this_process("worker", queues=",".join(runtime.app.amqp.queues.consume_from))
         self._handlers, self._ticks = list(runtime.handlers), beat
         most = max(worker.concurrency, getattr(worker, "max_concurrency", None) or 0)
-        self._memory = pool.share_memory(worker, len(self._handlers), most=most)
+        counts = (handler.threads(runtime.settings.threads) for handler in self._handlers)
+        threads = ROOM_FOR_STUCK * sum(count for count in counts if count > 1)
+        self._memory = pool.share_memory(worker, len(self._handlers), most=most, threads=threads)
         self._publish_ids()
         parent = pool.Parent(process.id, os.getpid(), [(each.kind, each.name) for each in self._handlers], self._memory)
         self.tasks.serve(parent)
@@ -189,7 +192,7 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     def __init__(self, consumer: Any, **options: object) -> None:
         super().__init__(consumer, **options)
-        self._spares = SpareProcesses(consumer)
+        self._spares = SpareProcesses(consumer, self.runtime.preemption)
         consumer.strategies = self._forwarder = WakeUpForwarder(Publisher(self.runtime.app), self._spares)
         self._looking: Any = None
 

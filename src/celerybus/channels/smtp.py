@@ -4,9 +4,10 @@ import re
 import smtplib
 import ssl
 import weakref
+from collections.abc import Mapping
 from contextlib import suppress
 from os import PathLike
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
 from pydantic import SecretStr
 
@@ -33,6 +34,9 @@ class _Refused(Exception):
 
 
 class SmtpChannel:
+    # Providers allow an account only a few connections, so the limit is for all workers together.
+    default_options: ClassVar[Mapping[str, int]] = {"threads": 4, "concurrency": 8}
+
     def __init__(
         self,
         host: str,

@@ -8,6 +8,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
+from typing import ClassVar
 
 import httpx
 from pydantic import SecretStr
@@ -34,6 +35,8 @@ SHORTEST_TOKEN = 12  # a shorter piece of a URL is taken for a word or a version
 
 class WebhookChannel:
     """Posts to `url`, or without one to each notification's `to`, which must then be a public address."""
+
+    default_options: ClassVar[Mapping[str, int]] = {"threads": 32}
 
     def __init__(
         self,

@@ -7,6 +7,7 @@ import threading
 import time
 from typing import NamedTuple
 
+from celerybus.engine.successes import Successes
 from celerybus.model.options import Retry
 from celerybus.model.outcomes import retries_time_limits
 from celerybus.store.crashes import Call, LastActivity
@@ -15,7 +16,7 @@ from celerybus.store.settling import Claim
 # How long a call may go on past its time limit, blocked or swallowing the interrupt, before it is given up.
 GRACE = 2.0
 
-_PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _SUSPECT, _KILLED, _HEADER = range(9)
+_PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _SUSPECT, _KILLED, _USED, _HEADER = range(10)
 _CALL = struct.Struct(f"{1 + len(Call._fields)}d")
 _DISPLAY = _CALL.size // 8 + 1  # the last cell is the system's id of the thread that makes the calls
 _EVENT_LOOP, _FIRST_DUE, _SYNC = range(3)
@@ -64,16 +65,21 @@ class Activity:
     """Written by the process itself, and read by its supervisor."""
 
     def __init__(self, cells: "memoryview[float]") -> None:
-        self._cells = cells
-        self._displays = [CallDisplay(cells[at : at + _DISPLAY]) for at in range(_HEADER, len(cells), _DISPLAY)]
-        self.event_loop = self._displays[_EVENT_LOOP]  # the async call whose code is running, and not waiting
-        self.first_due = self._displays[_FIRST_DUE]  # the async call with the earliest deadline
+        self._cells = cells[: -Successes.CELLS]
+        self.successes = Successes(cells[-Successes.CELLS :])
+        self.event_loop = self._display(_EVENT_LOOP)  # the async call whose code is running, and not waiting
+        self.first_due = self._display(_FIRST_DUE)  # the async call with the earliest deadline
         self._had_other_tasks = False
-        self._free = self._displays[_SYNC:]
+        self._free: list[CallDisplay] = []
+        self._taking = threading.Lock()
+
+    def _display(self, index: int) -> CallDisplay:
+        start = _HEADER + _DISPLAY * index
+        return CallDisplay(self._cells[start : start + _DISPLAY])
 
     @staticmethod
     def cells_for(threads: int) -> int:
-        return _HEADER + _DISPLAY * (_SYNC + threads)
+        return _HEADER + _DISPLAY * (_SYNC + threads) + Successes.CELLS
 
     @classmethod
     def private(cls) -> "Activity":
@@ -89,10 +95,14 @@ class Activity:
         self._cells[_PID] = os.getpid()
 
     def take_display(self) -> CallDisplay:
-        try:
+        with self._taking:
+            if not self._free:
+                unused = self._display(_SYNC + int(self._cells[_USED]))
+                if not unused.cells:
+                    return private_display()
+                self._cells[_USED] += 1
+                self._free.append(unused)
             return self._free.pop().bind_to_this_thread()
-        except IndexError:
-            return private_display()
 
     def return_display(self, display: CallDisplay) -> None:
         display.clear()
@@ -113,7 +123,7 @@ class Activity:
         return had
 
     def note_suspect(self, token: int) -> None:
-        """This claim is quarantined: only async calls that began before it can be beside it."""
+        """This claim is quarantined: only calls that began before it can be beside it."""
         self._cells[_SUSPECT] = token
 
     def note_responsive(self) -> None:
@@ -145,10 +155,12 @@ class Activity:
         """Its pid may soon be another's."""
         self._cells[_PID] = 0
 
+    def _on_threads(self) -> list[Timed]:
+        return list(filter(None, (self._display(_SYNC + index).read() for index in range(int(self._cells[_USED])))))
+
     def _executing(self) -> list[Timed]:
-        """An async step is in two displays: its workflow's, and the event loop's."""
-        found = filter(None, (display.read() for display in (self.event_loop, *self._displays[_SYNC:])))
-        return list({each.call: each for each in reversed(list(found))}.values())
+        """An async step may be in two displays: its workflow's, and the event loop's."""
+        return list({each.call: each for each in filter(None, [*self._on_threads(), self.event_loop.read()])}.values())
 
     @property
     def is_busy(self) -> bool:
@@ -174,10 +186,11 @@ class Activity:
             is_clear = sum(each.deadline < killed_at for each in self._executing()) <= 1
             return LastActivity(overdue.call, timed_out=True) if overdue and is_clear else LastActivity()
         executing = self._executing()
-        is_suspect = any(each.call.token == self._cells[_SUSPECT] for each in executing)
-        waiting = 0 if is_suspect or self.event_loop.read() else self._cells[_ASYNC_CALLS]
+        suspects = [each for each in executing if each.call.token == self._cells[_SUSPECT]]
+        if suspects and not self.event_loop.read():
+            executing = suspects
+        waiting = 0 if suspects or self.event_loop.read() else self._cells[_ASYNC_CALLS]
         if len(executing) + waiting + self._cells[_OTHER_TASKS] != 1:
-            in_turn = filter(None, (display.read() for display in self._displays[_SYNC:]))
-            return LastActivity(under_way=[each.call for each in in_turn])
+            return LastActivity(under_way=[each.call for each in self._on_threads()])
         alone = executing[0] if executing else self.first_due.read()
         return LastActivity(alone.call if alone else None)

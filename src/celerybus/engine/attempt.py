@@ -32,6 +32,10 @@ class GiveWay(BaseException):
     """Raised between two steps or pages, to hand the delivery back so that it is resumed later."""
 
 
+class MoveToLoop(GiveWay):
+    """Raised before an async step, so that the run is resumed on the event loop and frees its thread."""
+
+
 class Host(Protocol):
     """The process that an attempt runs in."""
 
@@ -53,11 +57,11 @@ class Assignment(Protocol):
     claim: settling.Claim
     is_traced: bool  # asked once for all, since asking takes a microsecond
     size: int  # how many deliveries were claimed
-    display: CallDisplay | None  # where a call that is not async is shown to the supervisor
 
     @property
     def handler(self) -> Definition: ...
     def must_give_way(self) -> bool: ...
+    def may_move_to_loop(self) -> bool: ...
 
 
 class Attempt:
@@ -65,6 +69,9 @@ class Attempt:
     batch: "list[Attempt] | None" = None  # those that share its call and its fate, itself included
     transaction: HandlerTransaction | None = None
     task: "Task[Any] | None" = None
+    thread: int | None = None  # if it has one to itself
+    display: CallDisplay | None = None  # where a call that is not async is shown to the supervisor
+    after: "Attempt | None" = None  # the one of its slice that is ahead of it in its key's line
     started = 0.0
     deadline = math.inf
     part: str | None = None  # the step that an error is in
@@ -102,11 +109,15 @@ class Attempt:
         self.retry = handler.retry
         self.is_async = handler.is_async
 
+    @property
+    def row(self) -> tuple[Any, ...]:
+        """The delivery as it now stands."""
+        crashes = self.number - self.failures - 1
+        return self.priority, None, self.subject, self.failures, crashes, self.strikes, self.key, self.waited
+
     def again(self) -> "Attempt":
         """The same attempt, as if it had not started."""
-        crashes = self.number - self.failures - 1
-        row = self.priority, None, self.subject, self.failures, crashes, self.strikes, self.key, self.waited
-        return Attempt(self.assignment, row, self.work)
+        return Attempt(self.assignment, self.row, self.work)
 
     @property
     def host(self) -> Host:
@@ -144,6 +155,13 @@ class Attempt:
         """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""
         if self.host.stopping or (to_urgent_work and self.assignment.must_give_way()):
             raise GiveWay
+
+    def continue_where(self, *, is_async: bool) -> None:
+        """At a point from which the handler can resume: stop here if what comes next belongs on another thread."""
+        if self.task is not None and not is_async:
+            raise GiveWay
+        if self.task is None and is_async and self.assignment.may_move_to_loop():
+            raise MoveToLoop
 
     # Its transaction
 
@@ -186,7 +204,7 @@ class Attempt:
                 return body()
             finally:
                 self.close_transaction()
-                self.is_async = self._borrows_loop = False
+                self.is_async, self._borrows_loop = self.task is not None, False
 
         self.close_transaction()
         return self.host.run_on_event_loop(run, self) if is_async else clean_context().run(run)
@@ -255,7 +273,7 @@ class Attempt:
 
     def set_deadline(self, deadline: float) -> None:
         self.deadline = deadline
-        if (display := self.assignment.display) is not None:
+        if (display := self.display) is not None:
             self.show_in(display, deadline)
 
     def show_in(self, display: CallDisplay, deadline: float) -> None:

@@ -8,6 +8,7 @@ from sqlalchemy import Connection
 
 from celerybus.engine.functions import is_async
 from celerybus.model.causes import Cause
+from celerybus.model.errors import BusError
 from celerybus.model.options import Common, Retry
 from celerybus.store.handlers import Description
 from celerybus.store.tables import Kind
@@ -25,6 +26,11 @@ class Definition(ABC):
         self.name = options.name
         self.flow = options.flow
         self.is_async = is_async(function)
+        if self.is_async and (options.threads or 1) > 1:
+            raise BusError(
+                f"The {self} is `async def`, so its calls run side by side without threads=. "
+                "To limit them, use concurrency=."
+            )
         # Set when the handlers are recorded:
         self.id = 0
         self.retry = Retry()
@@ -32,10 +38,9 @@ class Definition(ABC):
     def __str__(self) -> str:
         return f"{self.kind} {self.name}"
 
-    @property
-    def runs_one_by_one(self) -> bool:
-        """Whether a slice's calls are made in turn, not side by side."""
-        return not self.is_async or self.flow.batch_size is not None
+    def threads(self, default: int) -> int:
+        """How many calls it makes side by side in each process, each on a thread."""
+        return 1 if self.is_async else self.options.threads or default
 
     def prepare(self, default: Retry) -> None:
         """Called once all packages are imported. Raises a BusError for a mistake that must stop the start."""

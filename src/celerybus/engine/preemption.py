@@ -1,16 +1,16 @@
-"""Flags in shared memory, which tell a pool process at no cost that urgent work waits, or that it must stop."""
+"""Flags in shared memory, which tell a pool process at no cost what is wanted of it, such as to give way or to stop."""
 
 import math
 import time
 
 from celerybus.model.priorities import LEVELS
 
-_ABORTED, _AWAITED = len(LEVELS), len(LEVELS) + 1
+_ABORTED, _AWAITED, _IDLE = range(len(LEVELS), len(LEVELS) + 3)
 _LONGEST_WAIT, _POLL = 0.01, 0.0002
 
 
 class PreemptionFlags:
-    CELLS = _AWAITED + 1
+    CELLS = _IDLE + 1
 
     def __init__(self) -> None:
         # For each level, in their order: when work that is more urgent was last flagged.
@@ -37,6 +37,15 @@ class PreemptionFlags:
         """After an early flag: a process that is free too soon would only be handed less urgent work again."""
         while time.monotonic() < self.overtaken_at[_AWAITED]:
             time.sleep(_POLL)
+
+    @property
+    def idle_processes(self) -> int:
+        """Of the worker's pool, when it last took a wake-up. On the threads pool they are threads."""
+        return int(self.overtaken_at[_IDLE])
+
+    @idle_processes.setter
+    def idle_processes(self, number: int) -> None:
+        self.overtaken_at[_IDLE] = max(number, 0)
 
     def stop(self) -> None:
         for index in range(len(LEVELS)):

@@ -50,7 +50,7 @@ class SharedMemory:
         # A container's temporary folder may be read-only.
         folder = "/dev/shm" if os.access("/dev/shm", os.W_OK) else None
         with tempfile.NamedTemporaryFile(prefix="celerybus-", dir=folder, delete=False) as file:
-            file.write(bytes(layout.size))
+            file.truncate(layout.size)  # so that what is never used takes no memory
         return cls(layout._replace(path=file.name))
 
     def keep(self) -> None:

@@ -44,6 +44,7 @@ class NamedOptions(RetryOptions, total=False):
 class LimitedOptions(NamedOptions, total=False):
     concurrency: int
     rate_limit: str
+    threads: int
 
 
 def _unless_none(value: object) -> object:
@@ -119,11 +120,16 @@ class Flow:
         return self.keyed or self.concurrency is not None or self.rate is not None
 
 
+MOST_THREADS = 1000
+THREAD_COUNT = Field(ge=1, le=MOST_THREADS, description=f"a whole number from 1 to {MOST_THREADS}")
+
+
 class _Given(Checked):
     aliases: Annotated[tuple[Any, ...], BeforeValidator(listed)] = ()
     priority: Annotated[int | None, PlainValidator(checked_priority)] = None
     concurrency: Annotated[Number | None, whole_number(1)] = None
     rate_limit: Annotated[Rate | None, PlainValidator(Rate.parse)] = None
+    threads: Annotated[Number | None, THREAD_COUNT] = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -135,6 +141,7 @@ class Common:
     priority: int | None
     retry: Mapping[str, Any]
     flow: Flow
+    threads: int | None  # None where `bus_threads` decides
 
     @classmethod
     def of(cls, kind: str, default_name: object, options: Mapping[str, Any], known: Collection[str]) -> Self:
@@ -147,4 +154,5 @@ class Common:
             priority=given.priority,
             retry={name: value for name, value in Retry.read(options) if name in options},
             flow=Flow(concurrency=given.concurrency, rate=given.rate_limit),
+            threads=given.threads if "threads" in known else 1,
         )

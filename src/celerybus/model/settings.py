@@ -5,9 +5,9 @@ from typing import Annotated, Any, Self
 
 from pydantic import AfterValidator, BeforeValidator, Field, StrictStr
 
-from celerybus.model.checking import Checked, Count, PositiveSeconds, refuse_unknown
+from celerybus.model.checking import Checked, Count, Number, PositiveSeconds, refuse_unknown
 from celerybus.model.errors import BusError
-from celerybus.model.options import RETRY_OPTIONS, Retry
+from celerybus.model.options import RETRY_OPTIONS, THREAD_COUNT, Retry
 
 _PREFIX = "bus_"
 _LONGEST_SCHEMA = 63  # bytes; PostgreSQL would cut a longer name without a word
@@ -40,6 +40,8 @@ class Settings(Checked):
     )
     retention: PositiveSeconds = 7 * 86_400.0
     async_connections: Count = 10
+    threads: Annotated[Number, THREAD_COUNT] = 1
+    thread_connections: Count = 10
     retry: Retry = Field(default_factory=Retry)
 
     @classmethod

@@ -9,7 +9,7 @@ from sqlalchemy import Connection
 from celerybus.context import Context
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
-from celerybus.engine.functions import check_signature
+from celerybus.engine.functions import check_signature, is_async
 from celerybus.engine.handler import Handler
 from celerybus.model.causes import Cause
 from celerybus.model.names import MAX_KEY, storable
@@ -28,6 +28,8 @@ class Sender(Handler):
     def __init__(
         self, name: str, channel: Callable[..., Any], declared: Declarations, options: Mapping[str, Any]
     ) -> None:
+        usual = {} if is_async(channel) else getattr(type(channel), "default_options", {})
+        options = {**usual, **options}
         super().__init__(channel, Common.of(self.kind, name, options, LimitedOptions.__annotations__.keys() - {"name"}))
         check_signature(channel, str(self), "notification")
         self._declared = declared

@@ -1,7 +1,9 @@
 """Claiming due deliveries."""
 
+import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
+from itertools import chain
 from typing import Any
 
 from sqlalchemy import BigInteger, Connection, Float, Integer, bindparam, exists, func, select, tuple_, update
@@ -11,9 +13,12 @@ from celerybus.store import fan_out, keys, limits
 from celerybus.store.backends.statements import Statement
 from celerybus.store.cursors import START, Position
 from celerybus.store.deliveries import QUEUE_ORDER, READY, RELEASED, THESE, UNCLAIMED, d
-from celerybus.store.sql import construct, seconds_since, taken_by
-from celerybus.store.tables import deliveries, handlers
+from celerybus.store.sql import constant, construct, seconds_since, taken_by
+from celerybus.store.tables import State, deliveries, handlers
 from celerybus.store.wake_ups import Lane
+
+_SMALL_CLAIM = 100
+_FEW_LINES = 8  # with more of them, the first of each is enough for a claim
 
 
 @dataclass(slots=True)
@@ -24,15 +29,21 @@ class Request:
     size: int
     flow: Flow
     patterns: Collection[str] = ()
-    one_by_one: bool = True  # whether the deliveries will run one after another, not side by side
+    one_by_one: bool = True  # whether the claim makes one call at a time
     after: Position = START
     subject: int | None = None  # claim only this one
+    helpers: int = 1  # how many other processes could take a claim now
+
+    @property
+    def takes_lines(self) -> bool:
+        """Whether the claim may keep several deliveries of one key. Only a subscriber has patterns."""
+        return self.one_by_one and bool(self.patterns) and self.flow.batch_size is None
 
 
 @dataclass(slots=True)
 class Claimed:
     rows: Sequence[Any] = ()  # in the order to run them
-    more: bool = False  # another claim would find work now
+    more: int = 0  # how many more such claims would find work now, up to the request's `helpers`
     retry_in: float | None = None  # seconds until a rate limit, or the wait for a full batch, is over
     overtaken: list[int] = field(default_factory=list)  # earlier events that must be fanned out before these may run
 
@@ -70,6 +81,17 @@ _CLAIMING = (
 _CLAIM = Statement(_CLAIMING.where(taken_by(_DUE)))
 # The state is spelt so that the index of ready work is not chosen.
 _CLAIM_ONE = Statement(_CLAIMING.where(THESE, d.state.concat("") == "ready", UNCLAIMED, ~_PAUSED))
+_BEHIND = (
+    select(deliveries)
+    .where(keys.in_line(d, bindparam("handler")), d.key == bindparam("line"), d.subject > bindparam("after"))
+    .order_by(d.subject)
+    .limit(bindparam("size", type_=Integer))
+)
+_CLAIM_BEHIND = Statement(
+    _CLAIMING.values(state=constant(State.READY)).where(
+        taken_by(_BEHIND), d.state == constant(State.BLOCKED), d.priority <= bindparam("level")
+    )
+)
 _RELEASE = Statement(update(deliveries).where(THESE).values(RELEASED))
 _waits = _DUE.with_only_columns(seconds_since(d.due_at).label("waited")).subquery()
 _GATHERED = Statement(select(func.count(), func.max(_waits.c.waited)))
@@ -80,7 +102,7 @@ def claim(connection: Connection, request: Request) -> Claimed:
     flow, handler_id = request.flow, request.lane.handler_id
     size = request.size
     if flow.concurrency is not None:
-        free = flow.concurrency - limits.running(connection, handler_id, one_by_one=request.one_by_one)
+        free = flow.concurrency - limits.running(connection, handler_id)
         if free <= 0:
             return Claimed()
         size = size if request.one_by_one else min(size, free)
@@ -96,6 +118,8 @@ def claim(connection: Connection, request: Request) -> Claimed:
 
     found = _take(connection, request, size)
     if flow.keyed and found.rows:
+        if request.takes_lines:
+            _take_those_behind(connection, request, found, size)
         _keep_in_order(connection, request, found)
     if window and found.rows:
         window.spend(1 if flow.batch_size else len(found.rows))
@@ -120,15 +144,30 @@ def _scan(request: Request, after: Position, size: int) -> dict[str, Any]:
 
 
 def _take(connection: Connection, request: Request, size: int) -> Claimed:
-    counted = request.flow.keyed or (request.flow.concurrency is not None and not request.one_by_one)
-    owner = {"token": request.token, "process": request.process_id, "count_it": counted or None}
+    owner = _owner(request)
     if request.subject is not None:
         return Claimed(
             _CLAIM_ONE.rows(connection, handler=request.lane.handler_id, subjects=[request.subject], **owner)
         )
-    rows = sorted(_CLAIM.rows(connection, **_scan(request, request.after, size), **owner))
-    more = len(rows) == size and _GATHERED.rows(connection, **_scan(request, position_of(rows[-1]), 1))[0][0] > 0
-    return Claimed(rows, more)
+    rows = _CLAIM.rows_later(connection, **_scan(request, request.after, size), **owner)
+    if size > _SMALL_CLAIM:  # counting what is left would read all of these again
+        return Claimed(sorted(rows), request.helpers if len(rows) == size else 0)
+    left = _GATHERED.scalar(connection, **_scan(request, request.after, size * (request.helpers - 1) + 1))
+    return Claimed(sorted(rows), math.ceil(left / size) if len(rows) == size else 0)
+
+
+def _owner(request: Request) -> dict[str, Any]:
+    counted = request.flow.keyed or (request.flow.concurrency is not None and not request.one_by_one)
+    return {"token": request.token, "process": request.process_id, "count_it": counted or None}
+
+
+def _take_those_behind(connection: Connection, request: Request, found: Claimed, size: int) -> None:
+    """Fill the claim up with parked deliveries of its own keys, so that a long line does not cost a claim for each."""
+    lines = {row.key: row.subject for row in found.rows if row.key is not None}
+    if 0 < len(lines) <= _FEW_LINES and (each := (size - len(found.rows)) // len(lines)):
+        common = {"handler": request.lane.handler_id, "level": int(request.lane.level), "size": each, **_owner(request)}
+        behind = [_CLAIM_BEHIND.rows_later(connection, line=key, after=last, **common) for key, last in lines.items()]
+        found.rows = sorted(chain(found.rows, *behind))
 
 
 def _keep_in_order(connection: Connection, request: Request, found: Claimed) -> None:
@@ -138,6 +177,8 @@ def _keep_in_order(connection: Connection, request: Request, found: Claimed) -> 
     found.overtaken = fan_out.overtaken(connection, request.patterns, max(subjects)) if request.patterns else []
     if found.overtaken:
         _RELEASE.send(connection, handler=handler_id, subjects=subjects)
-        found.rows, found.more = (), True
-    elif parked := keys.park_out_of_turn(connection, handler_id, request.token):
+        found.rows, found.more = (), 1
+    elif parked := keys.park_out_of_turn(
+        connection, handler_id, request.token, subjects if request.takes_lines else ()
+    ):
         found.rows = [row for row in found.rows if row.subject not in parked]

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -59,7 +59,9 @@ def report_death(connection: Connection, process_id: int, last: LastActivity) ->
 
 
 @dataclass(slots=True)
-class Crash:
+class Witnessed:
+    """The end of an attempt whose process died before it could record that."""
+
     kind: Kind
     name: str
     handler_id: int
@@ -84,7 +86,30 @@ _CLAIMED = (
 )
 
 
-def rescue(connection: Connection, process_id: int, last: LastActivity | None = None) -> tuple[int, Crash | None]:
+def record_successes(
+    connection: Connection, process_id: int, durations: Mapping[tuple[int, int], float]
+) -> list[Witnessed]:
+    """Mark done what a dead process had finished. `durations` has each such call by its claim's token and subject."""
+    locks.lock(connection, locks.RESCUE)
+    done: defaultdict[settling.Claim, list[Witnessed]] = defaultdict(list)
+    for row in connection.execute(_CLAIMED, {"process": process_id}):
+        if (duration := durations.get((row.claim, row.subject))) is not None:
+            done[_claim_of(row)].append(_ending(row, Outcome.DONE, duration=duration))
+    for claim, endings in done.items():
+        settling.settle(connection, claim, endings)
+    return [ending for endings in done.values() for ending in endings]
+
+
+def _claim_of(row: Any) -> settling.Claim:
+    return settling.Claim(Kind(row.kind), row.handler_id, row.claim)
+
+
+def _ending(row: Any, outcome: Outcome, detail: str | None = None, *, duration: float = 0.0) -> Witnessed:
+    delivery = Kind(row.kind), row.name, row.handler_id, row.priority, row.subject, row.key
+    return Witnessed(*delivery, row.failures + row.crashes + 1, outcome, detail, duration=duration)
+
+
+def rescue(connection: Connection, process_id: int, last: LastActivity | None = None) -> tuple[int, Witnessed | None]:
     """Free a dead process's deliveries. Returns their number, and the one that is charged, if it is known."""
     locks.lock(connection, locks.RESCUE)
     claimed = connection.execute(_CLAIMED, {"process": process_id}).all()
@@ -94,7 +119,7 @@ def rescue(connection: Connection, process_id: int, last: LastActivity | None = 
 
     claims: defaultdict[settling.Claim, dict[int, str | None]] = defaultdict(dict)
     for row in claimed:
-        claims[settling.Claim(Kind(row.kind), row.handler_id, row.claim)][row.subject] = row.key
+        claims[_claim_of(row)][row.subject] = row.key
     for claim, subjects in claims.items():
         settling.give_back(connection, claim, subjects)
     struck: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
@@ -111,7 +136,8 @@ def _is_in(call: Call, row: Any) -> bool:
 
 
 def _may_have_run(last: LastActivity, row: Any) -> bool:
-    return all(_is_in(call, row) for call in last.under_way if call.token == row.claim)
+    calls = [call for call in last.under_way if call.token == row.claim]
+    return not calls or any(_is_in(call, row) for call in calls)
 
 
 def _guilty_by_elimination(claimed: Sequence[Any], *, was_watched: bool) -> list[Any]:
@@ -121,7 +147,7 @@ def _guilty_by_elimination(claimed: Sequence[Any], *, was_watched: bool) -> list
     return suspects if len(suspects) == 1 and suspects[0].strikes >= _BEYOND_DOUBT else []
 
 
-def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Crash:
+def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Witnessed:
     call, delay = last.call if last else None, None
     if last and call and last.timed_out:
         delay = call.delay_after(row.failures + 1)
@@ -133,11 +159,10 @@ def _charge(connection: Connection, row: Any, last: LastActivity | None) -> Cras
         outcome, detail = Outcome.CRASHED, "Its process crashed, was killed or froze."
         if call and row.crashes:  # a delivery's first crash may well be bad luck
             delay = min(call.retry_backoff * 2 ** (row.crashes - 1), _LONGEST_BACKOFF)
-    kind, number = Kind(row.kind), row.failures + row.crashes + 1
-    crash = Crash(kind, row.name, row.handler_id, row.priority, row.subject, row.key, number, outcome, detail)
+    kind, crash = Kind(row.kind), _ending(row, outcome, detail)
     crash.delay = delay or 0.0
     crash.doubtful = kind is Kind.CHANNEL or (kind is Kind.WORKFLOW and _has_a_step_in_doubt(connection, row.subject))
-    settling.settle(connection, settling.Claim(kind, row.handler_id, row.claim), [crash])
+    settling.settle(connection, _claim_of(row), [crash])
     return crash
 
 

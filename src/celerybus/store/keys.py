@@ -3,7 +3,8 @@
 The deliveries with one key form a *line*. To *park* a delivery is to set it to blocked until it is first in line.
 
 A claim takes ready rows as usual, then parks those that are not first in line. Each is parked once and unblocked
-once, so neither many keys nor one long line makes claims scan. A failed delivery leaves its line.
+once, so neither many keys nor one long line makes claims scan. A failed delivery leaves its line. A claim whose
+deliveries run one after another may keep the first several of a line, and records each before it starts the next.
 
 Claims take the handler's lock exclusively and everything that unblocks takes it shared, so no row is parked
 behind one that is just finishing. A handler at REPEATABLE READ cannot see what was parked after its snapshot, so its
@@ -11,7 +12,7 @@ key is unblocked once more after its commit, and a worker looks now and then for
 """
 
 from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Collection, Sequence
 from typing import Any
 
 from pydantic_core import to_json
@@ -31,22 +32,28 @@ def in_line(of: Any, handler_id: Any) -> ColumnElement[bool]:
 _HANDLER = bindparam("handler", type_=Integer)
 _other = deliveries.alias("other").c
 _AHEAD = (
-    select(_other.priority)
+    select(_other.subject)
     .where(in_line(_other, _HANDLER), _other.key == d.key, _other.subject < d.subject)
     .order_by(_other.subject.desc())
     .limit(1)
-    .scalar_subquery()
 )
 # A later delivery may be running, if this one's emit committed late or a person has retried it.
 _RUNNING = select(_other.key).where(
     _other.handler_id == _HANDLER, _other.counted.is_not(None), _other.claim != bindparam("token")
 )
-_OUT_OF_TURN = Statement(
-    select(d.subject, d.key, d.priority, _AHEAD).where(
+_NOT_FIRST = Statement(
+    select(
+        d.subject,
+        d.key,
+        d.priority,
+        _AHEAD.scalar_subquery().label("ahead"),
+        _AHEAD.with_only_columns(_other.priority).scalar_subquery().label("priority_ahead"),
+        d.key.in_(_RUNNING).label("runs_elsewhere"),
+    ).where(
         d.handler_id == _HANDLER,
         d.counted.is_not(None),
         d.claim == bindparam("token"),
-        _AHEAD.is_not(None) | d.key.in_(_RUNNING),
+        _AHEAD.scalar_subquery().is_not(None) | d.key.in_(_RUNNING),
     )
 )
 _BLOCK = update(deliveries).values(state=constant(State.BLOCKED))
@@ -74,16 +81,25 @@ _UNBLOCK = spelt(
 )
 
 
-def park_out_of_turn(connection: Connection, handler_id: int, token: int) -> set[int]:
-    """Release and park those of a fresh claim's deliveries that must wait, and return their subjects."""
-    late = _OUT_OF_TURN.rows(connection, handler=handler_id, token=token)
+def park_out_of_turn(connection: Connection, handler_id: int, token: int, order: Sequence[int] = ()) -> set[int]:
+    """Release and park those of a fresh claim's deliveries that must wait, and return their subjects.
+
+    If they will run one after another, `order` has their subjects, and those behind one of the claim's own may stay.
+    """
+    not_first = {row.subject: row for row in _NOT_FIRST.rows(connection, handler=handler_id, token=token)}
+    in_turn: set[int] = set()
+    for subject in order:
+        row = not_first.get(subject)
+        if row is None or (row.ahead in in_turn and not row.runs_elsewhere):
+            in_turn.add(subject)
+    late = [row for row in not_first.values() if row.subject not in in_turn]
     if not late:
         return set()
     parked = {row.subject for row in late}
     _PARK.send(connection, handler=handler_id, subjects=parked)
     lines, least = {row.key for row in late}, max(row.priority for row in late)
     _PARK_THE_REST.send(connection, handler=handler_id, keys=lines, after=max(parked), least=least)
-    for subject, key, priority, ahead in late:
+    for subject, key, priority, _, ahead, _ in late:
         if ahead is not None and ahead > priority:  # a delivery that urgent work waits for becomes as urgent
             _HURRY.send(connection, handler=handler_id, line=key, before=subject, to=priority)
     return parked

@@ -13,7 +13,6 @@ from celerybus.store.tables import handlers, slots
 
 s = slots.c
 
-_COUNTED = Statement(select(func.count()).where(d.handler_id == bindparam("handler"), d.counted.is_not(None)))
 _STILL_CLAIMED = (
     select(d.subject)
     .where(d.handler_id == s.handler_id, d.subject.between(s.first_subject, s.last_subject), d.claim == s.token)
@@ -21,7 +20,11 @@ _STILL_CLAIMED = (
     .scalar_subquery()
 )
 _FREE_SLOTS = Statement(delete(slots).where(s.handler_id == bindparam("handler"), _STILL_CLAIMED.is_(None)))
-_SLOTS = Statement(select(func.count()).where(s.handler_id == bindparam("handler")))
+_SLOTS = select(func.count()).where(s.handler_id == bindparam("handler"))
+_COUNTED = select(func.count()).where(
+    d.handler_id == bindparam("handler"), d.counted.is_not(None), d.claim.not_in(_SLOTS.with_only_columns(s.token))
+)
+_RUNNING = Statement(select(_SLOTS.scalar_subquery() + _COUNTED.scalar_subquery()))
 _TAKE = upserting(
     slots,
     lambda insert: insert.on_conflict_do_update(
@@ -37,11 +40,13 @@ _REMEMBER = update(handlers).where(_THIS)
 _MOST_ENTRIES = 100
 
 
-def running(connection: Connection, handler_id: int, *, one_by_one: bool) -> int:
-    """How many calls are under way. A claim whose deliveries run one by one is a single call at a time."""
-    if one_by_one:
-        _FREE_SLOTS.send(connection, handler=handler_id)
-    return int((_SLOTS if one_by_one else _COUNTED).scalar(connection, handler=handler_id))
+def running(connection: Connection, handler_id: int) -> int:
+    """How many calls are under way. A claim whose deliveries run one by one is a single call at a time.
+
+    Both kinds are counted, since in a deploy some workers may run a handler on threads and others not.
+    """
+    _FREE_SLOTS.send(connection, handler=handler_id)
+    return int(_RUNNING.scalar(connection, handler=handler_id))
 
 
 def take_slot(connection: Connection, handler_id: int, token: int, subjects: Collection[int]) -> None:

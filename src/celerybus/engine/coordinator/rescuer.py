@@ -1,10 +1,14 @@
 """In a worker's main process: frees the claims of processes that are dead."""
 
 import time
+from contextlib import suppress
+from itertools import groupby
+from operator import attrgetter
 from typing import Any
 
-from sqlalchemy import Connection
+from sqlalchemy import exc
 
+from celerybus.engine.activity import Activity
 from celerybus.engine.background import BackgroundLoop, log, pause_after_scan
 from celerybus.engine.coordinator.supervisor import is_gone, is_working
 from celerybus.engine.handler import Registry
@@ -13,9 +17,10 @@ from celerybus.engine.reporting import Reporter
 from celerybus.engine.shared_memory import SharedMemory
 from celerybus.store import crashes, keys, locks, processes
 from celerybus.store.backends.registry import backend_of
-from celerybus.store.crashes import Crash, LastActivity
+from celerybus.store.crashes import LastActivity, Witnessed
 from celerybus.store.database import Database
 from celerybus.store.processes import HEARTBEAT, LEASE
+from celerybus.store.tables import Kind
 
 _RESCUE_PERIOD = 0.5
 
@@ -66,6 +71,8 @@ class Rescuer:
     def _judge_own(self, child: Any, *, may_judge: bool) -> None:
         activity = self._memory.activity_of(child.id) if self._memory else None
         if is_gone(child.pid):
+            if activity:
+                self._record_successes(child.id, activity)
             self._rescue(child.id, activity.last() if activity else None)
         elif child.silent_for < HEARTBEAT * 2 or child.pid == self._heartbeat.process.pid:
             return
@@ -105,20 +112,34 @@ class Rescuer:
         if not is_alive:
             self._rescue(process_id)
 
+    def _record_successes(self, process_id: int, activity: Activity) -> None:
+        with self._database.transaction() as connection:
+            backend_of(connection).end_transactions(connection, process_id)
+            done = crashes.record_successes(connection, process_id, activity.successes.read())
+        self._report(done)
+
     def _rescue(self, process_id: int, last: LastActivity | None = None) -> None:
         with self._database.transaction(writes=False) as connection:
             backend_of(connection).end_transactions(connection, process_id)
         with self._database.transaction() as connection:
             freed, crash = crashes.rescue(connection, process_id, last)
-            ids = self._identify(connection, crash) if crash else {}
         if freed:
             log.warning("Freed %d deliveries of a process that died or froze.", freed)
-        if crash:
-            self._reporter.tell(crash.kind, crash.name, ids, crash)
-            self._reporter.count(crash.handler_id, [crash])
+        self._report([crash] if crash else [])
+
+    def _report(self, endings: list[Witnessed]) -> None:
+        for (kind, name, handler_id), group in groupby(endings, attrgetter("kind", "name", "handler_id")):
+            alike = list(group)
+            ids = self._identify(kind, name, [each.subject for each in alike])
+            for ending in alike:
+                self._reporter.tell(kind, name, ids.get(ending.subject, {}), ending)
+            self._reporter.count(handler_id, alike)
+        if endings:
             self._reporter.store_sums()
 
-    def _identify(self, connection: Connection, crash: Crash) -> dict[str, str | None]:
-        handler = self._handlers.get(crash.kind, crash.name)
-        loaded = handler.load(connection, [crash.subject]) if handler else ()
-        return handler.identify(loaded[0]) if handler and loaded else {}
+    def _identify(self, kind: Kind, name: str, subjects: list[int]) -> dict[int, dict[str, str | None]]:
+        """The ids for each subject's log line, as far as they can be had."""
+        if handler := self._handlers.get(kind, name):
+            with suppress(exc.SQLAlchemyError), self._database.transaction(writes=False) as connection:
+                return {work[0]: handler.identify(work) for work in handler.load(connection, subjects)}
+        return {}

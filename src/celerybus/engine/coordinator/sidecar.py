@@ -15,6 +15,7 @@ from celerybus.engine.background import BackgroundLoop
 from celerybus.engine.coordinator.supervisor import Supervisor, is_working
 from celerybus.engine.shared_memory import Layout, SharedMemory
 from celerybus.store import crashes, processes
+from celerybus.store.backends.errors import Shortfall
 from celerybus.store.database import Database, open_database
 
 
@@ -47,9 +48,11 @@ def _supervise(url: str, layout: list[Any], worker_id: int, pid: int) -> None:
     supervisor = Supervisor(memory, replaceable=False)
     while os.getppid() == pid:
         time.sleep(supervisor.look())
-    with suppress(exc.SQLAlchemyError), database.transaction() as connection:
-        for activity in memory.activities:
-            if activity.process_id:
+    for activity in memory.activities:
+        if activity.process_id:
+            with suppress(exc.SQLAlchemyError, Shortfall), database.transaction() as connection:
+                crashes.record_successes(connection, activity.process_id, activity.successes.read())
+            with suppress(exc.SQLAlchemyError), database.transaction() as connection:
                 crashes.report_death(connection, activity.process_id, activity.last())
 
 

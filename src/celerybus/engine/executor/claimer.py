@@ -18,8 +18,10 @@ from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.store import claims, deliveries, fan_out, keys, limits, loading, locks, settling, wake_ups
+from celerybus.store.backends.registry import backend_of
 from celerybus.store.cursors import ScanCursor
 from celerybus.store.database import Database
+from celerybus.store.tables import Kind
 from celerybus.store.wake_ups import Lane, WakeUp
 
 _STRIKES = attrgetter("strikes")
@@ -39,16 +41,17 @@ class Claimer:
         sender: WakeUpSender,
         preemption: PreemptionFlags,
         owner: Callable[[], int],
+        carried: Carried | None = None,
     ) -> None:
         """`owner` returns the id of this process, once the others are sure to know that it is alive."""
         self.handler, self._host, self._database, self._slices = handler, host, database, slices
         self._sender, self._preemption, self._owner = sender, preemption, owner
-        self.sizer = ClaimSizer(handler.flow)
-        self._carried = Carried(self.sizer)
+        self._carried = carried or Carried(ClaimSizer(handler.flow), handler.is_async)
+        self.sizer = self._carried.sizer
         self._cursors: defaultdict[int, ScanCursor] = defaultdict(lambda: ScanCursor(margin=_LATE_COMMIT))
 
     def claim(self, level: int, since: float, *, answering: WakeUp | None = None, size: int | None = None) -> Slice:
-        """The slice may be empty. When answering a wake-up, this publishes the next one if work is surplus."""
+        """The slice may be empty. When answering a wake-up, this wakes others if work is surplus."""
         made = Slice(self._host, self.handler, level, self._carried, self._preemption, since)
         with troubles.watching(f"claims of {self.handler}", lasts=_TROUBLE_LASTS):
             owner = self._owner()
@@ -63,6 +66,7 @@ class Claimer:
     def decline(self, wake_up: WakeUp) -> None:
         """Answer a wake-up without claiming, so that another can be sent."""
         with self._database.transaction() as connection:
+            backend_of(connection).commit_lazily(connection)
             wake_ups.answer(connection, wake_up)
 
     def _fill(self, made: Slice, owner: int, answering: WakeUp | None, size: int | None) -> None:
@@ -70,18 +74,21 @@ class Claimer:
         with self._database.transaction() as connection:
             if handler.flow.exclusive:  # before the wake-up's row, which is the order of those who add work
                 locks.lock(connection, handler.id)
+            elif handler.kind is not Kind.JOB:  # no promise rests on this claim until a later commit makes it last
+                backend_of(connection).commit_lazily(connection)
             if freed := self._carried.freed_keys:
                 keys.unblock(connection, handler.id, [freed.popleft() for _ in range(len(freed))])
             if answering:
                 wake_ups.answer(connection, answering)
             found = self._take(connection, made, owner, size, woken=answering is not None)
-            # An async suspect is taken only with a wake-up, whose task keeps other work out of the process.
-            rows = self._keep(connection, made, found, may_quarantine=not handler.is_async or answering is not None)
+            # A suspect is taken only inside a Celery task, which keeps other work out of the process.
+            in_a_task = answering is not None or not self._carried.side_by_side
+            rows = self._keep(connection, made, found, may_quarantine=in_a_task)
             if rows and made.takes_one_slot:  # it has the slot until its last delivery is over
                 limits.take_slot(connection, handler.id, made.claim.token, made.subjects[-1:])
             loaded = handler.load(connection, made.subjects) if rows else ()
             successors = wake_ups.reserve(connection, self._to_wake(connection, made, answering and found.more))
-        self._sender.publish(successors)
+        self._sender.publish([*successors] * max(found.more, 1))
         if found.overtaken:
             with self._database.transaction() as connection:
                 woken = wake_ups.reserve(connection, fan_out.these(connection, found.overtaken))
@@ -90,7 +97,7 @@ class Claimer:
             self._sender.later(made.lane, found.retry_in)
         if made.is_quarantined:
             self._slices.await_calls()
-        made.more, made.claimed_at = found.more, time.monotonic()
+        made.more, made.claimed_at = bool(found.more), time.monotonic()
         made.fill(rows, {work[0]: work for work in loaded})
 
     def _to_wake(self, connection: Connection, made: Slice, others_can_help: object) -> set[Lane]:
@@ -107,8 +114,11 @@ class Claimer:
         handler = self.handler
         if self._slices.quarantine.holds_others_off:
             return claims.Claimed(retry_in=_WHILE_QUARANTINED)
-        how = self.sizer.size(size), handler.flow, handler.patterns, handler.runs_one_by_one
-        request = claims.Request(made.lane, made.claim.token, owner, *how)
+        idle = self._preemption.idle_processes
+        how = self.sizer.size(size, pool_is_busy=not idle), handler.flow, handler.patterns
+        request = claims.Request(made.lane, made.claim.token, owner, *how, made.makes_one_call_at_a_time)
+        if woken and not handler.flow.exclusive:
+            request.helpers = max(idle, 1)
         # A key that is unblocked, or a part of a batch that is given back, lies behind any cursor and must not wait.
         if handler.flow.keyed or (handler.flow.rate and handler.flow.batch_size):
             return claims.claim(connection, request)
@@ -116,7 +126,8 @@ class Claimer:
         request.after = cursor.begin()
         found = claims.claim(connection, request)
         last = claims.position_of(found.rows[-1]) if found.rows else None
-        found.more = cursor.end(last, full=found.more, expected=woken, useful=len(found.rows) * _CLAIMING_EACH)
+        again = cursor.end(last, full=found.more > 0, expected=woken, useful=len(found.rows) * _CLAIMING_EACH)
+        found.more = max(found.more, again)
         return found
 
     def _keep(
@@ -130,22 +141,22 @@ class Claimer:
             self.sizer.note_bytes(len(rows), len(made.subjects))
         if surplus := found.rows[len(made.subjects) :]:
             self._cursors.clear()
-            found.more |= bool(rows)
+            found.more = max(found.more, bool(rows))
             settling.give_back(connection, made.claim, {row.subject: row.key for row in surplus})
         return rows[: len(made.subjects)]
 
     def _apart_from_suspects(self, made: Slice, found: claims.Claimed, *, may_quarantine: bool) -> Sequence[Any]:
         """After a crash its deliveries run in ever smaller groups, until the one that kills its process is alone."""
-        rows, is_async = found.rows, self.handler.is_async
+        rows, side_by_side = found.rows, self._carried.side_by_side
         if not any(map(_STRIKES, rows)):
             self.sizer.at_most = None
             return rows
-        self.sizer.at_most = group_size(rows[0], is_async=is_async)
-        group = first_group(rows, is_async=is_async)
-        if not is_suspect(rows[0], is_async=is_async):
+        self.sizer.at_most = group_size(rows[0], side_by_side=side_by_side)
+        group = first_group(rows, side_by_side=side_by_side)
+        if not is_suspect(rows[0], side_by_side=side_by_side):
             return group
         made.is_quarantined = may_quarantine and self._slices.quarantine.enter()
         if made.is_quarantined:
             return group
-        found.more, found.retry_in = False, _WHILE_QUARANTINED if may_quarantine else 0.0
+        found.more, found.retry_in = 0, _WHILE_QUARANTINED if may_quarantine else 0.0
         return []

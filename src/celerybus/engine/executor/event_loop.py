@@ -64,9 +64,9 @@ class ConnectionShare:
         self._attempt, self._of_handler, self._of_process = attempt, of_handler, of_process
 
     def take(self) -> None:
-        await_(self.acquire())
+        await_(self._acquire())
 
-    async def acquire(self) -> None:
+    async def _acquire(self) -> None:
         with self._attempt.off_the_clock():
             await self._of_handler.acquire()
             try:
@@ -154,7 +154,9 @@ class EventLoop:
         return self._thread.ident if inside and inside[0] is attempt else None
 
     def run(self, body: Callable[[], T], attempt: Attempt) -> T:
-        """From another thread: run `body` in a greenlet on the loop. An interrupt here cancels it there."""
+        """Run `body` in a greenlet on the loop, in a context of its own. An interrupt here cancels it there."""
+        if self.is_current:
+            return await_(asyncio.create_task(greenlet_spawn(body), context=clean_context()))
         outcome: Future[tuple[Any, BaseException | None]] = Future()
         tasks: list[asyncio.Task[None]] = []
 

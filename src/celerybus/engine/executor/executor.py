@@ -1,20 +1,28 @@
 """Puts together the parts of a process that run handlers, and starts and stops them."""
 
 import threading
+import time
 from contextlib import suppress
 
 from sqlalchemy import exc
 
 from celerybus.engine.activity import Activity
+from celerybus.engine.attempt import Attempt
 from celerybus.engine.background import BackgroundLoop, log
-from celerybus.engine.executor.async_runner import AsyncRunner
+from celerybus.engine.executor.async_steps import AsyncSteps
+from celerybus.engine.executor.background_recorder import BackgroundRecorder
+from celerybus.engine.executor.calls import BATCHES_AT_ONCE, CALLS_AT_ONCE, Calls, LoopCalls
 from celerybus.engine.executor.claimer import Claimer
+from celerybus.engine.executor.concurrent_runner import ConcurrentRunner
 from celerybus.engine.executor.event_loop import EventLoop
 from celerybus.engine.executor.host import ProcessHost
 from celerybus.engine.executor.open_slices import OpenSlices, StrayClaims
 from celerybus.engine.executor.quarantine import Quarantine
-from celerybus.engine.executor.recorder import Recorder
+from celerybus.engine.executor.recorder import GATHER_ENDINGS
+from celerybus.engine.executor.sizing import ClaimSizer
+from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.executor.sync_runner import SyncRunner
+from celerybus.engine.executor.thread_calls import ThreadCalls
 from celerybus.engine.executor.watchdog import Watchdog
 from celerybus.engine.handler import Handler
 from celerybus.engine.heartbeat import Heartbeat, this_process
@@ -23,6 +31,7 @@ from celerybus.engine.reporting import Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.store.database import Database
 from celerybus.store.outages import brief, is_outage
+from celerybus.store.tables import Kind
 from celerybus.store.wake_ups import WakeUp
 from celerybus.transactions.base import HandlerTransactions
 
@@ -37,32 +46,43 @@ class Executor:
         reporter: Reporter,
         *,
         async_connections: int,
+        threads: int = 1,
+        thread_connections: int = 1,
         parent_id: int | None = None,
         activity: Activity | None = None,
         is_replaceable: bool = False,
     ) -> None:
-        """A replaceable process is a pool's child: its supervisor may kill it, and Celery then starts another."""
+        """A replaceable process is a pool's child: its supervisor may kill it, and Celery then starts another.
+
+        `threads` is for handlers that do not say how many they want.
+        """
+        self._threads = threads
         self._database, self._sender, self._preemption, self._reporter = database, sender, preemption, reporter
         self._process = process = this_process("child", parent_id=parent_id)
         self.activity = activity = activity or Activity.private()
         activity.open(process.id)
-        self.host = ProcessHost(transactions, preemption, lambda: EventLoop(database, async_connections, activity))
+        self.host = ProcessHost(
+            transactions, preemption, lambda: EventLoop(database, async_connections, activity), thread_connections
+        )
         self._slices = slices = OpenSlices(Quarantine(has_process_to_spare=is_replaceable))
-        self.recorder = Recorder(database, process.id, slices, sender, reporter)
+        self.recorder = BackgroundRecorder(database, process.id, slices, sender, reporter)
         self._watchdog = Watchdog(slices, self.recorder, self.host, activity, is_replaceable=is_replaceable)
+        self._watchdog.on_given_up = self._replace_thread
         self._strays = StrayClaims(database, process.id, slices)
         self._heartbeat = Heartbeat(
             database, process, on_silence=self._cut_connections, on_return=self._look_for_strays
         )
         self._upkeep = BackgroundLoop("upkeep of a pool process", self._keep_up)
         slices.on_abandoned = self._look_for_strays
-        self._runners: dict[Handler, SyncRunner | AsyncRunner] = {}
+        self._runners: dict[Handler, SyncRunner | ConcurrentRunner] = {}
+        self._async_steps: list[AsyncSteps] = []
         self._making = threading.Lock()
 
     def start(self) -> "Executor":
         self._database.introduce(self._process.id)
         self._heartbeat.background.start()
         self._watchdog.start()
+        self.recorder.background.start()
         self._upkeep.start()
         return self
 
@@ -71,29 +91,49 @@ class Executor:
         try:
             if self.host.stopping:
                 self._sender.publish([wake_up])
-            elif handler.is_async:
-                self.runner(handler).wake(wake_up)
+            elif isinstance(runner := self.runner(handler), ConcurrentRunner):
+                runner.wake(wake_up)
             else:
                 with self._watchdog.minding_this_thread():
-                    self.runner(handler).wake(wake_up)
+                    runner.wake(wake_up)
             self._sender.flush()  # the work that handlers added is in the broker before this process takes other work
         except exc.SQLAlchemyError as error:
             if not is_outage(error):
                 raise
             log.warning("The %s waits for the database: %s", handler, brief(error))
 
-    def runner(self, handler: Handler) -> SyncRunner | AsyncRunner:
+    def runner(self, handler: Handler) -> SyncRunner | ConcurrentRunner:
         with self._making:
             return self._runners.get(handler) or self._runners.setdefault(handler, self._new_runner(handler))
 
-    def _new_runner(self, handler: Handler) -> SyncRunner | AsyncRunner:
-        sender, preemption = self._sender, self._preemption
+    def _new_runner(self, handler: Handler) -> SyncRunner | ConcurrentRunner:
+        sender, preemption, calls = self._sender, self._preemption, self._calls_side_by_side(handler)
+        carried = Carried(ClaimSizer(handler.flow), side_by_side=calls is not None)
+        if handler.kind is Kind.SUBSCRIBER:  # the others' successes have more to record than a duration
+            carried.successes = self.activity.successes
+        if handler.kind is Kind.WORKFLOW:
+            carried.loop = steps = AsyncSteps(self.host, self._database, self._slices, self.recorder)
+            self._async_steps.append(steps)
         claimer = Claimer(
-            handler, self.host, self._database, self._slices, sender, preemption, self._heartbeat.fresh_id
+            handler, self.host, self._database, self._slices, sender, preemption, self._heartbeat.fresh_id, carried
         )
+        if calls is None:
+            return SyncRunner(claimer, self.recorder, self.activity, preemption)
+        return ConcurrentRunner(calls, claimer, self.recorder, self.host, sender, preemption, self._slices.quarantine)
+
+    def _calls_side_by_side(self, handler: Handler) -> Calls | None:
+        flow = handler.flow
         if handler.is_async:
-            return AsyncRunner(claimer, self.recorder, self.host, sender, preemption, self._slices.quarantine)
-        return SyncRunner(claimer, self.recorder, self.activity, preemption)
+            return LoopCalls(self.host, flow.concurrency or (BATCHES_AT_ONCE if flow.batch_size else CALLS_AT_ONCE))
+        if (threads := handler.threads(self._threads)) > 1:
+            return ThreadCalls(self.host, threads, self.activity, str(handler))
+        return None
+
+    def _replace_thread(self, of: Slice, stuck: Attempt) -> None:
+        runner = self._runners.get(of.handler)
+        if isinstance(runner, ConcurrentRunner) and isinstance(runner.calls, ThreadCalls):
+            self.host.thread_connections.release(stuck)
+            runner.calls.give_up(stuck)
 
     def _look_for_strays(self) -> None:
         self._strays.suspect()
@@ -113,15 +153,21 @@ class Executor:
             if transaction := attempt.transaction:
                 transaction.cut()
 
+    def _has_work_in_background(self) -> bool:
+        return any(each.running for each in self._async_steps) or self.recorder.has_slices
+
     def stop(self) -> None:
         """Finish what is running, and give back the rest."""
         self.host.told_to_stop = True
         for runner in list(self._runners.values()):
-            if isinstance(runner, AsyncRunner):
+            if isinstance(runner, ConcurrentRunner):
                 runner.background.poke()
                 while not runner.idle.wait(0.2) and not self._preemption.aborted:
                     pass
                 runner.background.stop()
+        while self._has_work_in_background() and not self._preemption.aborted:
+            time.sleep(GATHER_ENDINGS)
+        self.recorder.background.stop()
         self._watchdog.stop()
         self._upkeep.stop()
         with suppress(exc.SQLAlchemyError, TimeoutError):

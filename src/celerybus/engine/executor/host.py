@@ -7,6 +7,7 @@ from typing import TypeVar
 
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.executor.event_loop import EventLoop
+from celerybus.engine.executor.thread_connections import ThreadConnections, ThreadShare
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.model.raised import is_a
 from celerybus.transactions.base import HandlerTransaction, HandlerTransactions
@@ -16,9 +17,14 @@ T = TypeVar("T")
 
 class ProcessHost:
     def __init__(
-        self, transactions: HandlerTransactions, preemption: PreemptionFlags, start_loop: Callable[[], EventLoop]
+        self,
+        transactions: HandlerTransactions,
+        preemption: PreemptionFlags,
+        start_loop: Callable[[], EventLoop],
+        thread_connections: int = 1,
     ) -> None:
         self._transactions, self._preemption, self._start_loop = transactions, preemption, start_loop
+        self.thread_connections = ThreadConnections(thread_connections)
         self.pid = os.getpid()
         self.told_to_stop = False  # by a signal to this process, as against its worker
         self.started_loop: EventLoop | None = None
@@ -49,7 +55,7 @@ class ProcessHost:
     def begin_transaction(self, attempt: Attempt) -> HandlerTransaction:
         if attempt.is_async:
             return self._transactions.begin_async(self.event_loop.engine, self.event_loop.share_for(attempt))
-        return self._transactions.begin()
+        return self._transactions.begin(ThreadShare(self.thread_connections, attempt) if attempt.thread else None)
 
     def drop_connections(self) -> None:
         """Those that wait in pools."""

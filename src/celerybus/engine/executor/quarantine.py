@@ -9,16 +9,16 @@ from typing import Any
 from celerybus.store.crashes import SUSPECT
 
 _ALONE_IN_A_SHARED_PROCESS = 10.0  # seconds
-# One kill of a worker gives a strike to all of its async calls, so it takes one more to make them suspects.
-_ASYNC_SUSPECT = SUSPECT + 1
+# One kill gives a strike to all the calls that run side by side, so it takes one more to make them suspects.
+_SUSPECT_AMONG_MANY = SUSPECT + 1
 _GROUPS = (64, 8, 1)  # for each strike that sets a delivery apart
 
 
-def is_suspect(row: Any, *, is_async: bool) -> bool:
-    return bool(row.strikes >= (_ASYNC_SUSPECT if is_async and not row.crashes else SUSPECT))
+def is_suspect(row: Any, *, side_by_side: bool) -> bool:
+    return bool(row.strikes >= (_SUSPECT_AMONG_MANY if side_by_side and not row.crashes else SUSPECT))
 
 
-def group_size(row: Any, *, is_async: bool) -> int | None:
+def group_size(row: Any, *, side_by_side: bool) -> int | None:
     """How many like it may run together, or None if it is not set apart.
 
     Most that were in a crash are bystanders, and one at a time they would take long. So a group shrinks only as it
@@ -26,13 +26,13 @@ def group_size(row: Any, *, is_async: bool) -> int | None:
     """
     if row.crashes and row.strikes:
         return 1
-    deaths = row.strikes - (_ASYNC_SUSPECT - 1 if is_async else 0)
+    deaths = row.strikes - (_SUSPECT_AMONG_MANY - 1 if side_by_side else 0)
     return _GROUPS[min(deaths, len(_GROUPS)) - 1] if deaths > 0 else None
 
 
-def first_group(rows: Sequence[Any], *, is_async: bool) -> Sequence[Any]:
-    size = group_size(rows[0], is_async=is_async)
-    return list(takewhile(lambda row: group_size(row, is_async=is_async) == size, rows[:size]))
+def first_group(rows: Sequence[Any], *, side_by_side: bool) -> Sequence[Any]:
+    size = group_size(rows[0], side_by_side=side_by_side)
+    return list(takewhile(lambda row: group_size(row, side_by_side=side_by_side) == size, rows[:size]))
 
 
 class Quarantine:

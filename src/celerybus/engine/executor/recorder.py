@@ -42,6 +42,9 @@ class Recorder:
         finally:
             self.forget(done)
 
+    def record_soon(self) -> None:
+        """An attempt has ended. This recorder leaves that until its slice is closed."""
+
     def forget(self, done: Slice) -> None:
         """A slice whose last record has been tried."""
         self._slices.remove(done, abandoned=done.unaccounted > 0)

@@ -8,18 +8,19 @@ from bisect import bisect_left, bisect_right
 from collections import deque
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from operator import attrgetter
-from typing import Any
+from typing import Any, Protocol
 
 from celerybus.engine import verdicts
 from celerybus.engine.activity import CallDisplay
-from celerybus.engine.attempt import Attempt, ClaimLost, GiveWay, Host
+from celerybus.engine.attempt import Attempt, ClaimLost, GiveWay, Host, MoveToLoop
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.splitting import Batch, BatchSearch
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
+from celerybus.engine.successes import Successes
 from celerybus.model import tracing
 from celerybus.model.outcomes import Outcome, Skip
 from celerybus.model.priorities import LEVELS
@@ -42,11 +43,22 @@ def drain(attempts: deque[Attempt]) -> Iterator[Attempt]:
         return
 
 
+class Loop(Protocol):
+    """Takes over a run that has come to an async step."""
+
+    @property
+    def has_room(self) -> bool: ...
+    def take_over(self, of: "Slice", attempt: Attempt) -> bool: ...
+
+
 @dataclass
 class Carried:
     """What one slice of a handler leaves for the next in the same process."""
 
     sizer: ClaimSizer
+    side_by_side: bool  # whether its calls run on threads or the event loop, and not in turn in a Celery task
+    successes: Successes | None = None
+    loop: "Loop | None" = None
     search: BatchSearch = field(default_factory=BatchSearch)
     freed_keys: deque[str] = field(default_factory=deque)  # to unblock once more; see `store.keys`
 
@@ -60,8 +72,8 @@ class Slice:
         self.lane = Lane(handler.id, level)
         self.claim = settling.Claim(handler.kind, handler.id, wake_ups.new_token())
         self.claimed_at = time.monotonic()
-        self.thread = threading.get_ident()
-        self.display: CallDisplay | None = None
+        self.thread = None if carried.side_by_side else threading.get_ident()  # that runs it in turn
+        self.display: CallDisplay | None = None  # of that thread
         self.subjects: list[int] = []
         self.size = 0
         self.bytes = 0  # of its large payloads
@@ -72,6 +84,7 @@ class Slice:
         self.running: set[Attempt] = set()
         self.ended: deque[Attempt] = deque()  # to be recorded
         self.returned: deque[Attempt] = deque()  # to be given back, at no cost
+        self.moved: deque[Attempt] = deque()  # another slice of this process has taken these over
         self.superseded: deque[Attempt] = deque()  # another process has taken these over
         self.unaccounted = 0  # deliveries neither recorded nor given back
         self.calls, self.busy = 0, 0.0
@@ -86,6 +99,8 @@ class Slice:
     def fill(self, rows: Sequence[Any], work: Mapping[int, Any]) -> None:
         attempts = [Attempt(self, row, work.get(row.subject)) for row in rows]
         self.size = self.unaccounted = len(attempts)
+        if self.handler.flow.keyed:
+            _link_lines(attempts)
         if self.handler.flow.batch_size is None:
             self.waiting.extend(attempts)
         elif attempts:
@@ -106,10 +121,26 @@ class Slice:
         """Under a key or a limit, the end of one delivery may have let another go ahead."""
         return self.more or (self.handler.flow.exclusive and self.size > 0)
 
+    def may_move_to_loop(self) -> bool:
+        return self.carried.loop is not None and self.carried.loop.has_room and not self.is_quarantined
+
+    def split_off(self, attempt: Attempt, work: Any) -> "Slice":
+        """A slice with the same claim, for one of its deliveries that goes on elsewhere."""
+        carried = replace(self.carried, side_by_side=True)
+        part = Slice(self.host, self.handler, self.lane.level, carried, self._preemption, self._since)
+        part.claim, part.subjects, part.wakes_the_rest = self.claim, [attempt.subject], True
+        part.waiting.append(Attempt(part, attempt.row, work))
+        part.size = part.unaccounted = 1
+        return part
+
+    @property
+    def makes_one_call_at_a_time(self) -> bool:
+        return self.handler.flow.batch_size is not None or not (self.carried.side_by_side or self.carried.loop)
+
     @property
     def takes_one_slot(self) -> bool:
-        """Whether the whole slice counts as one call under a concurrency limit, since its calls are made in turn."""
-        return self.handler.flow.concurrency is not None and self.handler.runs_one_by_one
+        """Whether the whole slice counts as one call under a concurrency limit."""
+        return self.handler.flow.concurrency is not None and self.makes_one_call_at_a_time
 
     @property
     def may_give_back(self) -> bool:
@@ -118,8 +149,8 @@ class Slice:
         So does a batch that is being split, or the search would begin anew each time.
         """
         if self.handler.flow.batch_size:
-            return self.handler.is_async and not self.running and not self.calls
-        return self.handler.is_async or bool(self.running) or self.calls > 0
+            return self.carried.side_by_side and not self.running and not self.calls
+        return self.carried.side_by_side or bool(self.running) or self.calls > 0
 
     @property
     def may_leave_batch(self) -> bool:
@@ -157,11 +188,12 @@ class Slice:
         self.returned += attempt.batch or [attempt]
         self.running.discard(attempt)
 
-    def execute(self, attempt: Attempt) -> None:
+    def execute(self, attempt: Attempt, display: CallDisplay | None = None) -> None:
         """Call the handler. If it has used its transaction, that commits with the mark. Other marks come later."""
         attempt.started = started = time.perf_counter()
         attempt.deadline = deadline = started + attempt.retry.time_limit
-        if (display := self.display) is not None:
+        if display is not None:
+            attempt.display = display
             attempt.show_in(display, deadline)
         self.running.add(attempt)
         try:
@@ -180,6 +212,9 @@ class Slice:
             self._after_error(attempt, error)
         else:
             attempt.duration = time.perf_counter() - started
+            if (successes := self.carried.successes) is not None:
+                for each in attempt.batch or (attempt,):
+                    successes.add(self.claim.token, each.subject, attempt.duration)
             if attempt.batch is None:
                 self.ended.append(attempt)
             else:
@@ -203,6 +238,8 @@ class Slice:
         signals = [each for each in verdicts.inside(attempt, error) if is_a(each, GiveWay, ClaimLost)]
         if attempt.recorded:  # the commit went through, and something after it failed
             self.ended.extend(together)
+        elif signals and is_a(signals[0], MoveToLoop) and (loop := self.carried.loop) and loop.take_over(self, attempt):
+            self.moved.append(attempt)
         elif signals:
             if is_a(signals[0], ClaimLost):
                 self.superseded += together
@@ -233,6 +270,13 @@ class Slice:
         elif split.to_try or split.blames_all:  # each part is a call, and only a claim can spend the rate
             self.returned += [each for part in split.to_try for each in part]
             self.carried.sizer.resize_batches(None if split.blames_all else size // 2)
+
+
+def _link_lines(attempts: list[Attempt]) -> None:
+    last: dict[str, Attempt] = {}
+    for attempt in attempts:
+        if attempt.key is not None:
+            attempt.after, last[attempt.key] = last.get(attempt.key), attempt
 
 
 def _close_transaction(attempt: Attempt) -> None:

@@ -3,18 +3,23 @@
 import time
 
 from celerybus.engine.activity import Activity
+from celerybus.engine.attempt import Attempt
+from celerybus.engine.executor.background_recorder import BackgroundRecorder
 from celerybus.engine.executor.claimer import Claimer
 from celerybus.engine.executor.recorder import Recorder
 from celerybus.engine.executor.slice import Slice, drain
 from celerybus.engine.isolation import clean_contexts
 from celerybus.engine.preemption import PreemptionFlags
+from celerybus.model.outcomes import FINAL
 from celerybus.store.wake_ups import WakeUp
 
 TASK_SECONDS = 0.2  # then other handlers of the same level get the process
 
 
 class SyncRunner:
-    def __init__(self, claimer: Claimer, recorder: Recorder, activity: Activity, preemption: PreemptionFlags) -> None:
+    def __init__(
+        self, claimer: Claimer, recorder: BackgroundRecorder, activity: Activity, preemption: PreemptionFlags
+    ) -> None:
         self._claimer, self._recorder, self._activity, self._preemption = claimer, recorder, activity, preemption
 
     def wake(self, wake_up: WakeUp) -> None:
@@ -33,7 +38,7 @@ class SyncRunner:
                 current.wakes_the_rest = over
             finally:
                 self._activity.return_display(current.display)
-                self._recorder.close(current)
+                self._recorder.close_soon(current)
             if current.must_give_way():
                 self._preemption.await_wake_ups()
             if over or not current.has_more:
@@ -43,13 +48,25 @@ class SyncRunner:
 def run_in_turn(current: Slice, recorder: Recorder) -> None:
     """Until more urgent work waits. The first delivery always runs."""
     is_async, records_each = current.handler.is_async, current.handler.records_each
-    new_context = clean_contexts()
+    new_context, display = clean_contexts(), current.display
     for attempt in drain(current.waiting):
+        if attempt.after is not None and not _is_over(attempt.after, current, recorder):
+            current.returned.append(attempt)
+            continue
         if is_async:  # its task has a context of its own
-            current.execute(attempt)
+            current.execute(attempt, display)
         else:
-            new_context().run(current.execute, attempt)
+            new_context().run(current.execute, attempt, display)
         if records_each:
             recorder.record(current)
+        elif not attempt.recorded:
+            recorder.record_soon()
         if current.must_give_way() and (attempt.batch is None or current.may_leave_batch):
             return
+
+
+def _is_over(ahead: Attempt, current: Slice, recorder: Recorder) -> bool:
+    """It is recorded first, or a crash could have it run again after the next of its key."""
+    if ahead.started and not ahead.recorded:
+        recorder.record(current)
+    return ahead.recorded and ahead.outcome in FINAL

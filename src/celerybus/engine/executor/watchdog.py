@@ -1,17 +1,18 @@
 """Watches a process's slices: interrupts a call at its time limit, and has a slow slice share out what it has left."""
 
 import ctypes
+import os
 import signal
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from weakref import WeakSet
 
 from celerybus.engine import troubles, verdicts
 from celerybus.engine.activity import GRACE, Activity
 from celerybus.engine.attempt import Attempt
-from celerybus.engine.background import BackgroundLoop
+from celerybus.engine.background import BackgroundLoop, log
 from celerybus.engine.executor.host import ProcessHost
 from celerybus.engine.executor.open_slices import OpenSlices
 from celerybus.engine.executor.recorder import Recorder
@@ -22,6 +23,8 @@ SLOW_SLICE = 0.15
 
 _PERIOD = 0.05
 _DEAF_TO_CANCEL = 0.5
+_THREAD_GRACE = GRACE / 2  # a call on a thread is given up before the supervisor would kill the calls beside it
+_STUCK_FOR_GOOD = 10.0  # seconds from then until its process makes way for a fresh one
 _STALLED = 1.0  # between two looks: something kept the GIL
 _SIGNAL = signal.SIGVTALRM  # applications use SIGALRM, and Celery the user signals
 
@@ -29,6 +32,10 @@ _SIGNAL = signal.SIGVTALRM  # applications use SIGALRM, and Celery the user sign
 def _raise_in(thread: int) -> None:
     """Takes effect when that thread next runs Python code."""
     ctypes.pythonapi.PyThreadState_SetAsyncExc(ctypes.c_ulong(thread), ctypes.py_object(TimeLimitExceeded))
+
+
+def _note_stuck(attempt: Attempt, since: float) -> None:
+    troubles.note(f"time limit of {attempt.handler}", "a call does not stop", since=since, lasts=_STALLED)
 
 
 class Watchdog:
@@ -44,6 +51,8 @@ class Watchdog:
         self._looked_at = time.perf_counter()
         self._had_sync_work = False  # since the last look
         self._given_up: set[Attempt] = set()
+        self._stuck: dict[Attempt, float] = {}  # calls on threads that were given up, and when
+        self.on_given_up: Callable[[Slice, Attempt], None] = lambda of, stuck: None
         self._unblocked: WeakSet[Attempt] = WeakSet()
         self._excused: WeakSet[Attempt] = WeakSet()
         self._timer = BackgroundLoop("watchdog", self._look)
@@ -83,7 +92,7 @@ class Watchdog:
 
     def _on_signal(self, *_: object) -> None:
         for each, attempt in self._overdue():
-            if attempt.task is None and not each.handler.is_async and each.thread == threading.get_ident():
+            if each.thread == threading.get_ident():
                 attempt.timed_out = True
                 raise TimeLimitExceeded
 
@@ -96,17 +105,29 @@ class Watchdog:
             late = time.perf_counter() - attempt.deadline
             if not attempt.timed_out:
                 self._interrupt(each, attempt)
-            elif late > GRACE:
-                what = f"time limit of {each.handler}"
-                troubles.note(what, "a call does not stop", since=time.monotonic() - late, lasts=_STALLED)
-                if attempt not in self._given_up and not self._is_replaceable:
+            elif late > (_THREAD_GRACE if attempt.thread else GRACE):
+                _note_stuck(attempt, time.monotonic() - late)
+                if attempt not in self._given_up and (attempt.thread or not self._is_replaceable):
                     self._given_up.add(attempt)
                     threading.Thread(target=self._give_up, args=[each, attempt], daemon=True).start()
             elif attempt.task is not None and late > _DEAF_TO_CANCEL:
                 self._unblock_loop(attempt)
+        self._look_at_stuck_threads()
         if any(time.monotonic() - each.claimed_at > SLOW_SLICE for each in self._slices):
             self._sharer.poke()
-        return _PERIOD if self._slices or time.monotonic() - self._last_claim < 2 else None
+        return _PERIOD if self._slices or self._stuck or time.monotonic() - self._last_claim < 2 else None
+
+    def _look_at_stuck_threads(self) -> None:
+        """A thread cannot be killed. Its process can end, once its other calls have."""
+        for attempt, since in self._stuck.copy().items():
+            if attempt.duration:  # it has ended after all
+                del self._stuck[attempt]
+                continue
+            _note_stuck(attempt, since)
+            if self._is_replaceable and time.monotonic() - since > _STUCK_FOR_GOOD and not self._host.stopping:
+                log.error("A call of the %s does not stop, so this process makes way for a new one.", attempt.handler)
+                self._host.told_to_stop = True
+                os.kill(os.getpid(), signal.SIGTERM)
 
     def _make_up_for_blocking(self) -> None:
         """An async call is not charged for time in which other code kept it from running."""
@@ -132,12 +153,12 @@ class Watchdog:
             threading.Thread(target=transaction.cancel_statement, daemon=True).start()
         if (task := attempt.task) is not None:
             self._host.event_loop.call(lambda: attempt.deadline < time.perf_counter() and task.cancel())
-        elif of.handler.is_async:
-            return  # it has just ended, and the thread that claimed it is doing something else
-        elif of.thread == threading.main_thread().ident:
-            signal.pthread_kill(of.thread, _SIGNAL)
+        elif (thread := attempt.thread or of.thread) is None:
+            return  # it has just ended on the event loop
+        elif thread == threading.main_thread().ident:
+            signal.pthread_kill(thread, _SIGNAL)
         elif attempt.deadline < time.perf_counter():
-            _raise_in(of.thread)
+            _raise_in(thread)
 
     def _unblock_loop(self, attempt: Attempt) -> None:
         """An async handler that never awaits cannot be cancelled, and holds up all the others."""
@@ -161,4 +182,14 @@ class Watchdog:
             ending.duration = time.perf_counter() - hung.started
             verdicts.judge(ending, TimeLimitExceeded())
             of.ended.append(ending)
+        if hung.thread:
+            self._abandon_thread(of, hung)
         self._recorder.record(of, giving_back=True)
+
+    def _abandon_thread(self, of: Slice, hung: Attempt) -> None:
+        display, hung.display = hung.display, None
+        if display is not None and not hung.duration:
+            display.clear()
+        self._stuck[hung] = time.monotonic()
+        of.running.discard(hung)
+        self.on_given_up(of, hung)

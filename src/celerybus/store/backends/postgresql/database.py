@@ -16,6 +16,7 @@ from celerybus.store.backends.postgresql.autocommit import Autocommit
 from celerybus.store.backends.postgresql.connections import async_engine
 from celerybus.store.backends.postgresql.handler_connection import PostgresHandlerConnection
 from celerybus.store.backends.postgresql.spelling import quoted_name, quoted_text
+from celerybus.store.backends.postgresql.surplus import SurplusCloser
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
@@ -44,7 +45,9 @@ class PostgresDatabase(Database):
         self._autocommit = Autocommit(url, self._choose_schema)
 
     def _make_engine(self) -> Engine:
-        return connections.engine(self.url, max_overflow=-1)
+        engine = connections.engine(self.url, pool_size=0)
+        SurplusCloser(engine)
+        return engine
 
     def async_engine(self, connections: int) -> "AsyncEngine":
         return async_engine(self.url, connections)

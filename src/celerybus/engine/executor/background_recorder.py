@@ -1,0 +1,62 @@
+"""Records the ends of calls on a thread of its own, so that the next call need not wait for that."""
+
+import time
+from collections import deque
+
+from celerybus.engine.background import BackgroundLoop
+from celerybus.engine.executor.open_slices import OpenSlices
+from celerybus.engine.executor.recorder import GATHER_ENDINGS, Recorder
+from celerybus.engine.executor.sizing import LARGEST_SLICE
+from celerybus.engine.executor.slice import Slice
+from celerybus.engine.reporting import Reporter
+from celerybus.engine.wake_up_sender import WakeUpSender
+from celerybus.store.database import Database
+
+_BEHIND = 0.05  # seconds
+
+
+class BackgroundRecorder(Recorder):
+    """For the slices that run in turn, all in one commit. A runner of calls side by side records its own."""
+
+    def __init__(
+        self, database: Database, process_id: int, slices: OpenSlices, sender: WakeUpSender, reporter: Reporter
+    ) -> None:
+        super().__init__(database, process_id, slices, sender, reporter)
+        self._closing: deque[tuple[Slice, float]] = deque()  # each with the time at which it was handed over
+        self.background = BackgroundLoop("recorder", self._step)
+
+    def record_soon(self) -> None:
+        self.background.poke()
+
+    def close_soon(self, done: Slice) -> None:
+        """Closes it here and now if the next claim or wake-up depends on that, or if the thread is behind."""
+        left_over = done.waiting or done.returned or done.is_due_again or (done.wakes_the_rest and done.more)
+        if left_over or not done.size or done.handler.flow.exclusive or done.is_quarantined or self._is_behind():
+            self.close(done)
+        else:
+            done.note_pace()
+            self.hand_over(done)
+
+    def hand_over(self, done: Slice) -> None:
+        """For a slice with nothing left to run. This never waits."""
+        self._closing.append((done, time.monotonic()))
+        self.background.poke()
+
+    def _is_behind(self) -> bool:
+        closing = self._closing.copy()
+        is_late = bool(closing) and time.monotonic() - closing[0][1] > _BEHIND
+        return is_late or sum(each.unaccounted for each, _ in closing) >= LARGEST_SLICE
+
+    def _step(self) -> None:
+        time.sleep(GATHER_ENDINGS)
+        closing = [each for each, _ in self._closing.copy()]
+        try:
+            self.record(*{*closing, *(each for each in self._slices if each.ended and each.thread is not None)})
+        finally:
+            for each in closing:
+                self.forget(each)
+                self._closing.popleft()
+
+    @property
+    def has_slices(self) -> bool:
+        return bool(self._closing)
