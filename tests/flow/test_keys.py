@@ -124,3 +124,14 @@ def test_async_deliveries_of_one_key_do_not_overlap(site):
     assert_apart(moved)
     for key in range(20):
         assert [run["number"] for run in moved if run["key"] == key] == list(range(10))
+
+
+def test_a_long_line_keeps_its_order_though_a_claim_takes_many_of_it(site):
+    def event(n):
+        return "order.placed", {"id": "long", "number": n, "flaky": n % 70 == 35, "fails": n == 150, "kills": n == 222}
+
+    site.bus.emit_many(map(event, range(300)))
+    site.settle()
+
+    assert numbers(site, "long") == {"long": [n for n in range(300) if n != 150]}
+    assert_apart(site.notes("ran"))

@@ -13,6 +13,7 @@ from typing import Any
 
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.definition import Definition
+from celerybus.engine.log_lines import write_together
 from celerybus.model.outcomes import Outcome
 from celerybus.model.priorities import level_of
 from celerybus.store import statistics
@@ -23,6 +24,7 @@ log = logging.getLogger("celerybus.attempts")
 
 HOOK_PATIENCE = 5.0
 _MOST_STUCK_HOOKS = 8
+_MANY = 8
 
 _SEVERITY = {
     Outcome.INTERRUPTED: logging.WARNING,
@@ -59,9 +61,11 @@ class Reporter:
 
     def ended(self, handler: Definition, attempts: Sequence[Attempt]) -> None:
         self.count(handler.id, attempts)
+        done = Outcome.DONE
         if not log.isEnabledFor(logging.INFO):
-            done = Outcome.DONE
             attempts = [attempt for attempt in attempts if attempt.outcome is not done]
+        elif len(attempts) >= _MANY and _log_together(handler, [each for each in attempts if _is_plain(each)]):
+            attempts = [attempt for attempt in attempts if not _is_plain(attempt)]
         for attempt in attempts:
             self.tell(handler.kind, handler.name, _ids(handler, attempt), attempt)
 
@@ -139,12 +143,23 @@ def _call_hook(hook: Callable[[Failure], object], failure: Failure) -> None:
         log.error("The failure hook %r raised %s.", hook, type(error).__name__)
 
 
+def _is_plain(attempt: Attempt) -> bool:
+    return attempt.outcome is Outcome.DONE and not attempt.detail
+
+
+def _log_together(handler: Definition, successes: list[Attempt]) -> bool:
+    def fields_of(attempt: Attempt) -> dict[str, Any]:
+        return _fields(handler.kind, handler.name, _ids(handler, attempt), attempt)
+
+    return bool(successes) and write_together(log, map(_line, map(fields_of, successes)), fields_of(successes[0]))
+
+
 def _ids(handler: Definition, attempt: Attempt) -> Mapping[str, str | None]:
     return {} if attempt.work is None else handler.identify(attempt.work)
 
 
 def _fields(kind: str, name: str, ids: Mapping[str, str | None], ending: Any) -> dict[str, Any]:
-    outcome, duration = ending.outcome.value, round(ending.duration, 6)
+    outcome, duration = str(ending.outcome), round(ending.duration, 6)
     return {
         str(kind): name,
         "event_id": None,
@@ -156,8 +171,5 @@ def _fields(kind: str, name: str, ids: Mapping[str, str | None], ending: Any) ->
 
 
 def _line(fields: Mapping[str, Any]) -> str:
-    return " ".join(
-        f"{name}={value:.6f}" if name == "duration" else f"{name}={value}"
-        for name, value in fields.items()
-        if value is not None
-    )
+    shown = {**fields, "duration": f"{fields['duration']:.6f}"}
+    return " ".join([f"{name}={value}" for name, value in shown.items() if value is not None])

@@ -1,0 +1,48 @@
+"""How many outside calls a kill has made again."""
+
+import os
+import signal
+from collections import Counter
+
+import pytest
+
+from tests.support.scenario import first_time, note, wait_at
+
+EVENTS = 3000
+
+
+def quick(bus):
+    def call(event, ctx):
+        note("called", n=event.data["n"])
+        if event.data["n"] % 1000 == 900 and first_time(event.data["n"]):
+            os.kill(os.getpid(), signal.SIGKILL)
+
+    bus.subscriber("in.turn", name="in_turn")(call)
+    bus.subscriber("on.threads", name="on_threads", threads=4)(call)
+
+    @bus.subscriber("then.held")
+    def then_held(event, ctx):
+        if event.data["n"] == EVENTS - 1:
+            wait_at("never")
+
+
+@pytest.mark.parametrize(("name", "under_way"), [("in.turn", 1), ("on.threads", 4)])
+def test_the_death_of_a_pool_process_repeats_only_the_calls_under_way(production, name, under_way):
+    site, bus = production, production.deploy(quick)
+    bus.emit_many([(name, {"n": n}) for n in range(EVENTS)])
+    worker = site.worker()
+    site.settle()
+
+    calls = Counter(each["n"] for each in site.notes("called"))
+    assert len(calls) == EVENTS
+    assert 3 <= calls.total() - EVENTS <= 3 * under_way
+    assert site.outcomes().count("done") == EVENTS
+    worker.wait_until(lambda: worker.log.count("outcome=done") == EVENTS, what="a log line for each")
+
+
+def test_ends_are_recorded_while_their_slice_goes_on(site):
+    bus = site.deploy(quick)
+    bus.emit_many([("then.held", {"n": n}) for n in range(EVENTS)])
+    site.worker(concurrency=1)
+    site.wait_until(lambda: len(site.attempts()) == EVENTS - 1)
+    assert len(site.deliveries()) == 1
