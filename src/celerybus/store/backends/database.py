@@ -84,6 +84,10 @@ class Database(ABC):
         """
         return False
 
+    async def aemit_at_once(self, event: NewEvent) -> bool:
+        """As `emit_at_once` in a transaction that commits, but only where that will not block the event loop."""
+        return False
+
     # An application's connections
 
     def is_same_kind(self, dialect: Dialect) -> bool:

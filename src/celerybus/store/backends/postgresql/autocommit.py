@@ -30,22 +30,46 @@ class Autocommit:
         except Exception:
             return None
         driver: Any = pooled.dbapi_connection
-        driver.patience = PATIENCE
         changed: int | None = None
         try:
-            for sql in self._opening:
-                driver.queue(sql)
-            changed = statement.run_on(driver, parameters).command_tuples
+            self._queue(driver, statement, parameters)
+            changed = driver.exchange().command_tuples
         except driver.Error:
             pass
         finally:
-            if changed is None:
-                pooled.invalidate()
-            elif self._at_hand:
-                pooled.close()
-            else:
-                self._at_hand.append(pooled)
+            self._give_back(pooled, is_sound=changed is not None)
         return changed
+
+    async def acount(self, statement: Statement, parameters: dict[str, object]) -> int | None:
+        """Also None if no connection is at hand, since making one would block the event loop."""
+        try:
+            pooled = self._at_hand.pop()
+        except IndexError:
+            return None
+        driver: Any = pooled.dbapi_connection
+        changed: int | None = None
+        try:
+            self._queue(driver, statement, parameters)
+            changed = (await driver.aexchange()).command_tuples
+        except driver.Error:
+            pass
+        finally:
+            self._give_back(pooled, is_sound=changed is not None)
+        return changed
+
+    def _queue(self, driver: Any, statement: Statement, parameters: dict[str, object]) -> None:
+        driver.patience = PATIENCE
+        for sql in self._opening:
+            driver.queue(sql)
+        statement.queue_on(driver, parameters)
+
+    def _give_back(self, pooled: PoolProxiedConnection, *, is_sound: bool) -> None:
+        if not is_sound:
+            pooled.invalidate()
+        elif self._at_hand:
+            pooled.close()
+        else:
+            self._at_hand.append(pooled)
 
     def _take(self) -> PoolProxiedConnection:
         try:

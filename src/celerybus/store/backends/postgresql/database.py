@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
 _PROBE_PATIENCE = 5.0
+_SENT_WITHOUT_WAITING = 8192  # characters, which fit in a socket's buffer
 _HAS_SCHEMA = text("SELECT 1 FROM pg_namespace WHERE nspname = :name")
 _VERBATIM = {"no_parameters": True}  # a name may have a % in it
 
@@ -97,6 +98,12 @@ class PostgresDatabase(Database):
         statement, given = events.inserting(new, may_repeat=False)
         statement.send_between(connection, *self.home().for_callers, **given)
         return True
+
+    async def aemit_at_once(self, event: NewEvent) -> bool:
+        if len(event.payload) + len(event.metadata or "") > _SENT_WITHOUT_WAITING:
+            return False
+        statement, given = events.inserting([event], may_repeat=event.idempotency_key is not None, as_json=False)
+        return await self._autocommit.acount(statement, given) == 1
 
     def is_reached_by(self, connection: Connection) -> bool:
         if self.url.host and _address(self.url) == _address(connection.engine.url):

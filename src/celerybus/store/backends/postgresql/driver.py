@@ -1,9 +1,10 @@
 """The bus's own connection to PostgreSQL. It sends statements together, and gives up on a silent server."""
 
 import time
+from asyncio import CancelledError
 from collections import Counter
-from collections.abc import Callable, Sequence
-from contextlib import suppress
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from itertools import count
 from typing import Any, NamedTuple
@@ -106,7 +107,20 @@ class Driver(psycopg.Connection[Any]):
         """Send what is queued, and return the result of the last statement."""
         return self.send_queued()[-1]
 
+    async def aexchange(self) -> PGresult:
+        """As `exchange`, for statements so small that sending them never waits."""
+        queued, self._queued = self._queued, []
+        with self._under_way(queued) as results:
+            await libpq.answer_begins(self.pgconn, self.patience)
+        return results[-1]
+
     def _run(self, commands: list[Command]) -> list[PGresult]:
+        with self._under_way(commands) as results:
+            return results
+
+    @contextmanager
+    def _under_way(self, commands: list[Command]) -> Iterator[list[PGresult]]:
+        """Entering sends the commands. Leaving waits for their results, and fills the list with them."""
         pgconn = self.pgconn
         results: list[PGresult] = []
         fresh: dict[object, tuple[bytes, int]] = {}  # what is being prepared: its name, and which result will tell
@@ -114,16 +128,17 @@ class Driver(psycopg.Connection[Any]):
             sql, values, types, formats, result_format, _, _ = commands[0]
             if len(commands) == 1 and (name := self._statement_names.get((sql, types))):
                 pgconn.send_query_prepared(name, values, formats, result_format)
-                libpq.round_trip(pgconn, self.patience, results)
             else:
                 pgconn.enter_pipeline_mode()
                 for sent, command in enumerate(commands):
                     self._send(command, sent, fresh)
                 pgconn.pipeline_sync()
-                libpq.round_trip(pgconn, self.patience, results)
-                pgconn.exit_pipeline_mode()
+            yield results
+            libpq.round_trip(pgconn, self.patience, results)
+            pgconn.exit_pipeline_mode()
         except BaseException as error:
-            if not isinstance(error, psycopg.Error):  # Ctrl-C or a time limit: the statement would keep its locks
+            # After Ctrl-C or a time limit the statement would keep its locks. A cancelled task's is left to finish.
+            if not isinstance(error, psycopg.Error | CancelledError):
                 with suppress(psycopg.Error):
                     self.cancel_safe(timeout=1)
             pgconn.finish()  # with answers unread, it is of no more use
@@ -145,7 +160,6 @@ class Driver(psycopg.Connection[Any]):
                     self.forget_statements()
                 raise failure
         self._answered_at = time.monotonic()
-        return results
 
     def _send(self, command: Command, sent: int, fresh: dict[object, tuple[bytes, int]]) -> None:
         sql, values, types, formats, result_format, recurs, _ = command

@@ -1,5 +1,7 @@
 """One round trip to PostgreSQL through `psycopg.pq`. Unlike psycopg's own calls, it can give up on a silent server."""
 
+import asyncio
+import math
 import select
 from contextlib import suppress
 
@@ -33,13 +35,36 @@ def round_trip(pgconn: PGconn, patience: float | None, results: list[PGresult]) 
             results.append(result)
 
 
+async def answer_begins(pgconn: PGconn, patience: float | None) -> None:
+    """Wait on the event loop until the server answers, after which `round_trip` has all of it at hand."""
+    loop, socket = asyncio.get_running_loop(), pgconn.socket
+    answered: asyncio.Future[bool] = loop.create_future()
+
+    def settle(in_time: bool) -> None:
+        if not answered.done():
+            answered.set_result(in_time)
+
+    loop.add_reader(socket, settle, True)
+    timer = loop.call_later(patience or math.inf, settle, False)
+    try:
+        if not pgconn.flush() and not await answered:
+            raise _unanswered(patience)
+    finally:
+        timer.cancel()
+        loop.remove_reader(socket)
+
+
+def _unanswered(patience: float | None) -> Unanswered:
+    return Unanswered(f"The database did not answer within {patience:g} s.")
+
+
 def _wait(pgconn: PGconn, events: int, patience: float | None) -> None:
     poll, waited = select.poll(), 0.0
     poll.register(pgconn.socket, events)
     while not poll.poll(_WAKE_EVERY * 1000):
         waited += _WAKE_EVERY  # not by the clock: while another thread keeps the GIL, the server is not to blame
         if patience is not None and waited >= patience and not poll.poll(0):
-            raise Unanswered(f"The database did not answer within {patience:g} s.")
+            raise _unanswered(patience)
     pgconn.consume_input()
 
 
