@@ -27,7 +27,8 @@ def log_with(formatter, kind=logging.StreamHandler):
 
 
 @pytest.mark.parametrize(
-    "formatter", [None, logging.Formatter("%(levelname)s %(message)s (%(name)s)"), ColorFormatter("[%(name)s] %(message)s")]
+    "formatter",
+    [None, logging.Formatter("%(levelname)s %(message)s (%(name)s)"), ColorFormatter("[%(name)s] %(message)s")],
 )
 def test_the_text_is_the_same_and_no_write_is_too_long_for_a_pipe(formatter):
     (one_by_one, expected), (together, written) = log_with(formatter), log_with(formatter)

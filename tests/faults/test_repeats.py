@@ -37,7 +37,7 @@ def test_the_death_of_a_pool_process_repeats_only_the_calls_under_way(production
     assert len(calls) == EVENTS
     assert 3 <= calls.total() - EVENTS <= 3 * under_way
     assert site.outcomes().count("done") == EVENTS
-    worker.wait_until(lambda: worker.log.count("outcome=done") == EVENTS, what="a log line for each")
+    worker.wait_for_log("INFO/MainProcess] subscriber=")  # it logs what it records for the dead
 
 
 def test_ends_are_recorded_while_their_slice_goes_on(site):

@@ -169,7 +169,9 @@ def test_calls_that_block_past_their_limit_are_given_up_commit_nothing_and_cost_
     site.bus.emit_many([("api.hung", {"seconds": 3})] * 3)
     site.settle()
     assert [each.error.partition(":")[0] for each in site.deliveries("hang")] == ["TimeLimitExceeded"] * 3
-    site.wait_until(lambda: "outcome=superseded" in site.processes[0].log or time.time() > site.notes("hang")[-1]["at"] + 4)
+    site.wait_until(
+        lambda: "outcome=superseded" in site.processes[0].log or time.time() > site.notes("hang")[-1]["at"] + 4
+    )
 
     assert "late" not in site.effects()
     assert site.outcomes("hang") == ["failed"] * 3

@@ -65,7 +65,7 @@ def charging(site, group):
 
 def test_one_process_awaits_the_steps_of_many_runs_and_each_step_happens_once(site):
     for number in range(6):
-        site.bus.start("plain", f"a{number}")
+        site.bus.start(flows["plain"], f"a{number}")
     site.wait_until(lambda: len(charging(site, "a")) == 6)
     site.open("a")
     site.settle()
@@ -76,9 +76,9 @@ def test_one_process_awaits_the_steps_of_many_runs_and_each_step_happens_once(si
 
 def test_such_runs_still_count_under_a_concurrency_limit(site):
     for number in range(6):
-        site.bus.start("limited", f"b{number}")
+        site.bus.start(flows["limited"], f"b{number}")
     site.wait_until(lambda: len(charging(site, "b")) == 3)
-    site.bus.start("plain", "c")
+    site.bus.start(flows["plain"], "c")
     site.open("c")
     site.wait_until(lambda: "shipped c" in site.effects())
     assert len(charging(site, "b")) == 3
@@ -91,7 +91,7 @@ def test_such_runs_still_count_under_a_concurrency_limit(site):
 @pytest.mark.parametrize("order", ["d-lost", "d-declined"])
 def test_sync_and_async_compensations_undo_a_run_in_order(site, order):
     site.open("d")
-    site.bus.start("plain", order)
+    site.bus.start(flows["plain"], order)
     site.settle()
     assert effects_of(site, order) == ["reserved", "charged", "refunded", "released"]
     assert len(site.notes("declining")) == (2 if order == "d-declined" else 0)
