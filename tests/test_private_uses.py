@@ -50,6 +50,7 @@ ALLOWED = {
         "_processes": billiard.pool.Pool,
         "_putlock": billiard.pool.Pool,
     },
+    "django/internals.py": {"_TestState": "django.test.utils"},
     "celery/embedded.py": dict.fromkeys(
         ["_active_queues", "_deliver", "_get", "_get_many", "_new_queue", "_purge", "_put", "_size"], virtual.base
     ),
@@ -59,7 +60,7 @@ ONLY_IF = {
     "_async_soft_close": Version(sqlalchemy.__version__) >= Version("2.0.44"),
     "_Session__binds": not hasattr(Session(), "binds"),
 }
-DOCUMENTED = {"_asdict", "_exit", "_fields", "_make", "_mapping", "_replace"}
+DOCUMENTED = {"_asdict", "_exit", "_fields", "_make", "_mapping", "_meta", "_replace"}
 UNDOCUMENTED_MODULES = re.compile(r"sqlalchemy\.util|psycopg\.(generators|waiting)|(?!celerybus).*\._[a-z]")
 MODULES = {str(path.relative_to(PACKAGE)): ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
 

@@ -1,13 +1,15 @@
 """Makes the parts of a bus, each on first use, and gives each what it needs of the others."""
 
+import asyncio
 import threading
 import time
 from collections.abc import Callable
 from functools import cached_property
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from sqlalchemy import Connection, exc
 
+from celerybus import frameworks
 from celerybus.engine.background import log
 from celerybus.engine.declarations import Declarations
 from celerybus.engine.discovery import import_packages
@@ -30,6 +32,8 @@ if TYPE_CHECKING:
     from celerybus.engine.executor.executor import Executor
     from celerybus.transactions.sessions import Sessions
 
+T = TypeVar("T")
+
 
 class Runtime:
     def __init__(self, app: Any, session_factory: object = None) -> None:
@@ -50,13 +54,26 @@ class Runtime:
         return Settings.of(self.app.conf, self.app.namespace)
 
     @cached_property
+    def framework(self) -> frameworks.Framework | None:
+        return frameworks.framework_of(self)
+
+    @cached_property
     def database(self) -> Database:
+        if self.framework:
+            return self.framework.open_database()
         url = self.settings.database_url
         if not url and self.session_factory is not None:
             from celerybus.transactions.sessions import sessionmaker_in
 
             url = getattr(sessionmaker_in(self.session_factory).kw.get("bind"), "url", None)
         return open_database(url, self.settings.tables_schema)
+
+    def forget_database(self) -> None:
+        """It is opened anew when next needed, by what the settings say then."""
+        self.close()
+        self._wake_up_sender = None
+        for name in ("database", "callers", "sessions"):
+            vars(self).pop(name, None)
 
     @cached_property
     def callers(self) -> Callers:
@@ -88,8 +105,10 @@ class Runtime:
         return self._wake_up_sender
 
     def transaction_for(self, session: object, *, writes: bool = True) -> Transaction:
-        """The session's, or with None one of the bus's own."""
+        """The session's. With None the framework's, or else one of the bus's own."""
         if session is None:
+            if self.framework:
+                return self.framework.callers_transaction(writes=writes)
             return self.own_transaction(writes=writes)
         return CallerTransaction(self.callers, self.wake_up_sender, session)
 
@@ -99,15 +118,24 @@ class Runtime:
 
     def is_in_callers_transaction(self) -> bool:
         """Whether a write that is given no session would join a transaction of the application's."""
-        return False
+        return self.framework is not None and self.framework.is_in_transaction()
+
+    async def in_thread(self, work: Callable[[], T]) -> T:
+        """For an async caller's work in `transaction_for(None)`."""
+        return await (self.framework.in_thread if self.framework else asyncio.to_thread)(work)
 
     def handler_transactions(self) -> HandlerTransactions:
+        if self.framework:
+            return self.framework.handler_transactions()
         from celerybus.transactions.session_transaction import SessionTransactions
 
         return SessionTransactions(self.sessions, self.callers, self.wake_up_sender)
 
     def reporter(self) -> Reporter:
-        return Reporter(self.database, self.failure_hooks)
+        return Reporter(self.database, self.hooks_to_call())
+
+    def hooks_to_call(self) -> list[Callable[[Failure], object]]:
+        return [*map(self.framework.with_connections, self.failure_hooks)] if self.framework else self.failure_hooks
 
     def executor(self, **as_whose: Any) -> "Executor":
         """For this process. It takes the options of an `Executor` that say whose process it is."""
@@ -118,6 +146,7 @@ class Runtime:
 
     def discover(self) -> None:
         """Import `bus_packages` and check the handlers. Needs no server."""
+        frameworks.set_up()
         import_packages(self.settings.packages)
         for handler in self.handlers:
             handler.prepare(self.settings.retry)

@@ -1,7 +1,7 @@
 """Chooses the transaction that application code's emits, notifications and starts are written in."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from typing import TYPE_CHECKING, Any, TypeAlias, TypeVar
 
 from sqlalchemy import Connection
@@ -24,11 +24,16 @@ AnyAsyncSession: TypeAlias = "AsyncSession | async_scoped_session[Any] | AsyncCo
 
 
 class Writer:
-    """The caller's session if one is given; else the running handler's transaction; else one of its own."""
+    """The caller's session if one is given; else the running handler's transaction; else Django's, or a new one."""
 
-    def __init__(self, declared: Declarations, transaction_for: Callable[..., Transaction]) -> None:
-        """`transaction_for(session, writes=)` gives that session's transaction, or with None a new one."""
-        self._declared, self._transaction_for = declared, transaction_for
+    def __init__(
+        self,
+        declared: Declarations,
+        transaction_for: Callable[..., Transaction],
+        in_thread: Callable[[Callable[[], Any]], Awaitable[Any]] = asyncio.to_thread,
+    ) -> None:
+        """`transaction_for(session, writes=)` gives that session's transaction, or with None the one to use instead."""
+        self._declared, self._transaction_for, self._in_thread = declared, transaction_for, in_thread
 
     @property
     def context(self) -> Context | None:
@@ -49,6 +54,8 @@ class Writer:
 
     def write(self, write: Write[T], session: SyncSession) -> T:
         if context := self._handler_for(session):
+            if context._attempt.is_async and (transaction := context._transaction()).may_block:
+                return transaction.write(write)
             with context._attempt.lock:
                 return context._write(write)
         return self._write_in(self._transaction_for(session), write)
@@ -66,7 +73,8 @@ class Writer:
             return await context._awrite(write)
         if session is not None:
             return await _run_sync(session, lambda inner: self._write_in(self._transaction_for(inner), write))
-        return await asyncio.to_thread(self.write, write, None)
+        answer: T = await self._in_thread(lambda: self.write(write, None))
+        return answer
 
     def read(self, query: Callable[[Connection], T], session: SyncSession) -> T:
         if session is None and (context := self.context) and not context._attempt.is_async:
@@ -78,7 +86,8 @@ class Writer:
             return await _run_sync(session, lambda inner: self.read(query, inner))
         if context := self.context:
             return await context._aread(query)
-        return await asyncio.to_thread(self.read, query, None)
+        answer: T = await self._in_thread(lambda: self.read(query, None))
+        return answer
 
 
 async def _run_sync(session: Any, work: Callable[[Any], T]) -> T:

@@ -11,6 +11,7 @@ from typing import Any, Concatenate, ParamSpec
 import click
 from celery.app.utils import find_app
 
+from celerybus import frameworks
 from celerybus.bus import Bus
 from celerybus.model.errors import BusError
 from celerybus.operations import Operations
@@ -41,6 +42,8 @@ def _bus_of(root: click.Context) -> Bus:
         raise BusError(
             "This Celery app has no bus. Name the app with -A, and call Bus(app) in the module that makes it."
         )
+    with quiet_imports():
+        frameworks.set_up()
     return bus
 
 
@@ -62,5 +65,7 @@ def _load(name: str) -> Any:
 def command_line(*words: str) -> str:
     """A command for the operator to run next, begun as they began this one."""
     root = click.get_current_context().find_root()
+    if program := getattr(root.obj, "program", None):  # Django's manage.py
+        return shlex.join([*program, *words])
     app = ["-A", name] if isinstance(name := root.params.get("app"), str) else []
     return shlex.join(["celery", *app, "bus", *words] if root.command.name == "celery" else ["celerybus", *app, *words])

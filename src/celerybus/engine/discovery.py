@@ -14,19 +14,20 @@ def import_packages(names: Iterable[str]) -> None:
     if os.getcwd() not in sys.path:
         sys.path.append(os.getcwd())
     for name in names:
-        _import_tree(name)
+        import_tree(name, "which bus_packages covers")
 
 
-def _import_tree(name: str) -> None:
+def import_tree(name: str, which: str) -> None:
+    """`which` tells, in an error, why the module is imported."""
     try:
         module = import_module(name)
     except BusError as error:
         raise BusError(f"In {name}: {error}") from error.__cause__
     except Exception as error:
-        raise BusError(f"Cannot import {name}, which bus_packages covers: {type(error).__name__}: {error}") from error
+        raise BusError(f"Cannot import {name}, {which}: {type(error).__name__}: {error}") from error
     for folder in getattr(module, "__path__", ()):
         for child in _children(Path(folder)):
-            _import_tree(f"{name}.{child}")
+            import_tree(f"{name}.{child}", which)
 
 
 def _children(folder: Path) -> Iterator[str]:

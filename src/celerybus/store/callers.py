@@ -32,9 +32,12 @@ class Callers:
                 f"session= is on another database ({theirs}) than the bus ({self.database}), "
                 "so the two could not commit together."
             )
+        self.require_tables(connection)
+        return connection
+
+    def require_tables(self, connection: Connection) -> None:
         if not self.is_prepared:
             self._check_schema(connection)
-        return connection
 
     def as_the_bus(self, connection: Connection) -> AbstractContextManager[object]:
         """For our statements on a caller's or a handler's connection."""

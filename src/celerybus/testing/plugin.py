@@ -15,11 +15,14 @@ def pytest_addoption(parser: pytest.Parser) -> None:
 
 
 @pytest.fixture
-def testbus(pytestconfig: pytest.Config) -> Iterator["TestBus"]:
+def testbus(request: pytest.FixtureRequest) -> Iterator["TestBus"]:
     """The application's bus on a fresh database, with no broker, worker or real channel."""
+    from celerybus.frameworks import installed_app
     from celerybus.testing.testbus import TestBus
 
-    with TestBus(_find_bus(pytestconfig.getini("celerybus_app"))) as made:
+    if app := installed_app():
+        request.getfixturevalue("db")  # pytest-django's
+    with TestBus(app.bus if app else _find_bus(request.config.getini("celerybus_app"))) as made:
         yield made
 
 

@@ -29,7 +29,7 @@ Target = Connection | AsyncConnection | Engine | AsyncEngine | URL | str | None
 
 class Sandbox:
     def __init__(self, runtime: Runtime, target: Target, loop: asyncio.AbstractEventLoop | None) -> None:
-        if isinstance(vars(runtime).get("database"), TestDatabase):
+        if isinstance(vars(runtime).get("callers"), TestCallers):
             raise BusError("This bus is already in a TestBus. To give it a connection, override the `testbus` fixture.")
         self.runtime = runtime
         self.sent: list[Notification] = []
@@ -44,6 +44,7 @@ class Sandbox:
             callers = TestCallers(database, Diversion(runtime, database, undo))
             undo.enter_context(patch.object(clock, "offset", 0.0))
             undo.enter_context(patch.dict(vars(runtime), database=database, callers=callers))
+            runtime.failure_hooks = runtime.hooks_to_call()
             undo.enter_context(patch.object(runtime.declared, "services", services))
             vars(runtime).pop("sessions", None)
             runtime._wake_up_sender = wake_up_sender = SilentSender(runtime)
@@ -56,6 +57,10 @@ class Sandbox:
 
     def _open(self, target: Any, loop: asyncio.AbstractEventLoop | None) -> TestDatabase:
         enter = self._undo.enter_context
+        if framework := self.runtime.framework:
+            if target is not None:
+                raise BusError("In a Django project TestBus takes no database: it runs on the test's.")
+            return framework.open_test_database()
         if target is None:
             return enter(closing(temporary_database(enter(TemporaryDirectory(prefix="celerybus-")))))
         if isinstance(target, AsyncConnection) and loop is None:
@@ -89,7 +94,9 @@ class Sandbox:
                 handler.prepare(self.runtime.settings.retry)
                 self._undo.enter_context(patch.dict(vars(handler)))
                 if handler.kind is Kind.CHANNEL:
-                    handler.function = self.recorders[handler.name] = Recorder(handler.function, self.sent)
+                    handler.function = self.recorders[handler.name] = recorder = Recorder(handler.function, self.sent)
+                    if getattr(recorder.real, "is_safe_in_tests", False):
+                        recorder.provider = recorder.real
             self.runtime.record()
             self._known.update(new)
 

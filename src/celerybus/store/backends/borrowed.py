@@ -21,9 +21,16 @@ _READ = re.compile(r"\s*(SELECT|PRAGMA)\b", re.IGNORECASE)
 
 
 class Lender:
-    def __init__(self, connection: Connection, loop: asyncio.AbstractEventLoop | None = None) -> None:
-        """`loop` is where an async driver's connection lives."""
-        self.connection, self._loop = connection, loop
+    def __init__(
+        self,
+        connection: Connection,
+        loop: asyncio.AbstractEventLoop | None = None,
+        *,
+        is_idle: Callable[[], bool] = lambda: False,
+    ) -> None:
+        """`loop` is where an async driver's connection lives. While it `is_idle`, the test has no transaction open."""
+        self.connection, self._loop, self._is_idle = connection, loop, is_idle
+        self._sharing: set[object] = set()  # the borrowers of a transaction that was begun for them
         driver: Any = connection.connection.dbapi_connection
         self.driver = driver
         self.savepoints: list[str] = []
@@ -53,6 +60,18 @@ class Lender:
 
         self.call(execute)
 
+    def join(self, borrower: object) -> None:
+        if self._is_idle():
+            if not self._sharing:
+                self.run("BEGIN")
+            self._sharing.add(borrower)
+
+    def leave(self, borrower: object) -> None:
+        if borrower in self._sharing:
+            self._sharing.remove(borrower)
+            if not self._sharing:
+                self.run("COMMIT")
+
 
 class Borrowed:
     """A driver's connection, to SQLAlchemy. Only a write opens its savepoint, so a reader's rollback undoes nothing."""
@@ -63,7 +82,7 @@ class Borrowed:
     def __init__(self, lender: Lender) -> None:
         lender.call(bool)  # refuses a sync caller now, before SQLAlchemy would wrap the error in its own
         self.lender = lender
-        self._savepoint: str | None = None
+        self._savepoint = ""
 
     def __getattr__(self, name: str) -> Any:
         return getattr(self.lender.driver, name)
@@ -71,25 +90,44 @@ class Borrowed:
     def cursor(self, *_: object, **__: object) -> "_Cursor":
         return _Cursor(self)
 
+    @property
+    def lent(self) -> Any:
+        """Another ORM's own connection, for statements that do not pass through here but must be in the savepoint."""
+        self._begin()
+        return self.lender.driver.lent
+
+    def _begin(self) -> None:
+        lender = self.lender
+        lender.join(self)
+        if self._savepoint not in lender.savepoints:
+            self._savepoint = f"celerybus_test_{next(lender.numbers)}"
+            lender.run(f"SAVEPOINT {self._savepoint}")
+            lender.savepoints.append(self._savepoint)
+
     def perform(self, statement: str, execute: Callable[[], object]) -> None:
         lender = self.lender
         if _BEGIN.match(statement):
             return
         alone = self._savepoint not in lender.savepoints and _READ.match(statement)
-        if self._savepoint not in lender.savepoints:  # a read needs one too: on PostgreSQL its error would end all
-            self._savepoint = f"celerybus_test_{next(lender.numbers)}"
-            lender.run(f"SAVEPOINT {self._savepoint}")
-            lender.savepoints.append(self._savepoint)
+        self._begin()  # a read needs a savepoint too: on PostgreSQL its error would end all
         try:
             lender.call(execute)
         except Exception:
             if alone:
-                self.rollback()
+                self._undo()
             raise
         if alone:
-            self.commit()
+            self._release()
 
     def commit(self) -> None:
+        self._release()
+        self.lender.leave(self)
+
+    def rollback(self) -> None:
+        self._undo()
+        self.lender.leave(self)
+
+    def _release(self) -> None:
         savepoints = self.lender.savepoints
         if self._savepoint in savepoints:
             is_innermost = savepoints[-1] == self._savepoint
@@ -97,12 +135,12 @@ class Borrowed:
             if is_innermost:  # otherwise releasing it would release another connection's too
                 self.lender.run(f"RELEASE SAVEPOINT {self._savepoint}")
 
-    def rollback(self) -> None:
+    def _undo(self) -> None:
         savepoints = self.lender.savepoints
         if self._savepoint in savepoints:
             del savepoints[savepoints.index(self._savepoint) + 1 :]
             self.lender.run(f"ROLLBACK TO SAVEPOINT {self._savepoint}")
-            self.commit()
+            self._release()
 
     close = rollback
 

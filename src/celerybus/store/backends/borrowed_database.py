@@ -45,6 +45,9 @@ class BorrowedDatabase(Database):
     def adopt(self, engine: Engine) -> None:
         """There is only the test's connection."""
 
+    def exists(self) -> bool:
+        return True
+
     def takes_writes(self, server_life: str | None = None) -> bool:
         return True
 

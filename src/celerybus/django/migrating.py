@@ -1,0 +1,43 @@
+"""Has `manage.py migrate` migrate the bus, and the test runners its tables in the test's database."""
+
+from collections.abc import Iterator
+from contextlib import closing
+
+from django.core.management.base import CommandError
+
+from celerybus.django import project
+from celerybus.django.internals import is_testing
+from celerybus.model.errors import BusError
+from celerybus.runtime import Runtime
+from celerybus.store import migrating, schema
+from celerybus.store.emptying import empty_tables
+
+
+def upgrade_tables(using: str, **_: object) -> None:
+    """Before the project's own migrations, which may emit."""
+    for runtime in _runtimes_on(using):
+        if is_testing():
+            runtime.forget_database()
+        try:
+            with closing(runtime.database):
+                migrating.migrate(runtime.callers, schema.upgrade, [])
+        except BusError as error:
+            raise CommandError(f"celerybus: {error}") from None
+
+
+def record_handlers(using: str, **_: object) -> None:
+    """After them, since a migration hook may use their tables. A flush leads here too."""
+    for runtime in _runtimes_on(using):
+        try:
+            with closing(runtime.database):
+                if is_testing():  # Django's flush, between tests that commit, knows only the tables of models
+                    with runtime.database.transaction() as connection:
+                        empty_tables(connection)
+                runtime.discover()
+                runtime.record_or_explain()
+        except BusError as error:
+            raise CommandError(f"celerybus: {error}") from None
+
+
+def _runtimes_on(alias: str) -> Iterator[Runtime]:
+    return (bus.runtime for bus in project.buses() if bus.runtime.settings.database_alias == alias)

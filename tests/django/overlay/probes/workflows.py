@@ -1,0 +1,34 @@
+from celerybus import PermanentError
+from probes.models import Row
+from shop.celery import bus
+
+
+def first(ctx) -> int:
+    return Row.objects.create(what="first").pk
+
+
+def undo_first(ctx, pk: int):
+    Row.objects.filter(pk=pk).update(what="first, undone")
+
+
+async def second(ctx):
+    await Row.objects.acreate(what=f"second {ctx.attempt}")
+    if ctx.attempt == 1:
+        raise ValueError("not yet")
+
+
+def third(ctx):
+    Row.objects.create(what="third")
+    raise PermanentError("no")
+
+
+@bus.workflow
+def saga(run):
+    run.step(first, compensate=undo_first)
+    run.step(second)
+    run.step(third)
+
+
+@bus.workflow
+def between_steps(run):
+    Row.objects.create(what="lost")

@@ -1,0 +1,145 @@
+"""What is tested under pytest-django alone."""
+
+import json
+import re
+from io import StringIO
+
+import pytest
+from asgiref.sync import async_to_sync
+from django.core import mail
+from django.core.management import CommandError, call_command
+from django.db.models import Count
+from django.test import Client
+
+from celerybus import Attachment, BusError
+from celerybus.django.pager import QuerySetPager
+from probes.models import Row
+from shop.celery import bus
+
+
+def test_a_test_without_testbus_emits_into_its_own_database(db):
+    bus.emit("probe.note", {"what": "unheard"})
+    call_command("bus", "events", "--json", stdout=(out := StringIO()))
+
+    assert "probe.note" in json.dumps(json.loads(out.getvalue()))
+    with pytest.raises(CommandError) as raised:
+        call_command("bus", "show", "evt_none", stderr=StringIO())
+    assert raised.value.returncode == 4
+
+
+@pytest.mark.django_db(databases=["default", "other"])
+def test_a_second_database_is_the_tests(testbus):
+    bus.emit("probe.async_elsewhere", {"what": "there"})
+    testbus.drain()
+
+    assert Row.objects.using("other").get().what == "there"
+
+
+def test_an_async_test_drains(testbus):
+    async def test():
+        await bus.aemit("probe.async_note", {"what": "heard"})
+        await testbus.adrain()
+        return (await Row.objects.aget()).what
+
+    assert async_to_sync(test)() == "heard"
+
+
+def test_mail_is_translated_and_users_text_stays_text(testbus):
+    data = {"number": "<1>\nBcc: =?utf-8?q?=0A?=", "total": "A & B", "language": "de"}
+    attachments = [Attachment("a.pdf", b"\x00\xff")]
+    bus.notify(to="Zoë, B <zoe@example.com>", channel="email", template="receipt", data=data, attachments=attachments)
+    testbus.drain()
+
+    [sent], [notification] = mail.outbox, testbus.sent()
+    assert sent.subject == "Ihre Bestellung <1> Bcc: = ?utf-8?q?=0A?="
+    assert sent.body == testbus.render(notification).text == "Vielen Dank. Die Summe beträgt A & B.\n"
+    assert (sent.from_email, sent.to) == ('"Shop" <shop@example.com>', ['"Zoë, B" <zoe@example.com>'])
+    assert tuple(sent.attachments[0]) == ("a.pdf", b"\x00\xff", "application/pdf")
+    assert sent.message()["Message-ID"] == f"<{notification.id}@example.com>"
+
+
+@pytest.mark.parametrize(
+    ("to", "template", "error"),
+    [
+        ("a@example.com", "reciept", "Did you mean 'receipt'"),
+        ("a@example.com, b@example.com", "receipt", "must be one address"),
+    ],
+)
+def test_mail_that_cannot_be_made_fails_at_once(testbus, to, template, error):
+    bus.notify(to=to, channel="email", template=template)
+    [failure] = testbus.drain(raise_errors=False)
+
+    assert error in str(failure.error)
+    assert (failure.will_retry, mail.outbox) == (False, [])
+
+
+def walk(query, key=None):
+    pager, after, pages = QuerySetPager(query, key), None, []
+    pager.refuse_null_keys()
+    while (found := pager.page(after, 2))[1] is not None:
+        pages.append(found[0])
+        after = found[1]
+    return pages
+
+
+def test_pages_skip_nothing_whatever_the_key(db):
+    Row.objects.bulk_create(Row(what=what, number=number) for number, what in enumerate("baaac"))
+    numbers = Row.objects.values_list("number", flat=True)
+
+    assert walk(numbers) == [[0, 1], [2, 3], [4]]
+    assert [sorted(page) for page in walk(numbers, "what")] == [[1, 2, 3], [0, 4]]
+    assert walk(numbers.order_by("what", "id"), ["what", "pk"]) == [[1, 2], [3, 0], [4]]
+    counted = Row.objects.values("what").annotate(rows=Count("pk"))
+    assert [[each["rows"] for each in page] for page in walk(counted, "what")] == [[3, 1], [1]]
+
+
+@pytest.mark.parametrize(
+    ("query", "key", "error"),
+    [
+        (lambda rows: rows[:5], None, "sets the query's limit"),
+        (lambda rows: rows.order_by("-pk"), None, "Remove order_by"),
+        (lambda rows: rows.reverse(), None, "Remove order_by"),
+        (lambda rows: rows.values("what").distinct(), None, "cannot tell"),
+        (lambda rows: rows.values_list("what").annotate(Count("pk")), None, "cannot tell"),
+        (lambda rows: rows.order_by().union(rows.order_by()), None, "cannot filter a union"),
+        (lambda rows: rows, "child", "key= takes"),
+        (lambda rows: rows, [], "key= takes"),
+        (lambda rows: rows, "number", "key is NULL"),
+        (list, None, "takes a QuerySet"),
+    ],
+)
+def test_a_query_that_could_not_be_resumed_is_refused(db, query, key, error):
+    Row.objects.create(what="a")
+
+    with pytest.raises(BusError, match=error):
+        walk(query(Row.objects.all()), key)
+
+
+def test_another_filter_is_another_loop():
+    first, again, other = (QuerySetPager(Row.objects.filter(what=what), None).fingerprint() for what in "aab")
+
+    assert first == again != other
+
+
+@pytest.mark.parametrize("page", ["", "metrics", "static/layout.css", "actions/pause"])
+def test_the_dashboard_is_for_staff(client, django_user_model, page):
+    assert client.get(f"/bus/{page}").url.startswith("/admin/login/")
+    client.force_login(django_user_model.objects.create(username="customer"))
+    assert client.get(f"/bus/{page}").status_code == client.post(f"/bus/{page}").status_code == 403
+
+
+def test_staff_see_and_mend_in_the_dashboard(testbus, admin_user):
+    client = Client(enforce_csrf_checks=True)
+    client.force_login(admin_user)
+    event_id = bus.emit("probe.note", {"what": "paused"})
+    page = client.get("/bus/events")
+
+    assert event_id in page.text
+    assert "default-src 'none'" in page["Content-Security-Policy"]
+    assert client.get(re.search(r'href="([^"]*layout.css[^"]*)', page.text)[1])["Content-Type"].startswith("text/css")
+    form = f"name=note&kind=subscriber&back=/&csrf={client.cookies['celerybus_csrf'].value}"
+    encoded = {"content_type": "application/x-www-form-urlencoded"}
+    assert client.post("/bus/actions/pause", f"{form}0", **encoded).status_code == 403
+    assert client.post("/bus/actions/pause", form, **encoded)["Location"] == "/bus/"
+    testbus.drain()
+    assert not Row.objects.exists()
