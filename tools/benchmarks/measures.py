@@ -79,10 +79,12 @@ def _sized(rig: Rig, unit: int, measure: Callable[[int], Measure]) -> Rounds:
         events = math.ceil(events * min(20, aim / seconds) / unit) * unit
 
 
-def drain_once(rig: Rig, topic: str, events: int) -> Measure:
+def drain_once(rig: Rig, topic: str, events: int, *, vacuum: bool = False) -> Measure:
     """Handler runs a second, from the thaw to the last run."""
     with rig.frozen():
         sent = rig.emit(topic, events)
+        if vacuum:
+            rig.vacuum()
         database_cpu, worker_cpu = cpu_seconds(rig.lab.postgres.process), cpu_seconds(*rig.workers)
         began = time.time()
     runs = rig.finish(sent)
@@ -98,9 +100,9 @@ def drain_once(rig: Rig, topic: str, events: int) -> Measure:
     return Measure(len(runs) / seconds, "runs/s", details)
 
 
-def drains(rig: Rig, topic: str, pilot_runs: int = 60) -> Rounds:
+def drains(rig: Rig, topic: str, pilot_runs: int = 60, *, vacuum: bool = False) -> Rounds:
     first = max(1, pilot_runs // rig.settings.topics[topic])
-    return _sized(rig, first, lambda events: drain_once(rig, topic, events))
+    return _sized(rig, first, lambda events: drain_once(rig, topic, events, vacuum=vacuum))
 
 
 def heads_of_backlog(rig: Rig, topic: str, *, in_order: bool = False) -> Rounds:

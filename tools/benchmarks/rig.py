@@ -139,6 +139,12 @@ class Rig:
         self.tally.clear()
         return runs
 
+    def vacuum(self) -> None:
+        """Do what autovacuum has no time for. Without it, Graphile Worker drains two fifths slower."""
+        if self.engine.dialect.name == "postgresql":
+            with self.engine.connect().execution_options(isolation_level="AUTOCOMMIT") as connection:
+                connection.execute(text("VACUUM (ANALYZE, SKIP_LOCKED, TRUNCATE false)"))
+
     def connections(self) -> int:
         """How many the workers and the producer have open to PostgreSQL."""
         return int(self.scalar(CONNECTIONS)) if self.engine.dialect.name == "postgresql" else 0

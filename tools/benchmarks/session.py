@@ -33,8 +33,9 @@ def parser_for(module: str, description: str | None) -> argparse.ArgumentParser:
 
 def add_sizes(parser: argparse.ArgumentParser) -> None:
     for size in fields(Sizes):
-        flag, meaning = f"--{size.name.replace('_', '-')}", f"{size.metadata['help']} (default: %(default)g)"
-        parser.add_argument(flag, type=_positive(type(size.default)), default=size.default, help=meaning)
+        default = getattr(Sizes(), size.name)
+        flag, meaning = f"--{size.name.replace('_', '-')}", f"{size.metadata['help']} (default: {default:g})"
+        parser.add_argument(flag, type=_positive(type(default)), default=default, help=meaning)
 
 
 def add_selection(parser: argparse.ArgumentParser, name: str, choices: Collection[str]) -> None:
@@ -65,7 +66,7 @@ class Session:
     def __init__(self, arguments: argparse.Namespace, stack: ExitStack) -> None:
         self._stack, self._began = stack, time.monotonic()
         self._labs: dict[Place, Lab] = {}
-        self._sizes = Sizes(**{size.name: getattr(arguments, size.name, size.default) for size in fields(Sizes)})
+        self._sizes = Sizes(**{name: getattr(arguments, name, size) for name, size in asdict(Sizes()).items()})
         self.results: Results = {
             "flags": shlex.join(sys.argv[1:]),
             "date": time.strftime("%Y-%m-%d"),

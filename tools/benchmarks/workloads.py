@@ -28,7 +28,7 @@ def drain(
 ) -> Rounds:
     with lab.rig(system, {topic: subscribers}, times_emits=False, **options) as rig:
         rig.warm_up(topic, processes)
-        yield from in_turns(rig, measures.drains(rig, topic))
+        yield from in_turns(rig, measures.drains(rig, topic, vacuum=True))
 
 
 def _each_process(total: int) -> int:
