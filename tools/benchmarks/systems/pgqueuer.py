@@ -47,12 +47,12 @@ async def _work() -> None:
     await _connect()
     manager = QueueManager(_queries)
     for topic in config.topics:
-        manager.entrypoint(topic)(_run)
-    if config.tuning == "urgent":
-        await manager.run(batch_size=1, max_concurrent_tasks=2)  # The least that it allows.
-    else:
-        # Uncapped, one process may take the whole of a slower backlog.
-        await manager.run(batch_size=100, max_concurrent_tasks=200 if "insert" in config.topics else None)
+        # Bounding the backlog's handlers alone starts an urgent job sooner than bounding the worker does.
+        manager.entrypoint(topic, concurrency_limit=settings.PROCESSES if topic == "slow" else 0)(_run)
+    await manager.run(
+        batch_size=100 if config.tuning == "throughput" else 10,
+        max_concurrent_tasks=200 if "insert" in config.topics else None,  # Or one process may take the whole backlog.
+    )
 
 
 if __name__ == "__main__":
