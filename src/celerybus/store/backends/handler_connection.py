@@ -164,7 +164,7 @@ class HandlerConnection(InterceptedConnection):
         effects = effects_of(str(statement), on_sqlite=self.dialect.name == "sqlite")
         if effects.ending:
             raise BusError(f"{_WITH_ITS_DELIVERY} run {effects.ending} as SQL. Use the session's commit or rollback.")
-        with self._exclusively() if self.dialect.is_async else self._thread_lock:
+        with self._exclusively():
             try:
                 self._is_executing = True
                 self.require_unlost()
@@ -181,13 +181,12 @@ class HandlerConnection(InterceptedConnection):
             self._after(effects)
             return result
 
-    @contextmanager
-    def _exclusively(self) -> Iterator[None]:
+    def _exclusively(self) -> AbstractContextManager[object]:
         """A handler's tasks or threads may start several statements at once. They run one by one."""
-        if not self.dialect.is_async:
-            with self._thread_lock:
-                yield
-            return
+        return self._as_the_only_task() if self.dialect.is_async else self._thread_lock
+
+    @contextmanager
+    def _as_the_only_task(self) -> Iterator[None]:
         if self._running is asyncio.current_task():
             yield
             return

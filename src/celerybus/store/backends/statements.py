@@ -252,8 +252,7 @@ def run_plain(connection: Connection, statements: Sequence[str]) -> None:
 def plainly(connection: Connection, statements: Sequence[str]) -> None:
     """As `run_plain`, but it raises the driver's own errors."""
     if driver := own_driver(connection):
-        for statement in statements:
-            driver.queue(statement.encode())
+        driver.queue_plain(statements)
         driver.exchange()
     else:
         for sql in ["; ".join(statements)] if connection.dialect.driver.startswith("psycopg") else statements:

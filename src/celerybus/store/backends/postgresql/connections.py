@@ -94,6 +94,9 @@ def name_connections(of: Engine) -> None:
 
 def reported(driver: Any, setting: str) -> str | None:
     """One of the few settings whose changes the server reports, so that reading it takes no round trip."""
+    if isinstance(driver, Driver):  # a tenth of the time
+        found = driver.pgconn.parameter_status(setting.encode())
+        return None if found is None else found.decode(errors="replace")
     value: str | None = driver.info.parameter_status(setting) if hasattr(driver, "info") else None
     return value
 

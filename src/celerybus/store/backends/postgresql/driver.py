@@ -5,7 +5,7 @@ from asyncio import CancelledError
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
-from functools import cached_property
+from functools import cached_property, lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -33,6 +33,12 @@ class Command(NamedTuple):
     result_format: Format = Format.BINARY
     recurs: bool = True  # so it is prepared at its first use
     on_rows: Callable[[PGresult], None] | None = None
+
+
+@lru_cache(maxsize=256)
+def plain(sql: str) -> Command:
+    """Most statements without parameters come again with every delivery."""
+    return Command(sql.encode())
 
 
 class Driver(psycopg.Connection[Any]):
@@ -89,6 +95,9 @@ class Driver(psycopg.Connection[Any]):
         """An error in it is raised by whatever sends it."""
         dumped = self._adapter.dump_sequence(values, [_AS_TEXT] * len(values)) if values else None
         self.queue_commands(Command(sql, dumped, on_rows=on_rows))
+
+    def queue_plain(self, statements: Sequence[str]) -> None:
+        self.queue_commands(*map(plain, statements))
 
     def queue_commands(self, *commands: Command) -> None:
         if not self._has_begun and not self.autocommit:
@@ -150,7 +159,7 @@ class Driver(psycopg.Connection[Any]):
                 self._statement_names[key] = name
                 del results[at]
         for command, result in zip(commands, results, strict=False):
-            if command.on_rows is not None and result.status == ExecStatus.TUPLES_OK:
+            if command.on_rows and result.status == ExecStatus.TUPLES_OK:
                 command.on_rows(result)
         for result in results:
             if result.status == _FAILED:

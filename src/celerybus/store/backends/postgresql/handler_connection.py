@@ -43,12 +43,11 @@ class PostgresHandlerConnection(HandlerConnection):
 
     def start(self) -> None:
         pooled = self.connection
-        self.backend_pid = getattr(getattr(pooled.driver_connection, "info", None), "backend_pid", None)
-        self._baseline = self._on_driver(resets.baseline_of, pooled)
+        self._baseline = baseline = self._on_driver(resets.baseline_of, pooled)
+        self.backend_pid, self._encoding = baseline.reported_pid, baseline.encoding
         if getattr(pooled.dbapi_connection, "autocommit", False):
             self.execution_options(isolation_level="READ COMMITTED")
         super().start()
-        self._encoding = connections.reported(self.driver, "client_encoding")
 
     @property
     def _is_pooled(self) -> bool:
@@ -58,8 +57,7 @@ class PostgresHandlerConnection(HandlerConnection):
 
     def _queue(self, *statements: str) -> None:
         if driver := own_driver(self):
-            for statement in statements:
-                driver.queue(statement.encode())
+            driver.queue_plain(statements)
         else:
             self.unsent += statements
 
@@ -87,7 +85,8 @@ class PostgresHandlerConnection(HandlerConnection):
             self._is_open = self._needs_reset = True
             if self._is_pooled and (schema := self.info.get(connections.DEFAULT_SCHEMA)):
                 self._queue(f"SET LOCAL search_path TO {quoted_name(schema)}")
-            self._queue(*self._lasting.begin())
+            if again := self._lasting.begin():
+                self._queue(*again)
             self.send_unsent()
         begin()
 

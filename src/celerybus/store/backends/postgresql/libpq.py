@@ -10,7 +10,7 @@ from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 
 _WAKE_EVERY = 0.1  # seconds: a time limit's exception reaches a thread only while it runs Python
-_BAD, _SYNC = ConnStatus.BAD, ExecStatus.PIPELINE_SYNC
+_BAD, _SYNC, _FAILED = ConnStatus.BAD, ExecStatus.PIPELINE_SYNC, ExecStatus.FATAL_ERROR
 
 
 class Unanswered(psycopg.OperationalError, TimeoutError):
@@ -29,10 +29,13 @@ def round_trip(pgconn: PGconn, patience: float | None, results: list[PGresult]) 
                 return
             if pgconn.status == _BAD:
                 raise psycopg.OperationalError("the connection is lost")
-        elif result.status == _SYNC:
+        elif (status := result.status) == _SYNC:
             return
         else:
             results.append(result)
+            # The end of its results is at hand. Asking `is_busy` would hand the GIL to another thread for nothing.
+            if status != _FAILED and pgconn.pipeline_status:
+                pgconn.get_result()
 
 
 async def answer_begins(pgconn: PGconn, patience: float | None) -> None:

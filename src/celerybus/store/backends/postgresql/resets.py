@@ -7,6 +7,7 @@ from weakref import WeakSet
 
 from sqlalchemy import Dialect, Engine, event
 
+from celerybus.store.backends.postgresql.connections import reported
 from celerybus.store.backends.postgresql.spelling import quoted_text
 from celerybus.store.backends.statements import is_idle
 
@@ -38,6 +39,8 @@ class Baseline(NamedTuple):
     reset: tuple[str, ...]  # the statements that return the connection to this state
     likeness: object  # equal for two connections on which a statement means the same
     server_life: str
+    reported_pid: int | None  # of the server's process, as the driver was told it
+    encoding: str | None
     is_pooled: bool
     is_read_only: bool
     has_temporary: bool  # a listener made temporary tables, so the reset drops none
@@ -75,11 +78,14 @@ def _read(pooled: Any, setup: Collection[str]) -> Baseline:
     values = [("role", "none"), *((name, value) for name, value, is_set in found if is_set)]
     calls = setting(values + [("role", role)] * (role != "none"), local=False)
     calls += ["pg_advisory_unlock_all()"] * (not any("advisory_lock" in each for each in setup))
+    reported_pid = getattr(getattr(driver, "info", None), "backend_pid", None)
     return Baseline(
         reset=("RESET ALL", f"SELECT {', '.join(calls)}", *["DISCARD TEMP"] * (not has_temporary)),
         likeness=(user, role, {name: value for name, value, _ in found if name not in _OF_THE_DRIVER}),
         server_life=life,
-        is_pooled=pid != getattr(getattr(driver, "info", None), "backend_pid", pid),  # a pooler makes one up
+        reported_pid=reported_pid,
+        encoding=reported(driver, "client_encoding"),
+        is_pooled=reported_pid not in (None, pid),  # a pooler makes one up
         is_read_only=is_read_only,
         has_temporary=has_temporary,
     )
