@@ -1,0 +1,1 @@
+"""A Django project with one model, on celerybus, plain Celery or Procrastinate."""
