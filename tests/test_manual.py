@@ -13,6 +13,7 @@ from celerybus.cli.init import init
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+RUN_ELSEWHERE = [ROOT / "docs/django.md"]  # in a Django project, by tests/django
 
 # Follows a page's examples: whatever they declare must pass the checks that a worker makes as it starts.
 EPILOGUE = """
@@ -30,7 +31,9 @@ def examples(page):
     return re.findall(r"^```python\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if examples(page)], ids=lambda page: page.name)
+@pytest.mark.parametrize(
+    "page", [page for page in PAGES if examples(page) and page not in RUN_ELSEWHERE], ids=lambda page: page.name
+)
 def test_a_pages_examples_run_in_a_new_project(page, tmp_path):
     assert CliRunner().invoke(init, [str(tmp_path)]).exit_code == 0
     for example in [*examples(page), EPILOGUE]:

@@ -12,6 +12,7 @@ from celerybus.events.emit import Emits
 from celerybus.model.errors import BusError
 from celerybus.origins import Origin
 from celerybus.transactions.base import Transaction, Write
+from celerybus.transactions.caller import OwnTransaction
 
 if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncConnection, AsyncSession, async_scoped_session
@@ -34,6 +35,7 @@ class Writer:
     ) -> None:
         """`transaction_for(session, writes=)` gives that session's transaction, or with None the one to use instead."""
         self._declared, self._transaction_for, self._in_thread = declared, transaction_for, in_thread
+        self._has_own_transactions = False  # known only once one is made, which imports and reads
 
     @property
     def context(self) -> Context | None:
@@ -63,9 +65,8 @@ class Writer:
     def _write_in(self, transaction: Transaction, write: Write[T]) -> T:
         # A handler's emit must first be checked for a loop.
         if isinstance(write, Emits) and self.context is None and transaction.insert_quickly(write.new):
-            if write.new and (lane := write.lane) is not None:
-                transaction.wake_after_commit(lane)
-            return [event.id for event in write.new]
+            self._has_own_transactions |= isinstance(transaction, OwnTransaction)
+            return _inserted(transaction, write)
         return transaction.write(write)
 
     async def awrite(self, write: Write[T], session: AnyAsyncSession) -> T:
@@ -73,6 +74,10 @@ class Writer:
             return await context._awrite(write)
         if session is not None:
             return await _run_sync(session, lambda inner: self._write_in(self._transaction_for(inner), write))
+        if self._has_own_transactions and isinstance(write, Emits) and len(write.new) == 1:
+            transaction = self._transaction_for(None)
+            if await transaction.ainsert_quickly(write.new[0]):
+                return _inserted(transaction, write)
         answer: T = await self._in_thread(lambda: self.write(write, None))
         return answer
 
@@ -88,6 +93,12 @@ class Writer:
             return await context._aread(query)
         answer: T = await self._in_thread(lambda: self.read(query, None))
         return answer
+
+
+def _inserted(transaction: Transaction, emits: Emits) -> list[str]:
+    if emits.new and (lane := emits.lane) is not None:
+        transaction.wake_after_commit(lane)
+    return [event.id for event in emits.new]
 
 
 async def _run_sync(session: Any, work: Callable[[Any], T]) -> T:

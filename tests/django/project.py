@@ -103,7 +103,10 @@ class Project:
         return self.column("SELECT what FROM probes_row ORDER BY what")
 
     def settle(self):
-        wait_until(lambda: self.column(UNFINISHED) == [0], 60, "all work to end", interval=0.1)
+        self.wait_until(lambda: self.column(UNFINISHED) == [0])
+
+    def wait_until(self, condition):
+        return wait_until(condition, 60, interval=0.1)
 
     def close(self):
         for process in self._processes:

@@ -145,6 +145,7 @@ class DjangoFramework:
             return execute(sql, values, *rest)
 
         wrapper.execute_wrappers.append(overhear)
+        wrapper.Database = self._kind.driver_for_handlers
         try:
             with routing.outside_handler({alias: wrapper}.get):
                 wrapper.ensure_connection()
@@ -159,7 +160,7 @@ class DjangoFramework:
                 raise error.__cause__ from None  # the driver's, by which the engine knows an outage
             raise
         added = [each for each in wrapper.execute_wrappers if each is not overhear]
-        return Foreign(self._kind, lent=wrapper.connection, setup=setup, wrappers=added)
+        return self._kind.for_handlers(wrapper.connection, setup=setup, wrappers=added)
 
     def with_connections(self, hook: Callable[[T], object]) -> Callable[[T], object]:
         @wraps(hook)

@@ -9,9 +9,28 @@ if TYPE_CHECKING:
     from celerybus.bus import Bus
     from celerybus.testing.testbus import TestBus
 
+_DJANGOS_FIXTURES = {"db", "transactional_db", "live_server"}
+
 
 def pytest_addoption(parser: pytest.Parser) -> None:
     parser.addini("celerybus_app", "The Celery app that has the bus, as for `celery -A`.", default="app")
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(config: pytest.Config, items: list[pytest.Item]) -> None:
+    """pytest-django makes test databases only for the tests that it sees asking, and leaves others on the real ones."""
+    unmarked = [
+        item
+        for item in items
+        if "testbus" in (fixtures := getattr(item, "fixturenames", ()))
+        and _DJANGOS_FIXTURES.isdisjoint(fixtures)
+        and not item.get_closest_marker("django_db")
+    ]
+    if unmarked and config.pluginmanager.hasplugin("django"):
+        from celerybus.frameworks import installed_app
+
+        for item in unmarked if (app := installed_app()) else ():
+            item.add_marker(pytest.mark.django_db(databases={"default", app.bus.runtime.settings.database_alias}))
 
 
 @pytest.fixture

@@ -51,6 +51,10 @@ class Transaction(ABC):
         """Store the events in one round trip, if this transaction can. After False it is safe to `write` them."""
         return False
 
+    async def ainsert_quickly(self, event: NewEvent) -> bool:
+        """As `insert_quickly`, but only if that will not block the event loop."""
+        return False
+
 
 class Pager(Protocol):
     """Reads an application's query in the order of a key. A position is a key's values, fit to be stored."""

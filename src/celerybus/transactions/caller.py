@@ -46,3 +46,6 @@ class OwnTransaction(Transaction):
 
     def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
         return not new or (self._callers.is_prepared and self._callers.database.emit_at_once(new))
+
+    async def ainsert_quickly(self, event: NewEvent) -> bool:
+        return self._callers.is_prepared and await self._callers.database.aemit_at_once(event)

@@ -98,6 +98,7 @@ def test_an_emit_joins_the_transaction_of_a_request(settle):
         ("unawaited_emits", ["kept"]),
         ("only_a_callback", ["callback"]),
         ("rolls_back", []),
+        ("untouched", []),
         ("round_trip", ["checked"]),
     ],
 )

@@ -37,6 +37,15 @@ def test_async_calls_that_wait_for_one_row_all_commit(settle):
     assert Row.objects.get().number == 60
 
 
+def test_calls_on_threads_each_have_a_transaction_and_share_few_connections(settle):
+    bus.emit_many(("probe.threaded", {"what": number}) for number in range(60))
+
+    assert settle() == []
+    assert rows(*(f"{number} 3" for number in range(60)))
+    if connection.vendor == "postgresql":
+        assert 1 < max(Row.objects.values_list("number", flat=True)) <= 10
+
+
 def test_a_thread_that_outlives_its_call_writes_nothing(settle):
     bus.emit("probe.leaves_a_thread", {})
 

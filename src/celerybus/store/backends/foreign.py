@@ -60,6 +60,7 @@ class ForeignKind(ABC):
 
     scheme: str
     pool_class: type[QueuePool] = QueuePool
+    pool_size = 5
 
     def __init__(self, driver: ModuleType) -> None:
         self.driver = driver
@@ -77,6 +78,15 @@ class ForeignKind(ABC):
         """The arguments that the application has chosen for the driver, with those that a handler's needs."""
         return dict(chosen)
 
+    @property
+    def driver_for_handlers(self) -> object:
+        """What the other ORM is to take for the driver's module as it connects."""
+        return self.driver
+
+    def for_handlers(self, lent: Any, **attributes: object) -> Foreign:
+        """`lent` is newly made and set up."""
+        return Foreign(self, lent=lent, **attributes)
+
     def visit(self, lent: object) -> Connection:
         """Closing it leaves the driver's connection as it is."""
         connection = self._for_visits.connect()
@@ -88,7 +98,7 @@ class ForeignKind(ABC):
 
     def engine(self, database: Database, connect: Callable[[], Foreign], longest_life: float | None) -> Engine:
         """For handlers, on connections that are the bus's to keep and to close."""
-        options = {"max_overflow": -1, "use_lifo": True, "recycle": longest_life or -1}
+        options = {"pool_size": self.pool_size, "max_overflow": -1, "use_lifo": True, "recycle": longest_life or -1}
         made = self._engine(database.url.set(drivername=self.scheme), self.pool_class, connect, **options)
         database.adopt(made)
         return made

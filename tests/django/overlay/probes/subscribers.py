@@ -234,11 +234,36 @@ def gated(event, ctx):
     write("gated, after")
 
 
+@probe(threads=4)
+def threaded_gated(event, ctx):
+    write("threaded_gated")
+    wait_at_gate("threaded_gated")
+    write("threaded_gated, after")
+
+
 @probe
 async def async_gated(event, ctx):
-    await Row.objects.acreate(what="async gated")
+    await Row.objects.acreate(what="async_gated")
     await asyncio.to_thread(wait_at_gate, "async_gated")
-    await Row.objects.acreate(what="async gated, after")
+    await Row.objects.acreate(what="async_gated, after")
+
+
+@probe(threads=40)
+def threaded(event, ctx):
+    on_server = connection.vendor == "postgresql"
+    held = f"SELECT count(*) FROM pg_stat_activity WHERE xact_start IS NOT NULL AND query LIKE '%{os.getpid()} held%'"
+    row = write(f"{event.data['what']} {ctx.attempt}")
+    if on_server:
+        Row.objects.filter(pk=row.pk).update(number=one(held))
+        one(f"SELECT '{os.getpid()} held'")
+        time.sleep(0.03)
+    fail_twice(ctx)
+
+
+@probe
+def untouched(event, ctx):
+    assert Row.objects.filter(what="never run").query.where
+    assert connection.connection is None
 
 
 @probe

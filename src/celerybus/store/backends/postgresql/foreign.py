@@ -3,7 +3,7 @@
 import os
 import re
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import psycopg
@@ -13,13 +13,24 @@ from sqlalchemy import URL, Engine, event
 from celerybus.store.backends.database import Database
 from celerybus.store.backends.foreign import Foreign, ForeignKind
 from celerybus.store.backends.postgresql import connections, resets
+from celerybus.store.backends.postgresql.cursor import Cursor
+from celerybus.store.backends.postgresql.driver import Driver
+from celerybus.store.backends.postgresql.surplus import SurplusCloser
 
 _FOR_LIBPQ = {option.keyword.decode() for option in Conninfo.get_defaults()}
 _MOMENT = psycopg.adapters.types["timestamptz"].oid
 _MOMENT_LOADER: Any = psycopg.adapters.get_loader(_MOMENT, Format.TEXT)
 
 
+class _OnOwnDriver(Foreign):
+    def exchange(self) -> object:
+        """By this method the bus's statements know that they can be queued."""
+        return self.lent.exchange()
+
+
 class Kind(ForeignKind):
+    pool_size = 0  # no limit
+
     def __init__(self, driver: ModuleType) -> None:
         self.scheme = f"postgresql+{driver.__name__}"
         super().__init__(driver)
@@ -42,12 +53,24 @@ class Kind(ForeignKind):
     def plain_cursor(self, lent: Any) -> Any:
         if self.driver is not psycopg:
             return lent.cursor(cursor_factory=self.driver.extensions.cursor)
-        cursor = psycopg.Cursor(lent)
+        cursor = Cursor(lent) if isinstance(lent, Driver) else psycopg.Cursor(lent)
         cursor.adapters.register_loader(_MOMENT, _MOMENT_LOADER)  # Django's may leave out the time zone
         return cursor
 
     def arguments_for_handlers(self, chosen: Mapping[str, Any]) -> dict[str, Any]:
         return connections.named({**connections.CONNECT_DEFAULTS, **chosen})
+
+    @property
+    def driver_for_handlers(self) -> object:
+        """To the ORM the bus's driver is psycopg as ever, and it halves the server's work for a delivery."""
+        return (
+            SimpleNamespace(**{**vars(psycopg), "connect": Driver.connect}) if self.driver is psycopg else self.driver
+        )
+
+    def for_handlers(self, lent: Any, **attributes: object) -> Foreign:
+        if not isinstance(lent, Driver):
+            return super().for_handlers(lent, **attributes)
+        return _OnOwnDriver(self, lent=lent, **attributes)
 
     def engine(self, database: Database, connect: Callable[[], Foreign], longest_life: float | None) -> Engine:
         made = super().engine(database, connect, longest_life)
@@ -56,4 +79,10 @@ class Kind(ForeignKind):
         def keep_setup(foreign: Foreign, record: Any) -> None:
             record.info[resets.SETUP].extend(foreign.setup)
 
+        @event.listens_for(made, "checkout")
+        def prepare_where_safe(foreign: Foreign, record: Any, _proxy: object) -> None:
+            if isinstance(driver := foreign.lent, Driver):
+                driver.prepares = driver.prepare_threshold is None and not resets.baseline_of(record).is_pooled
+
+        SurplusCloser(made)
         return made
