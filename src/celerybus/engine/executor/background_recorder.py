@@ -1,5 +1,6 @@
 """Records the ends of calls on a thread of its own, so that the next call need not wait for that."""
 
+import threading
 import time
 from collections import deque
 
@@ -12,7 +13,9 @@ from celerybus.engine.reporting import Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.store.database import Database
 
-_BEHIND = 0.05  # seconds
+# Slow calls share a commit too: an ending waits for about two more, up to this many seconds.
+_LONGEST_GATHERING = 0.05
+_BEHIND = 2 * _LONGEST_GATHERING
 
 
 class BackgroundRecorder(Recorder):
@@ -23,19 +26,26 @@ class BackgroundRecorder(Recorder):
     ) -> None:
         super().__init__(database, process_id, slices, sender, reporter)
         self._closing: deque[tuple[Slice, float]] = deque()  # each with the time at which it was handed over
+        self._latest_duration = 0.0
+        self.turn = threading.Lock()  # other background work takes it too, so that all share one connection
         self.background = BackgroundLoop("recorder", self._step)
 
-    def record_soon(self) -> None:
+    def record_soon(self, duration: float) -> None:
+        self._latest_duration = duration
         self.background.poke()
 
     def close_soon(self, done: Slice) -> None:
         """Closes it here and now if the next claim or wake-up depends on that, or if the thread is behind."""
+        is_simple = done.size and not done.handler.flow.exclusive and not done.is_quarantined
         left_over = done.waiting or done.returned or done.is_due_again or (done.wakes_the_rest and done.more)
-        if left_over or not done.size or done.handler.flow.exclusive or done.is_quarantined or self._is_behind():
-            self.close(done)
-        else:
+        # Urgent work need not wait for that, if the claim has left a wake-up for the rest of the lane.
+        is_overtaken = done.more and done.must_give_way() and not done.host.stopping
+        if is_simple and (is_overtaken or not left_over) and not self._is_behind():
             done.note_pace()
+            done.return_waiting()
             self.hand_over(done)
+        else:
+            self.close(done)
 
     def hand_over(self, done: Slice) -> None:
         """For a slice with nothing left to run. This never waits."""
@@ -48,10 +58,11 @@ class BackgroundRecorder(Recorder):
         return is_late or sum(each.unaccounted for each, _ in closing) >= LARGEST_SLICE
 
     def _step(self) -> None:
-        time.sleep(GATHER_ENDINGS)
+        time.sleep(min(max(GATHER_ENDINGS, 2.5 * self._latest_duration), _LONGEST_GATHERING))
         closing = [each for each, _ in self._closing.copy()]
         try:
-            self.record(*{*closing, *(each for each in self._slices if each.ended and each.thread is not None)})
+            with self.turn:
+                self.record(*{*closing, *(each for each in self._slices if each.ended and each.thread is not None)})
         finally:
             for each in closing:
                 self.forget(each)

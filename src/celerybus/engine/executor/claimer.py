@@ -114,17 +114,17 @@ class Claimer:
         handler = self.handler
         if self._slices.quarantine.holds_others_off:
             return claims.Claimed(retry_in=_WHILE_QUARANTINED)
-        idle = self._preemption.idle_processes
-        how = self.sizer.size(size, pool_is_busy=not idle), handler.flow, handler.patterns
+        how = self.sizer.size(size), handler.flow, handler.patterns
         request = claims.Request(made.lane, made.claim.token, owner, *how, made.makes_one_call_at_a_time)
         if woken and not handler.flow.exclusive:
-            request.helpers = max(idle, 1)
+            request.helpers = max(self._preemption.idle_processes, 1)
         # A key that is unblocked, or a part of a batch that is given back, lies behind any cursor and must not wait.
         if handler.flow.keyed or (handler.flow.rate and handler.flow.batch_size):
             return claims.claim(connection, request)
         cursor = self._cursors[made.lane.level]
         request.after = cursor.begin()
         found = claims.claim(connection, request)
+        self.sizer.has_backlog = found.more >= request.helpers
         last = claims.position_of(found.rows[-1]) if found.rows else None
         again = cursor.end(last, full=found.more > 0, expected=woken, useful=len(found.rows) * _CLAIMING_EACH)
         found.more = max(found.more, again)

@@ -140,11 +140,12 @@ class Executor:
         self._upkeep.poke()
 
     def _keep_up(self) -> float:
-        if self._runners:
-            self._strays.free_if_due()
         if self.host.started_loop:
             self.host.started_loop.drop_idle_connections()
-        return self._reporter.store_sums()
+        with self.recorder.turn:
+            if self._runners:
+                self._strays.free_if_due()
+            return self._reporter.store_sums()
 
     def _cut_connections(self) -> None:
         """The server has stopped answering on them, and a handler would wait on one until its time limit."""

@@ -42,8 +42,8 @@ class Recorder:
         finally:
             self.forget(done)
 
-    def record_soon(self) -> None:
-        """An attempt has ended. This recorder leaves that until its slice is closed."""
+    def record_soon(self, duration: float) -> None:
+        """A call of this length has ended. This recorder leaves that until its slice is closed."""
 
     def forget(self, done: Slice) -> None:
         """A slice whose last record has been tried."""

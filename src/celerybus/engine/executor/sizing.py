@@ -5,7 +5,7 @@ from celerybus.model.options import Flow
 SLICE_SECONDS = 0.04
 LARGEST_SLICE = 2000
 
-# While no other process is free to share them, even slow calls are claimed several at a time.
+# While there is enough for every process, even slow calls are claimed several at a time.
 _FEW, _FEW_SECONDS = 8, 0.1
 _FASTEST_GROWTH = 100
 _ANY_NUMBER = 2**20
@@ -20,12 +20,13 @@ class ClaimSizer:
         self._by_bytes = _ANY_NUMBER
         self._batch_size = flow.batch_size or 0
         self.seconds_each: float | None = None
+        self.has_backlog = False
         self.at_most: int | None = None  # while deliveries that were in a crash are at the head of the queue
 
-    def size(self, wanted: int | None = None, *, pool_is_busy: bool = False) -> int:
+    def size(self, wanted: int | None = None) -> int:
         """A handler whose calls run side by side says how many it wants, by the room that it has."""
         flow = self._flow
-        if wanted is None and pool_is_busy and self.seconds_each:
+        if wanted is None and self.has_backlog and self.seconds_each:
             wanted = max(self._by_time, min(_FEW, int(_FEW_SECONDS / self.seconds_each)))
         size = min(self._batch_size or wanted or self._by_time, 2 * self._by_bytes, self.at_most or _ANY_NUMBER)
         if flow.rate and not flow.batch_size:  # a delivery that is given back has still spent its share of the rate

@@ -184,6 +184,9 @@ class Slice:
                 self.running.add(attempt)
             return attempt
 
+    def return_waiting(self) -> None:
+        self.returned += [each for first in drain(self.waiting) for each in first.batch or [first]]
+
     def return_unstarted(self, attempt: Attempt) -> None:
         self.returned += attempt.batch or [attempt]
         self.running.discard(attempt)

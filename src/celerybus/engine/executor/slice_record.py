@@ -13,9 +13,9 @@ class SliceRecord:
         """Takes them from the slice, whose `recording` lock must be held until `account` has been called."""
         self.of = of
         none_under_way = not of.running and (giving_back or not of.waiting)
-        self.ended, self._returned = list(drain(of.ended)), list(drain(of.returned))
         if giving_back:
-            self._returned += [each for first in drain(of.waiting) for each in first.batch or [first]]
+            of.return_waiting()
+        self.ended, self._returned = list(drain(of.ended)), list(drain(of.returned))
         of.more |= bool(self._returned) or of.is_due_again
         self._accounted = len(self.ended) + len(self._returned)
         self._is_last = none_under_way and self._accounted == of.unaccounted

@@ -60,7 +60,7 @@ def run_in_turn(current: Slice, recorder: Recorder) -> None:
         if records_each:
             recorder.record(current)
         elif not attempt.recorded:
-            recorder.record_soon()
+            recorder.record_soon(attempt.duration)
         if current.must_give_way() and (attempt.batch is None or current.may_leave_batch):
             return
 
