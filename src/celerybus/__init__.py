@@ -10,6 +10,7 @@ if sys.platform == "win32":
 __all__ = [
     "Attachment",
     "BatchContext",
+    "Branch",
     "Bus",
     "BusError",
     "Context",
@@ -22,6 +23,8 @@ __all__ = [
     "Priority",
     "RetryLater",
     "Run",
+    "RunFailed",
+    "RunPending",
     "Skip",
     "TimeLimitExceeded",
     "database_url",
@@ -33,7 +36,7 @@ if TYPE_CHECKING:
     from celerybus.context import Context
     from celerybus.engine.reporting import Failure
     from celerybus.events.batch import BatchContext
-    from celerybus.model.errors import BusError
+    from celerybus.model.errors import BusError, RunFailed, RunPending
     from celerybus.model.events import Event
     from celerybus.model.outcomes import OutcomeUnknown, PermanentError, RetryLater, Skip, TimeLimitExceeded
     from celerybus.model.priorities import Priority
@@ -41,7 +44,7 @@ if TYPE_CHECKING:
     from celerybus.schedules.context import JobContext
     from celerybus.store.schema import include_object
     from celerybus.store.urls import database_url
-    from celerybus.workflows.run import Run
+    from celerybus.workflows.run import Branch, Run
 else:
     # Every pytest run and every `celery` command imports this package for its plug-ins, and must not pay for the rest.
     _HOMES = {
@@ -63,6 +66,9 @@ else:
         "database_url": "store.urls",
         "include_object": "store.schema",
         "Run": "workflows.run",
+        "Branch": "workflows.run",
+        "RunFailed": "model.errors",
+        "RunPending": "model.errors",
     }
 
     def __getattr__(name):

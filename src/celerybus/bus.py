@@ -1,6 +1,7 @@
 """The object that an application holds."""
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
+from functools import cached_property
 from inspect import isfunction
 from typing import TYPE_CHECKING, Any, Concatenate, Protocol, TypeVar, Unpack, overload
 
@@ -16,10 +17,10 @@ from celerybus.events.batch import BatchContext, BatchSubscriber
 from celerybus.events.emit import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
 from celerybus.events.options import SubscriberOptions, Wanted
 from celerybus.events.subscriber import Subscriber
-from celerybus.model.durations import Duration
+from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.events import Event
-from celerybus.model.names import checked_name
+from celerybus.model.names import checked_key, checked_name
 from celerybus.model.options import LimitedOptions
 from celerybus.model.priorities import Priority
 from celerybus.notifications import notify as notices
@@ -29,11 +30,18 @@ from celerybus.notifications.send import Sender
 from celerybus.runtime import Runtime
 from celerybus.schedules.context import JobContext
 from celerybus.schedules.job import Job, JobOptions
+from celerybus.workflows.cancel import Cancel
 from celerybus.workflows.run import Run
-from celerybus.workflows.start import Start
+from celerybus.workflows.run_types import AsyncRuns, Runs
+from celerybus.workflows.start import Start, Startable, workflow_of
 from celerybus.workflows.start_types import Starts
 from celerybus.workflows.workflow import Workflow, WorkflowOptions
 from celerybus.writer import AnyAsyncSession, SyncSession, Writer
+
+if TYPE_CHECKING:
+    from celerybus.workflows.caller import Caller
+
+DEFAULT_TIMEOUT = 30.0  # seconds that a caller waits for a run
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -63,7 +71,7 @@ class Bus:
         """Does no I/O. `session_factory` is the application's own sessionmaker, for `ctx.session`."""
         self.app = app
         self.runtime = runtime = Runtime(app, session_factory)
-        self._writer = Writer(runtime.declared, runtime.transaction_for)
+        self._writer = Writer(runtime.declared, runtime.transaction_for, runtime.in_thread)
         self._declared = runtime.declared
         self._attachment = Attachment(runtime)
         app.celerybus = self
@@ -210,6 +218,8 @@ class Bus:
     if TYPE_CHECKING:
         start: Starts[SyncSession, str]
         astart: Starts[AnyAsyncSession, Coroutine[Any, Any, str]]
+        run: Runs
+        arun: AsyncRuns
     else:
 
         def start(self, workflow, /, *args, session=None, **named):
@@ -218,6 +228,33 @@ class Bus:
 
         async def astart(self, workflow, /, *args, session=None, **named):
             return await self._writer.awrite(self._start(workflow, args, named), session)
+
+        def run(self, workflow, /, *args, timeout=DEFAULT_TIMEOUT, **named):
+            """Run a workflow in this process, and return its result. Raises `RunFailed` or `RunPending`."""
+            return self._caller.run(*self._to_run(workflow, args, named, timeout))
+
+        async def arun(self, workflow, /, *args, timeout=DEFAULT_TIMEOUT, **named):
+            return await self._caller.arun(*self._to_run(workflow, args, named, timeout))
+
+    def result(
+        self, workflow: Callable[Concatenate[Run, ...], R], run_id: str, /, *, timeout: Duration = DEFAULT_TIMEOUT
+    ) -> R:
+        """Wait for a run that was started, and return its result. Raises `RunFailed` or `RunPending`."""
+        result: R = self._caller.result(*self._to_await(workflow, run_id, timeout))
+        return result
+
+    async def aresult(
+        self, workflow: Callable[Concatenate[Run, ...], R], run_id: str, /, *, timeout: Duration = DEFAULT_TIMEOUT
+    ) -> R:
+        result: R = await self._caller.aresult(*self._to_await(workflow, run_id, timeout))
+        return result
+
+    def cancel(self, run_or_event_id: str, /, *, session: SyncSession = None) -> bool:
+        """Have a run undo itself, or a delayed event never be delivered. Returns whether it was in time."""
+        return self._writer.write(Cancel(run_or_event_id), session)
+
+    async def acancel(self, run_or_event_id: str, /, *, session: AnyAsyncSession = None) -> bool:
+        return await self._writer.awrite(Cancel(run_or_event_id), session)
 
     def notifications(
         self, *, session: SyncSession = None, **filters: Unpack[NotificationFilters]
@@ -235,6 +272,35 @@ class Bus:
 
     def _start(self, workflow: object, args: Sequence[object], named: Mapping[str, object]) -> Start:
         return Start(self._declared.handlers, workflow, args, named, self._writer.origin)
+
+    @cached_property
+    def _caller(self) -> "Caller":
+        from celerybus.workflows.caller import Caller
+
+        return Caller(self.runtime)
+
+    def _to_run(
+        self, workflow: object, args: Sequence[object], named: Mapping[str, object], timeout: object
+    ) -> tuple[Start, float]:
+        if self._writer.context is not None:
+            raise BusError(
+                "bus.run cannot be called in a handler or a step, whose transaction the run might wait for. "
+                "Use ctx.start, or in a workflow run.spawn."
+            )
+        if "session" in named:
+            raise BusError(
+                "bus.run takes no session=, since each step commits by itself. Commit first, or use bus.start."
+            )
+        return self._start(workflow, args, named), seconds(timeout, "timeout")
+
+    def _to_await(self, workflow: object, run_id: object, timeout: object) -> tuple[Startable, str, float]:
+        patience = seconds(timeout, "timeout")
+        if patience and self._writer.context is not None:
+            raise BusError(
+                "bus.result cannot wait in a handler or a step, whose process or locks the run might need. "
+                "Pass timeout=0, or in a workflow use run.spawn."
+            )
+        return workflow_of(self._declared.handlers, workflow), checked_key(run_id, "The run's id"), patience
 
     def _notice(self, options: NotifyOptions) -> Notice:
         context = self._writer.context

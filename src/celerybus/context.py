@@ -21,6 +21,7 @@ from celerybus.notifications.notify import Notice, NotificationFilters, NotifyOp
 from celerybus.origins import Origin
 from celerybus.store.sqlalchemy_internals import greenlet_spawn
 from celerybus.transactions.base import HandlerTransaction, Write
+from celerybus.workflows.cancel import Cancel
 from celerybus.workflows.start import Start
 
 if TYPE_CHECKING:
@@ -121,6 +122,14 @@ class Context:
 
     async def astart(self, workflow: Callable[Concatenate[Any, P], object], /, *args: P.args, **named: P.kwargs) -> str:
         return await self._awrite(Start(self._declared.handlers, workflow, args, named, self._origin))
+
+    def cancel(self, run_or_event_id: str, /) -> bool:
+        """Have a run undo itself, or a delayed event never be delivered. Returns whether it was in time."""
+        with self._attempt.lock:
+            return self._write(Cancel(run_or_event_id))
+
+    async def acancel(self, run_or_event_id: str, /) -> bool:
+        return await self._awrite(Cancel(run_or_event_id))
 
     def notifications(self, **filters: Unpack[NotificationFilters]) -> list[Notification]:
         """The log's entries, newest first."""

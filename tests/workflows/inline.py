@@ -1,15 +1,17 @@
 """Runs a pool process's real executor, threads and all, in the test's own process, and jumps over waits."""
 
+import time
+
 import pytest
 from sqlalchemy import select
 
 from celerybus.engine.attempt import ClaimLost
+from celerybus.model.durations import LONGEST
 from celerybus.operations import Operations, Replay, Selection
 from celerybus.store import deliveries, pruning, tables
 from celerybus.store.sql import clock
 from celerybus.store.wake_ups import WakeUp
-from celerybus.testing.timeline import skip_ahead
-from celerybus.testing.worker import due_lanes
+from celerybus.testing.worker import run_all_due, skip_ahead
 from tests.support.scenario import write
 
 
@@ -59,23 +61,27 @@ class Inline:
     def drain(self, *, waiting=True):
         """Run until nothing is left or, without `waiting`, until nothing is due."""
         self.deploy()
-        by_id = {handler.id: handler for handler in self.bus.runtime.handlers}
-        database = self.bus.runtime.database
-        for _ in range(2000):
-            for lane in sorted(lanes := due_lanes(database, by_id)):
-                self._run(by_id[lane.handler_id], lane)
-            if not lanes:
-                with self.transaction() as connection:
-                    due_in = deliveries.survey(connection).next_due_in
-                if due_in is None or (due_in > 0 and not waiting):
-                    return
-                skip_ahead(database, due_in)
-        raise AssertionError("The work never ends.")
+        database, turns = self.bus.runtime.database, iter(range(20_000))
+
+        def run(handler, lane):
+            assert next(turns, None) is not None, "The work never ends."
+            self._run(handler, lane)
+            return True
+
+        while True:
+            run_all_due(database, self.bus.runtime.handlers, run)
+            with self.transaction() as connection:
+                due_in = deliveries.survey(connection).next_due_in
+            if due_in is None or due_in > (LONGEST / 2 if waiting else 0):  # a wait with no timeout never ends
+                return
+            skip_ahead(database, due_in)
 
     def _run(self, handler, lane):
         self._executor.run(handler, WakeUp(lane, 0))
         if handler.is_async:
             assert self._executor.runner(handler).idle.wait(60)
+        while self._executor._slices:  # async steps, and the recording of ends, go on in the background
+            time.sleep(0.001)
 
     def cancel(self, run_id):
         self.operations.cancel(run_id)

@@ -16,6 +16,7 @@ from celerybus.engine.definition import Definition
 from celerybus.engine.log_lines import write_together
 from celerybus.model.outcomes import Outcome
 from celerybus.model.priorities import level_of
+from celerybus.model.undo_reasons import is_a_cancel
 from celerybus.store import statistics
 from celerybus.store.database import Database
 from celerybus.store.statistics import DURATION_BOUNDS, Series
@@ -85,8 +86,11 @@ class Reporter:
             line += f" detail={ending.detail!r}"
         if ending.traceback:
             line += "".join(f"\n  {part}" for part in ending.traceback.splitlines())
-        log.log(_SEVERITY.get(ending.outcome, logging.INFO), "%s", line, extra=fields)
-        if ending.outcome in _FAILURES:
+        was_cancelled = ending.outcome is Outcome.UNDONE and is_a_cancel(ending.detail)
+        log.log(
+            logging.INFO if was_cancelled else _SEVERITY.get(ending.outcome, logging.INFO), "%s", line, extra=fields
+        )
+        if ending.outcome in _FAILURES and not was_cancelled:
             if (error := getattr(ending, "error", None)) is None:
                 error = AttemptFailed(ending.detail)
             will_retry = ending.outcome in (Outcome.RETRYING, Outcome.CRASHED)

@@ -1,11 +1,12 @@
 """Cancelling a run."""
 
+from celerybus.model import undo_reasons
 from celerybus.model.errors import BusError
 from celerybus.model.names import checked_key, digest
 from celerybus.operations import records, stories
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import UNFINISHED_STATES, Cancellation
-from celerybus.store import runs
+from celerybus.store import run_signals
 from celerybus.store.operating import doubts, listing, mending, subjects
 from celerybus.store.operating.paging import AnyRow
 from celerybus.store.runs import StepStatus
@@ -15,7 +16,8 @@ from celerybus.store.tables import Kind
 def preview(directory: Directory, run_id: str) -> Cancellation:
     connection, run = directory.connection, _unfinished_run(directory, run_id)
     finished = [step.name for step in subjects.steps_of(connection, [run.seq]) if step.status == StepStatus.DONE]
-    in_doubt = [records.doubt(directory, each) for each in doubts.of_runs(connection, [run.seq])]
+    family = [run.seq, *run_signals.open_branches_below(connection, [run.seq])]
+    in_doubt = [records.doubt(directory, each) for each in doubts.of_runs(connection, family)]
     return Cancellation(records.name_of_run(directory, run), finished, in_doubt, _version(directory, run))
 
 
@@ -27,7 +29,7 @@ def cancel(directory: Directory, run_id: str, version: str | None) -> None:
         raise BusError(
             f"Nothing was changed: the run {run.id} has moved on since it was shown, and is now {run.status}."
         )
-    runs.cancel(directory.connection, run.id)
+    run_signals.cancel(directory.connection, run.seq, undo_reasons.BY_AN_OPERATOR)
 
 
 def _unfinished_run(directory: Directory, run_id: str) -> AnyRow:

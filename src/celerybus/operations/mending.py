@@ -87,7 +87,7 @@ def _batches(
     states = selection.states or (allowed if selection.ids else ["failed"])
     with access.transaction() as connection:
         since = inputs.moment(connection, selection.since, "since")
-        targets = _targets(Directory(connection), selection)
+        targets = _targets(Directory(connection), selection, is_retry=allowed == RETRIABLE)
     for handler, named in targets:
         after = 0
         while True:
@@ -126,7 +126,7 @@ def apply(
     return total
 
 
-def _targets(directory: Directory, selection: Selection) -> list[tuple[AnyRow, set[int] | None]]:
+def _targets(directory: Directory, selection: Selection, *, is_retry: bool) -> list[tuple[AnyRow, set[int] | None]]:
     """Each handler to look at, with its subjects if ids name them."""
     handler_ids = set(listing.busy_handlers(directory.connection))
     if selection.handler is not None:
@@ -141,6 +141,9 @@ def _targets(directory: Directory, selection: Selection) -> list[tuple[AnyRow, s
         delivery = parse_delivery_id(any_id)
         for handler_id in [delivery[0]] if delivery else directory.ids_of(kind):
             named[handler_id].add(row.seq)
+        if kind is Kind.WORKFLOW and is_retry:  # a run that its branches hold has no failed delivery of its own
+            for handler_id, seq in mending.stuck_branches(directory.connection, row.seq):
+                named[handler_id].add(seq)
     return [
         (handler, named[handler.id] if selection.ids else None)
         for handler in directory.by_id.values()

@@ -147,7 +147,7 @@ def _take(connection: Connection, request: Request, size: int) -> Claimed:
     owner = _owner(request)
     if request.subject is not None:
         return Claimed(
-            _CLAIM_ONE.rows(connection, handler=request.lane.handler_id, subjects=[request.subject], **owner)
+            _CLAIM_ONE.rows_later(connection, handler=request.lane.handler_id, subjects=[request.subject], **owner)
         )
     rows = _CLAIM.rows_later(connection, **_scan(request, request.after, size), **owner)
     if size > _SMALL_CLAIM:  # counting what is left would read all of these again

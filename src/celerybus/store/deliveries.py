@@ -22,7 +22,7 @@ from sqlalchemy import (
 from celerybus.model.priorities import LEVELS, level_of
 from celerybus.store.backends.statements import Statement, spelt
 from celerybus.store.sql import Numbers, among, constant, construct, now, seconds_since, taken_by
-from celerybus.store.tables import State, deliveries, handlers, outbox, wake_ups
+from celerybus.store.tables import State, deliveries, handlers, outbox, run_signals, wake_ups
 from celerybus.store.wake_ups import Lane
 
 d = deliveries.c
@@ -50,7 +50,7 @@ _ADD = Statement(
 
 
 def add(connection: Connection, handler_id: int, subject: int, priority: int, key: str | None = None) -> Lane:
-    _ADD.count(connection, handler_id=handler_id, subject=subject, priority=int(priority), key=key)
+    _ADD.send(connection, handler_id=handler_id, subject=subject, priority=int(priority), key=key)
     return Lane(handler_id, level_of(priority))
 
 
@@ -103,6 +103,7 @@ _SURVEY = Statement(
         select(d.handler_id).where(READY, UNCLAIMED).order_by(d.handler_id, d.priority).limit(1).scalar_subquery(),
         seconds_since(select(func.min(d.due_at)).where(SCHEDULED).scalar_subquery()),
         seconds_since(select(func.min(outbox.c.due_at)).where(outbox.c.due_at.is_not(None)).scalar_subquery()),
+        seconds_since(select(func.min(run_signals.c.due_at)).scalar_subquery()),
     )
 )
 

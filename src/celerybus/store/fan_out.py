@@ -5,16 +5,16 @@ from collections.abc import Collection, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Connection, Integer, bindparam, delete, or_, select, tuple_
+from sqlalchemy import BigInteger, Connection, Integer, bindparam, case, delete, null, or_, select, tuple_
 
 from celerybus.model import payloads
 from celerybus.model.names import digest, key_from, matches, specificity
 from celerybus.model.priorities import Priority, delivery_priority, level_of
-from celerybus.store import debouncing, deliveries, loading
+from celerybus.store import debouncing, deliveries, loading, waits
 from celerybus.store.backends.statements import Statement
 from celerybus.store.cursors import Position
 from celerybus.store.sql import among, now, one_of, taken_by, upsert
-from celerybus.store.tables import handlers, outbox, subscriptions, unwanted
+from celerybus.store.tables import handlers, outbox, subscriptions, unwanted, watches
 from celerybus.store.wake_ups import Lane
 
 _BATCH = 2000
@@ -49,9 +49,16 @@ _SUBSCRIPTIONS = select(
     handlers.c.debounce,
     handlers.c.debounce_max,
 ).join_from(subscriptions, handlers, handlers.c.id == subscriptions.c.handler_id)
+# In the same statement, as rows without a handler: what workflows watch for, with its fields if a run is waiting now.
+_WATCHES = select(null(), watches.c.name, case((waits.IS_WAITED_FOR, watches.c.fields)), null(), null(), null())
 _MAY_MATCH = Statement(
-    _SUBSCRIPTIONS.where(one_of(subscriptions.c.pattern, "names") | subscriptions.c.pattern.contains("*"))
+    _SUBSCRIPTIONS.where(one_of(subscriptions.c.pattern, "names") | subscriptions.c.pattern.contains("*")).union_all(
+        _WATCHES.where(one_of(watches.c.name, "watched"))
+    )
 )
+# All of them, if they are few. That needs no names, so it can travel with the statement that takes the events.
+_FEW = 100
+_ALL_IF_FEW = Statement(_SUBSCRIPTIONS.union_all(_WATCHES).limit(_FEW + 1))
 
 _TAKEN = (o.event_seq, o.name, o.priority, o.priority_given)
 _NEXT = (
@@ -70,9 +77,10 @@ _TAKE = Statement(delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN))
 
 def next_batch(connection: Connection, after: Position, up_to: int = Priority.LOWEST, size: int = _BATCH) -> Fanned:
     """Fan out the most urgent events that wait, from a position in the queue up to a priority."""
-    taken = _TAKE.rows(connection, after_priority=after[0], after_seq=after[1], up_to=int(up_to), size=size)
+    taken = _TAKE.rows_later(connection, after_priority=after[0], after_seq=after[1], up_to=int(up_to), size=size)
+    rows = _ALL_IF_FEW.rows_later(connection)  # second, so that it has whatever committed before the events did
     last = max((priority, seq) for seq, _, priority, _ in taken) if len(taken) == size else None
-    return Fanned(_deliver(connection, taken), last)
+    return Fanned(_deliver(connection, taken, rows if len(rows) <= _FEW else None), last)
 
 
 def overtaken(connection: Connection, patterns: Collection[str], before: int) -> list[int]:
@@ -111,19 +119,23 @@ def recorded_subscriptions(connection: Connection) -> list[Subscription]:
     return [Subscription(*row) for row in connection.execute(_SUBSCRIPTIONS)]
 
 
-def _deliver(connection: Connection, taken: Sequence[Any]) -> set[Lane]:
+def _deliver(connection: Connection, taken: Sequence[Any], rows: Sequence[Any] | None = None) -> set[Lane]:
+    """`rows` are all the subscriptions and watches, if they have been read."""
     if not taken:
         return set()
     alike: defaultdict[tuple[str, int, bool], list[int]] = defaultdict(list)
     for seq, name, priority, priority_given in taken:
         alike[name, priority, priority_given].append(seq)
 
-    recorded = _MAY_MATCH.rows(connection, names={name for name, _, _ in alike})
+    names = {name for name, _, _ in alike}
+    rows = _MAY_MATCH.rows(connection, names=names, watched=names) if rows is None else rows
+    recorded = [row for row in rows if row.handler_id is not None]
+    watched = [(row.pattern, row.key_field) for row in rows if row.handler_id is None and row.pattern in names]
     plain: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
     keyed: list[tuple[Subscription, int, list[int]]] = []
     for (name, priority, priority_given), seqs in sorted(alike.items()):
         wanting = subscriptions_to(name, recorded)
-        if not wanting:
+        if not wanting and all(name != each for each, _ in watched):
             _note_unwanted(connection, name, len(seqs))
         for subscription in wanting:
             at = delivery_priority(priority, priority_given, subscription.priority)
@@ -137,7 +149,18 @@ def _deliver(connection: Connection, taken: Sequence[Any]) -> set[Lane]:
         sharing[priority, tuple(sorted(seqs))].append(handler_id)
     for (priority, shared), handler_ids in sharing.items():
         deliveries.add_new(connection, handler_ids, priority, shared)
-    return {Lane(handler_id, level_of(priority)) for handler_id, priority in plain} | _deliver_keyed(connection, keyed)
+    lanes = {Lane(handler_id, level_of(priority)) for handler_id, priority in plain}
+    return lanes | _deliver_keyed(connection, keyed) | _wake_runs(connection, watched, taken)
+
+
+def _wake_runs(connection: Connection, watched: list[tuple[str, str | None]], taken: Sequence[Any]) -> set[Lane]:
+    awaited: defaultdict[str, set[str]] = defaultdict(set)
+    for name, fields in watched:
+        if fields is not None:
+            awaited[name].add(fields)
+    if not awaited:
+        return set()
+    return waits.wake_for(connection, awaited, {seq: name for seq, name, _, _ in taken if name in awaited})
 
 
 def _deliver_keyed(connection: Connection, keyed: list[tuple[Subscription, int, list[int]]]) -> set[Lane]:

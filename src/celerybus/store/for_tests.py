@@ -51,7 +51,8 @@ def summary_of(connection: Connection, tick_id: str) -> str | None:
 
 def runs_of(connection: Connection, handler_id: int) -> list[RunState]:
     r = tables.runs.c
-    rows = connection.execute(select(r.seq, r.id, r.status).where(r.handler_id == handler_id).order_by(r.seq)).all()
+    query = select(r.seq, r.id, r.status).where(r.handler_id == handler_id, r.step_name.is_(None))
+    rows = connection.execute(query.order_by(r.seq)).all()
     return [RunState(row.id, row.status, steps_of(connection, row.seq)) for row in rows]
 
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, delete, exists, select, tuple_, update
 
-from celerybus.store import locks, merging, naming, schema
+from celerybus.store import locks, merging, naming, schema, waits
 from celerybus.store.naming import Named
 from celerybus.store.sql import among, now, upsert
 from celerybus.store.tables import (
@@ -32,6 +32,7 @@ class Description:
     batch_size: int | None = None
     max_runs: int | None = None
     rate_calls: int | None = None
+    awaited: Collection[str] = ()  # the events that a workflow's runs may wait for
 
 
 def record(connection: Connection, descriptions: Sequence[Description]) -> list[int]:
@@ -77,6 +78,7 @@ def _describe(connection: Connection, handler_id: int, given: Description) -> in
             rate_calls=given.rate_calls,
         )
     )
+    waits.expect(connection, handler_id, given.awaited)
     # Patterns are only added here: a worker with other code may still want the rest.
     for pattern, key_field in given.patterns.items():
         current = {"key_field": key_field, "seen_at": now(), "missing_since": None}

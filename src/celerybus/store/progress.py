@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection, Text, bindparam, case, select, update
 
 from celerybus.model.outcomes import FINAL, Outcome
+from celerybus.store import branches
 from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import SCHEDULED, d
 from celerybus.store.sql import among, now
@@ -36,6 +37,8 @@ def reflect(
     _reflecting(kind, outcome, detail == EXPIRED, doubtful).send(connection, seqs=list(subjects), detail=detail)
     if kind is Kind.WORKFLOW and outcome is Outcome.POSTPONED:
         _wake_if_cancelled(connection, subjects)
+    if kind is Kind.WORKFLOW and outcome is Outcome.FAILED:
+        branches.reflect_in_parents(connection, subjects)
 
 
 @cache

@@ -9,7 +9,7 @@ from sqlalchemy import Connection, Table, bindparam, case, delete, func, select,
 from celerybus.model import payloads
 from celerybus.model.causes import Cause
 from celerybus.model.names import references_in
-from celerybus.store import attempts, expiry, indexing, locks
+from celerybus.store import attempts, expiry, indexing, locks, waits
 from celerybus.store.database import Database
 from celerybus.store.notifications import HOLDS_ONCE
 from celerybus.store.sql import among, now, one_of
@@ -43,6 +43,7 @@ _EMPTIED: dict[Kind, dict[str, Any]] = {
         "cause": None,
         "unset": None,
         "added_fields": None,
+        **dict.fromkeys(["result", "result_unset", "failure", "snapshot"]),
         "defaults": case((runs.c.defaults.is_not(None), "{}")),
     },
 }
@@ -146,7 +147,21 @@ def _still_needed(connection: Connection, kind: Kind, owners: list[int], seqs: l
         table = SUBJECTS[kind]
         rows = connection.execute(select(table.c.seq, table.c.cause).where(among(table.c.seq, set(seqs) - needed)))
         needed |= _replayable(connection, {row.seq: row.cause for row in rows})
+    if kind is Kind.SUBSCRIBER:
+        needed |= waits.still_wanted(connection, seqs)
+    if kind is Kind.WORKFLOW:
+        needed |= _branches_of_kept_runs(connection, seqs, going=set(seqs) - needed)
     return needed
+
+
+def _branches_of_kept_runs(connection: Connection, seqs: list[int], going: set[int]) -> set[int]:
+    """A branch that is over may yet have to be undone, and is a part of its root's page."""
+    root = runs.alias().c
+    is_kept = (
+        select(root.seq).where(root.seq == runs.c.root_seq, root.cause.is_not(None)).scalar_subquery().is_not(None)
+    )
+    rows = connection.execute(select(runs.c.seq, runs.c.root_seq).where(among(runs.c.seq, seqs), is_kept))
+    return {seq for seq, root_seq in rows if root_seq not in going}
 
 
 def _delete(connection: Connection, kind: Kind, table: Table, seqs: list[int]) -> int:
@@ -156,6 +171,7 @@ def _delete(connection: Connection, kind: Kind, table: Table, seqs: list[int]) -
             _forget_references(connection, rows)
     if kind is Kind.WORKFLOW:
         connection.execute(delete(steps).where(among(steps.c.run_seq, seqs)))
+        waits.forget(connection, seqs)
     if kind in _KEEPS_A_KEY:
         emptied = update(table).where(these, _KEEPS_A_KEY[kind], table.c.cause.is_not(None))
         connection.execute(emptied.values(_EMPTIED[kind]))

@@ -1,16 +1,19 @@
 """Workflows' runs and their steps."""
 
 from collections import defaultdict
+from collections.abc import Callable, Sequence
 from enum import StrEnum
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Float, bindparam, delete, func, select, update
+from sqlalchemy import Connection, Float, bindparam, case, delete, func, select, update
 
-from celerybus.store import deliveries, stand_ins, tables
+from celerybus.model import undo_reasons
+from celerybus.model.awaited import Since
+from celerybus.store import deliveries, run_signals, stand_ins
+from celerybus.store.backends.later import Later
 from celerybus.store.backends.statements import Statement, upserting
-from celerybus.store.deliveries import UNCLAIMED, d
-from celerybus.store.sql import among, now, seconds_since
-from celerybus.store.tables import Kind, State, runs, steps
+from celerybus.store.sql import among, construct, now, seconds_since
+from celerybus.store.tables import Kind, events, run_keys, runs, steps
 from celerybus.store.wake_ups import Lane
 
 r, s = runs.c, steps.c
@@ -23,9 +26,11 @@ class StepStatus(StrEnum):
     STARTED = "started"  # stored only for a step whose interruption would leave the run held
     UNKNOWN = "unknown"  # a provider may have acted
     SLEEPING = "sleeping"
+    WAITING = "waiting"  # for an event
 
 
 IN_DOUBT = (StepStatus.STARTED, StepStatus.UNKNOWN)
+PAUSES = (StepStatus.SLEEPING, StepStatus.WAITING)
 
 
 class NewRun(NamedTuple):
@@ -39,28 +44,47 @@ class NewRun(NamedTuple):
     defaults: str
     key: str | None
     once: bool
+    deadline: float | None = None
 
 
+_AT_THE_START = {
+    "status": "running",
+    "created_at": now(),
+    "deadline_at": now(bindparam("deadline", type_=Float)),
+    "last_event": select(func.max(events.c.seq)).scalar_subquery(),
+    "snapshot": construct("snapshot")(),
+}
 _INSERT = upserting(
-    runs,
-    lambda insert: insert.values(status="running", created_at=now()).on_conflict_do_nothing().returning(r.seq),
-    NewRun._fields,
+    runs, lambda insert: insert.values(_AT_THE_START).on_conflict_do_nothing().returning(r.seq), NewRun._fields
 )
 _HOLDER = select(r.id).where(
     r.handler_id == bindparam("handler"), r.key == bindparam("wanted"), r.once | r.finished_at.is_(None)
 )
 
 
-def insert(connection: Connection, new: NewRun) -> tuple[str, Lane | None]:
-    """Returns the id of the run, or of the one that already has its key, and the lane to wake."""
+class Started(NamedTuple):
+    id: str  # of the new run, or of the one that already has its key
+    lane: Lane | None = None  # to wake, if the run is new
+    seq: int | None = None
+
+
+def insert(connection: Connection, new: NewRun) -> Started:
     while True:  # the run that has the key may finish between the two statements
         seq = _INSERT.scalar(connection, **new._asdict())
         if seq is not None:
-            return new.id, deliveries.add(connection, new.handler_id, seq, new.priority)
+            if new.deadline is not None:
+                run_signals.send_later(connection, [seq], undo_reasons.DEADLINE, new.deadline)
+            return Started(new.id, deliveries.add(connection, new.handler_id, seq, new.priority), seq)
         if holder := connection.scalar(_HOLDER, {"handler": new.handler_id, "wanted": new.key}):
-            return holder, None
+            return Started(holder)
         if connection.scalar(select(r.id).where(r.id == new.id)):  # a replay gives the same id
-            return new.id, None
+            return Started(new.id)
+
+
+def free_key(connection: Connection, run_id: str) -> None:
+    """Of a `once` run, so that the same call starts another."""
+    connection.execute(update(runs).where(r.id == run_id).values(once=False))
+    connection.execute(delete(run_keys).where(run_keys.c.run_id == run_id, run_keys.c.cause.is_(None)))
 
 
 def stand_in(connection: Connection, run_id: str, cause_id: str | None) -> None:
@@ -72,7 +96,7 @@ class StoredStep(NamedTuple):
     fingerprint: str
     status: str
     result: str | None = None  # of a failed step: its traceback
-    ago: float = 0.0  # negative while a sleep lasts
+    ago: float = 0.0  # negative while a sleep or a wait lasts
     unset: str | None = None
     identities: str | None = None
 
@@ -86,38 +110,94 @@ class StoredRun(NamedTuple):
     undo_reason: str | None
     unset: str | None
     defaults: str | None
+    handler_id: int
+    key: str | None
+    is_forced: bool | None
+    past_deadline: float | None  # in seconds; negative while there is time
+    patches: str | None
+    failure: str | None
+    last_event: int | None
+    snapshot: str | None
+    # Of a branch:
+    root_seq: int | None
+    root_handler_id: int | None
+    parent_seq: int | None
+    parent_id: str | None
+    fork_position: int
+    fork_index: int
+    fork_limit: int | None
+    step_name: str | None
+
     steps: dict[int, StoredStep]  # by position
+    branch_results: list[str]  # those that have been read so far
+
+    @property
+    def root(self) -> int:
+        return self.root_seq or self.seq
+
+    @property
+    def since(self) -> Since:
+        return Since(self.last_event or 0, self.snapshot)
 
 
-_LOAD = select(r.seq, r.id, r.cause, r.causation_id, r.arguments, r.undo_reason, r.unset, r.defaults).where(
-    among(r.seq, "seqs")
+_other = runs.alias("other").c
+_WORKED_OUT = {
+    "past_deadline": seconds_since(r.deadline_at),
+    "root_handler_id": select(_other.handler_id).where(_other.seq == r.root_seq).scalar_subquery(),
+    "parent_id": select(_other.id).where(_other.seq == r.parent_seq).scalar_subquery(),
+}
+_LOAD = Statement(
+    select(*(_WORKED_OUT[name] if name in _WORKED_OUT else r[name] for name in StoredRun._fields[:-2])).where(
+        among(r.seq, "seqs")
+    )
 )
-_STEPS = select(
-    s.run_seq, s.position, s.name, s.fingerprint, s.status, s.result, seconds_since(s.at), s.unset, s.identities
-).where(among(s.run_seq, "seqs"))
-
-
-def load(connection: Connection, seqs: list[int]) -> list[StoredRun]:
-    recorded: defaultdict[int, dict[int, StoredStep]] = defaultdict(dict)
-    for seq, position, *step in connection.execute(_STEPS, {"seqs": seqs}):
-        recorded[seq][position] = StoredStep._make(step)
-    return [StoredRun._make([*row, recorded[row.seq]]) for row in connection.execute(_LOAD, {"seqs": seqs})]
-
-
-_SAVE_STEP = upserting(
-    steps,
-    lambda insert: insert.values(at=now(bindparam("delay", type_=Float))).on_conflict_do_update(
-        index_elements=["run_seq", "position"],
-        set_={name: insert.excluded[name] for name in ("status", "result", "unset", "at")},
-    ),
-    ("run_seq", "position", *StoredStep._fields),
+_STEPS = Statement(
+    select(
+        s.run_seq, s.position, s.name, s.fingerprint, s.status, s.result, seconds_since(s.at), s.unset, s.identities
+    ).where(among(s.run_seq, "seqs"))
 )
 
 
-def save_step(connection: Connection, seq: int, position: int, step: StoredStep) -> None:
+def load(connection: Connection, seqs: list[int]) -> Sequence[StoredRun]:
+    """They come with the transaction's next round trip."""
+    run_rows, step_rows = _LOAD.rows_later(connection, seqs=seqs), _STEPS.rows_later(connection, seqs=seqs)
+
+    def put_together() -> list[StoredRun]:
+        recorded: defaultdict[int, dict[int, StoredStep]] = defaultdict(dict)
+        for seq, position, *step in step_rows:
+            recorded[seq][position] = StoredStep._make(step)
+        return [StoredRun._make([*row, recorded[row.seq], []]) for row in run_rows]
+
+    return Later(put_together)
+
+
+def _by_secrecy(statement: Any, setting: Sequence[str] | None = None) -> Callable[[str | None], Statement]:
+    """Picks, for a stored text, the quicker form of a statement or the one that keeps secrets out of its SQL."""
+    forms = [Statement(statement, setting=setting, has_secrets=each) for each in (False, True)]
+    return lambda text: forms[text is not None and "$secret" in text]
+
+
+def _saving_step(insert: Any) -> Any:
+    times = {
+        "at": now(bindparam("delay", type_=Float)),
+        "began_at": now(bindparam("began", type_=Float)),
+        "done_at": now(bindparam("done", type_=Float)),
+    }
+    changed = {name: insert.excluded[name] for name in ("status", "result", "unset", "at")}
+    changed["done_at"] = func.coalesce(s.done_at, insert.excluded.done_at)
+    return insert.values(times).on_conflict_do_update(index_elements=["run_seq", "position"], set_=changed)
+
+
+_SAVE_STEP = _by_secrecy(
+    lambda spelling: _saving_step(spelling.upsert(steps)),
+    [name for name in ("run_seq", "position", *StoredStep._fields) if name in s],
+)
+
+
+def save_step(connection: Connection, seq: int, position: int, step: StoredStep, took: float = 0.0) -> None:
     values = step._asdict()
-    values["delay"] = -values.pop("ago")
-    _SAVE_STEP.send(connection, run_seq=seq, position=position, **values)
+    values |= {"delay": -values.pop("ago"), "began": -took, "done": 0.0 if step.status == StepStatus.DONE else None}
+    _SAVE_STEP(step.result).send(connection, run_seq=seq, position=position, **values)
 
 
 def step_status(connection: Connection, seq: int, position: int) -> str | None:
@@ -134,32 +214,51 @@ _UNDO_REASON = Statement(select(r.undo_reason).where(_THIS).with_for_update(key_
 _BEGIN_UNDO = (
     update(runs)
     .where(_THIS, r.finished_at.is_(None))
-    .values(status="compensating", undo_reason=func.coalesce(r.undo_reason, bindparam("reason")))
+    .values(
+        status="compensating",
+        undo_reason=func.coalesce(r.undo_reason, bindparam("reason")),
+        failure=case((r.undo_reason.is_(None), bindparam("raised")), else_=r.failure),
+    )
 )
-_FORGET_SLEEP = delete(steps).where(s.run_seq == bindparam("this"), s.status == StepStatus.SLEEPING)
+_FORGET_PAUSE = delete(steps).where(s.run_seq == bindparam("this"), s.status.in_(PAUSES))
+_UNLESS_UNDONE = update(runs).where(_THIS, r.undo_reason.is_(None))
+_SUCCEED = Statement(_UNLESS_UNDONE.values(status=r.status))
+_SUCCEED_WITH = _by_secrecy(
+    _UNLESS_UNDONE.values(
+        {name: bindparam(f"new_{name}") for name in ("result", "result_unset", "result_problem", "held_emits")}
+    )
+)
 
 
-def undo_reason(connection: Connection, seq: int) -> str | None:
-    """Locks the run, so the answer stays true until this transaction ends."""
-    reason: str | None = _UNDO_REASON.scalar(connection, this=seq)
-    return reason
+def undo_reason(connection: Connection, seq: int) -> Sequence[Any]:
+    """As a row, which comes with the next round trip. It locks the run, so it stays true until the transaction ends."""
+    return _UNDO_REASON.rows_later(connection, this=seq)
 
 
-def begin_undo(connection: Connection, seq: int, reason: str) -> None:
-    connection.execute(_BEGIN_UNDO, {"this": seq, "reason": reason})
-    connection.execute(_FORGET_SLEEP, {"this": seq})
+def is_being_undone(connection: Connection, seq: int) -> bool:
+    return connection.scalar(select(r.undo_reason).where(r.seq == seq)) is not None
 
 
-def cancel(connection: Connection, run_id: str) -> bool:
-    """Have an unfinished run undo itself, after the step that it may be in."""
-    run = connection.execute(select(r.seq, r.handler_id).where(r.id == run_id)).first()
-    if run is None:
-        return False
-    this = (d.handler_id == run.handler_id) & (d.subject == run.seq)
-    # The delivery is locked before the run, as a worker does.
-    if connection.scalar(select(d.subject).where(this).with_for_update()) is None:
-        return False
-    connection.execute(_BEGIN_UNDO, {"this": run.seq, "reason": "cancelled"})
-    awake = {"state": State.READY, "due_at": now(), "failures": 0, "crashes": 0}
-    connection.execute(update(tables.deliveries).where(this, UNCLAIMED).values(awake))
-    return True
+def begin_undo(connection: Connection, seq: int, reason: str, failure: str | None = None) -> None:
+    connection.execute(_BEGIN_UNDO, {"this": seq, "reason": reason, "raised": failure})
+    connection.execute(_FORGET_PAUSE, {"this": seq})
+
+
+class Result(NamedTuple):
+    result: str | None = None
+    result_unset: str | None = None
+    result_problem: str | None = None
+    held_emits: str | None = None
+
+
+def require_success(connection: Connection, seq: int, result: Result | None) -> None:
+    """Store the result. If the run has been cancelled, the transaction fails as it does for a lost claim."""
+    if result is None:
+        _SUCCEED.require(connection, 1, this=seq)
+    else:
+        values = {f"new_{name}": value for name, value in result._asdict().items()}
+        _SUCCEED_WITH(f"{result.result}{result.held_emits}").require(connection, 1, this=seq, **values)
+
+
+def save_patches(connection: Connection, seq: int, patches: str) -> None:
+    connection.execute(update(runs).where(r.seq == seq).values(patches=patches))

@@ -18,6 +18,7 @@ class Crashes:
     def __init__(self) -> None:
         self.planned: list[tuple[str, bool]] = []  # a step's name, and whether it commits first
         self.has_struck = False
+        self.on_strike: Callable[[], None] | None = None
 
     def armed(self, transaction: HandlerTransaction, attempt: Attempt) -> HandlerTransaction:
         if not self.planned or attempt.handler.kind is not Kind.WORKFLOW:
@@ -45,5 +46,7 @@ class Crashes:
         if plan := next((plan for plan in self.planned if plan[0] == step), None):
             self.planned.remove(plan)
             self.has_struck = True
+            if self.on_strike:
+                self.on_strike()
             if not plan[1]:
                 raise GiveWay

@@ -22,6 +22,7 @@ from celerybus.store import for_tests, ticks
 from celerybus.store.for_tests import RunState
 from celerybus.store.outages import brief
 from celerybus.store.tables import Kind
+from celerybus.testing.caller import TestCaller, off_the_loop
 from celerybus.testing.sandbox import Sandbox, Target
 from celerybus.testing.timeline import Timeline
 from celerybus.workflows.typed import name_of
@@ -36,12 +37,7 @@ def _awaitable(
     method: Callable[Concatenate["TestBus", P], T],
 ) -> Callable[Concatenate["TestBus", P], Coroutine[Any, Any, T]]:
     async def awaitable(self: "TestBus", /, *args: P.args, **options: P.kwargs) -> T:
-        loop = self._sandbox.worker.host
-        loop.awaiting = asyncio.get_running_loop()
-        try:
-            return await asyncio.to_thread(method, self, *args, **options)
-        finally:
-            loop.awaiting = None
+        return await off_the_loop(self._sandbox, lambda: method(self, *args, **options))
 
     return awaitable
 
@@ -60,13 +56,18 @@ class TestBus:
 
     def __enter__(self) -> Self:
         self._sandbox = Sandbox(self.bus.runtime, self._place, None)
-        return self
+        return self._with_own_caller()
 
     async def __aenter__(self) -> Self:
         self._sandbox = await asyncio.to_thread(Sandbox, self.bus.runtime, self._place, asyncio.get_running_loop())
+        return self._with_own_caller()
+
+    def _with_own_caller(self) -> Self:
+        self._usual_caller, self.bus._caller = self.bus._caller, TestCaller(self._sandbox)
         return self
 
     def __exit__(self, raised: object, *_: object) -> None:
+        self.bus._caller = self._usual_caller
         self._sandbox.close()
         if (planned := self._sandbox.worker.crashes.planned) and raised is None:
             raise BusError(f"No step named {planned[0][0]!r} ran, so the crash after it never happened.")
@@ -124,7 +125,7 @@ class TestBus:
         return rendered
 
     def runs(self, workflow: Named) -> list[RunState]:
-        """Each one's `id`, `status` and `steps`, oldest first."""
+        """Each one's `id`, `status` and `steps`, oldest first. Those that are branches too."""
         handler = self._sandbox.handler(Kind.WORKFLOW, workflow)
         with self._sandbox.database.transaction(writes=False) as connection:
             return for_tests.runs_of(connection, handler.id)
@@ -170,7 +171,7 @@ class TestBus:
         with self._sandbox.database.transaction() as connection:
             delayed = for_tests.delayed_events(connection)
             rows = [row for row in for_tests.all_events(connection) if wanted in (None, row.id)]
-            rows = [row for row in rows if row.seq not in delayed]
+            rows = [row for row in rows if row.seq not in delayed and row.cancelled_at is None]
             if not for_tests.deliver_again(connection, rows, {handler.id for handler in handlers}):
                 what = "an event" if wanted is None else f"an event with the id {wanted!r}"
                 raise BusError(f"There is nothing to deliver again: no such subscriber has finished with {what}.")

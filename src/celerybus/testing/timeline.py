@@ -6,18 +6,8 @@ from datetime import datetime, timedelta
 from celerybus.schedules.job import Job
 from celerybus.schedules.ticker import Ticker
 from celerybus.store import deliveries, for_tests, ticks
-from celerybus.store.database import Database
 from celerybus.store.sql import clock
-from celerybus.testing.worker import Worker
-
-_PAST = 0.002  # SQLite's clock counts in milliseconds
-
-
-def skip_ahead(database: Database, seconds: float) -> None:
-    """Move the clock to just past that time, and make ready what has then fallen due."""
-    clock.offset += max(seconds, 0) + _PAST
-    with database.transaction() as connection:
-        deliveries.promote(connection)
+from celerybus.testing.worker import PAST, Worker, skip_ahead
 
 
 class Timeline:
@@ -44,7 +34,7 @@ class Timeline:
                 clock.offset = max(clock.offset, self._last_offset)
                 return
             skip_ahead(self._database, wait)
-            self._last_offset += _PAST
+            self._last_offset += PAST
             if wait == tick_in:
                 self._ticker.tick()
 

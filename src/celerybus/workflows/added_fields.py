@@ -8,7 +8,6 @@ from typing import Any
 
 from sqlalchemy import Connection
 
-from celerybus.engine.attempt import Attempt
 from celerybus.model import payloads
 from celerybus.model.payloads.parts import parts_of, records_beside
 from celerybus.model.payloads.unset import mark_unset, unset_in
@@ -23,9 +22,15 @@ Gap = tuple[str, dict[str, Any], str, object]  # a label, the stored record, the
 class AddedFields:
     """Of one run, for one attempt."""
 
-    def __init__(self, attempt: Attempt) -> None:
-        self._attempt = attempt
+    def __init__(
+        self, seq: int, commit: Callable[[Callable[[Connection], Any]], Any], *, keeps_new: bool = True
+    ) -> None:
+        """`commit` runs a function in a transaction of its own."""
+        self._seq, self._commit, self._keeps_new = seq, commit, keeps_new
         self._kept: dict[str, Any] = {}  # by label
+
+    def of_run(self, seq: int) -> "AddedFields":
+        return AddedFields(seq, self._commit, keeps_new=self._keeps_new)
 
     def fill(self, which: str, stored: Stored, read: Callable[[Any], object]) -> Stored:
         """Add the fields that its text lacks. `which` names it within the run, and `read` restores its types."""
@@ -38,16 +43,16 @@ class AddedFields:
             return stored
         made = {label: part for label, _, _, part in gaps}
         if not made.keys() <= self._kept.keys():
-            self._kept = self._attempt.commit_alone(lambda connection: self._keep(connection, made))
+            self._kept = self._commit(lambda connection: self._keep(connection, made))
         for label, fields, name, _ in gaps:
             fields[name] = self._kept[label]
         mark_unset(value, stored.unset)
         return Stored(payloads.encode(plain, limit=_ROOM), unset_in(value))
 
     def _keep(self, connection: Connection, made: dict[str, Any]) -> dict[str, Any]:
-        seq = self._attempt.subject
-        kept: dict[str, Any] = payloads.decode(added_fields.read(connection, seq) or "{}")
-        if not made.keys() <= kept.keys():
+        seq = self._seq
+        kept: dict[str, Any] = payloads.decode(added_fields.read(connection, seq, to_write=self._keeps_new) or "{}")
+        if self._keeps_new and not made.keys() <= kept.keys():
             added_fields.write(connection, seq, payloads.encode(made | kept, limit=_ROOM))
         return made | kept
 

@@ -1,54 +1,58 @@
 """One attempt at a run: replays the steps that are recorded, and goes on from the first that is not."""
 
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+import json
+import time
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from typing import Any
-
-from sqlalchemy import Connection
 
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
+from celerybus.engine.functions import is_async
 from celerybus.events.emit import Emits
 from celerybus.model.outcomes import RetryLater
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
-from celerybus.workflows import typed
+from celerybus.workflows import branching, typed, waiting
+from celerybus.workflows.ending import Ending
 from celerybus.workflows.failures import RunError
-from celerybus.workflows.journal import Entry, Journal
-from celerybus.workflows.signals import NOT_A_FAILURE, MustUndo, for_a_fix
+from celerybus.workflows.fork import Fork
+from celerybus.workflows.history import Entry
+from celerybus.workflows.journal import Journal
+from celerybus.workflows.replay import Replay
+from celerybus.workflows.signals import NOT_A_FAILURE, MustUndo, NeedsAFix, Parked, for_a_fix
+from celerybus.workflows.start import Startable
 from celerybus.workflows.step import BodyContext, Step, StepContext
+from celerybus.workflows.triggers import Triggers
 from celerybus.workflows.undoing import undo
-
-_SLEEP = "(sleep)"
-
-
-class _Leave(BaseException):
-    """Gets out of the workflow's function past any `except Exception`."""
+from celerybus.workflows.wait import Wait
 
 
-class Execution:
-    def __init__(self, attempt: Attempt, declared: Declarations) -> None:
-        self._attempt, self._declared = attempt, declared
-        self._journal = Journal(attempt)
-        self.run_id = self._journal.run.id
-        self.retry = attempt.retry
+class Execution(Replay):
+    def __init__(self, attempt: Attempt, journal: Journal, declared: Declarations, workflow: Startable) -> None:
+        super().__init__(journal, declared, attempt.retry, journal.read)
+        self._attempt, self._journal = attempt, journal
         self._body = BodyContext(attempt, declared)
-        self._finished: list[tuple[Step, Entry]] = []
+        self._triggers = Triggers(journal, workflow)
+        self._ending = Ending(attempt, journal, workflow)
         self._emits: list[Emits] = []
-        self._left_with: BaseException | None = None
 
-    def run(self, workflow: Callable[[], object]) -> None:
-        try:
-            self._call(workflow)
-            self._succeed()
-            return
-        except MustUndo:
-            pass  # undone outside this block, so that a compensation's traceback is its own
-        undo(self._attempt, self._declared, self._journal, self._finished)
+    def run(self, workflow: Callable[[], object], annotated: Callable[..., Any]) -> None:
+        """The result is stored as the return annotation of `annotated` says."""
+        with suppress(Parked):
+            try:
+                self._triggers.check()
+                self._succeed(annotated, self._call(workflow))
+                return
+            except MustUndo:
+                pass  # undone outside this block, so that a compensation's traceback is its own
+            undo(self._attempt, self.declared, self._journal, self.finished)
+            self._ending.undone()
 
-    def _call(self, workflow: Callable[[], object]) -> None:
+    def _call(self, workflow: Callable[[], object]) -> object:
+        result = None
         try:
-            self._body._call(workflow)
+            result = self._body._call(workflow)
         except NOT_A_FAILURE:
             raise
         except BaseException as error:
@@ -56,32 +60,36 @@ class Execution:
                 RunError(self._attempt, self._journal, error).between_steps()
         if self._left_with is not None:
             raise self._left_with
-
-    @contextmanager
-    def called(self) -> Iterator[None]:
-        """Around each call that the workflow makes. Once one has raised, no other runs, not even in a `finally`."""
-        if self._left_with is not None:
-            raise _Leave
-        try:
-            yield
-        except BaseException as error:
-            self._left_with = error
-            raise _Leave from None
-
-    def step(self, step: Step) -> Any:
-        entry = self._journal.next(step.name, step.arguments(), step.source(), any_source=step.is_named)
-        if entry.is_finished:
-            result = step.result_of(entry.record)
-        else:
-            if self._journal.has_progressed:
-                self._attempt.give_way(to_urgent_work=True)
-            if step.minds_doubt:
-                self._store_start(entry)
-            self._attempt.is_in_started_step = step.minds_doubt
-            entry, result = self._take(step, entry)
-            self._attempt.is_in_started_step = False
-        self._finished.append((step, entry))
         return result
+
+    def _succeed(self, annotated: Callable[..., Any], result: object) -> None:
+        journal = self._journal
+        journal.require_all_reached()
+        journal.stop_if_undoing()
+        of_branches = [
+            each.held_emits
+            for fork, entry in self.finished
+            if isinstance(fork, Fork)
+            for each in self._stored_results(fork, entry)
+            if each.held_emits
+        ]
+        if journal.has_progressed:
+            self._triggers.check()
+            journal.stop_if_undoing()
+        self._ending.succeeded(annotated, result, self._emits, of_branches)
+
+    def _take_step(self, step: Step, entry: Entry) -> tuple[Entry, Any]:
+        if self._journal.has_progressed:
+            self._triggers.check_deadline()
+            self._journal.stop_if_undoing()
+            self._attempt.give_way(to_urgent_work=True)
+        self._attempt.continue_where(is_async=is_async(step.function))
+        if step.minds_doubt:
+            self._store_start(entry)
+        self._attempt.is_in_started_step = step.minds_doubt
+        taken = self._take(step, entry)
+        self._attempt.is_in_started_step = False
+        return taken
 
     def _store_start(self, entry: Entry) -> None:
         """Committed before the provider is called, so that no crash or outage can hide that it was."""
@@ -92,12 +100,12 @@ class Execution:
         self._attempt.has_returned = False
 
         def forward() -> tuple[Entry, Any]:
-            context = StepContext(self._attempt, self._declared, entry.key)
+            began, context = time.perf_counter(), StepContext(self._attempt, self.declared, entry.key)
             result = context._call(step.function, context, *step.args)
             with for_a_fix():
                 text, result = typed.round_trip(step.function, typed.RETURN, result)
             done = entry.having(StepStatus.DONE, text)
-            self._journal.commit(done)
+            self._journal.commit(done, took=time.perf_counter() - began)
             return done, result
 
         try:
@@ -107,10 +115,7 @@ class Execution:
         except BaseException as error:
             RunError(self._attempt, self._journal, error).in_step(step, entry)
 
-    def sleep(self, length: float) -> None:
-        entry = self._journal.next(_SLEEP)
-        if entry.is_finished:
-            return
+    def _sleep(self, entry: Entry, length: float) -> None:
         left = -entry.record.ago if entry.record.status else length
         if left <= 0:
             self._journal.commit_alone(entry.having(StepStatus.DONE))
@@ -119,19 +124,24 @@ class Execution:
         self._journal.stop_if_undoing()
         raise RetryLater(left, "sleeping")
 
+    def _wait(self, wait: Wait, entry: Entry) -> Entry:
+        return waiting.decide(self._journal, wait, entry)
+
+    def _spawn(self, fork: Fork, entry: Entry) -> Entry:
+        return branching.spawn(self._attempt, self.declared, self._journal, fork, entry)
+
+    def _await_branches(self, fork: Fork, entry: Entry) -> None:
+        self._journal.stop_if_undoing()
+        branching.park_while_under_way(self._journal, entry)
+        self._journal.stop_if_undoing()
+        if not self._has_results(fork, entry):
+            self._journal.note(lambda connection: None, progressed=False)
+            self._journal.stop_if_undoing()
+            raise NeedsAFix(f"A branch of {fork.name} has ended without a result. Cancel the run, to undo it.")
+
     def emit_on_success(self, event: object, data: object, options: Mapping[str, Any]) -> None:
-        self._emits.append(Emits(self._declared.catalog, [(event, data)], options, self._body._origin))
+        self._emits.append(Emits(self.declared.catalog, [(event, data)], options, self._body._origin))
 
-    def _succeed(self) -> None:
-        journal = self._journal
-        if journal.unreached:
-            raise journal.changed(f"it no longer reaches the step {journal.unreached}")
-        journal.stop_if_undoing()
-
-        def release(connection: Connection) -> None:
-            journal.look_for_cancel(connection)
-            journal.stop_if_undoing()
-            for emits in self._emits:
-                self._attempt.open_transaction().write(emits)
-
-        self._attempt.finish(release)
+    def _take_patches(self, names: list[str]) -> None:
+        seq = self._journal.run.seq
+        self._journal.coordinate(lambda connection: runs.save_patches(connection, seq, json.dumps(names)))

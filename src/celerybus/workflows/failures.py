@@ -10,12 +10,14 @@ from celerybus.engine.reporting import log
 from celerybus.model import payloads
 from celerybus.model.outcomes import Outcome, PermanentError, leaves_doubt
 from celerybus.model.raised import is_a
+from celerybus.model.undo_reasons import SKIPPED
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
-from celerybus.workflows.journal import Entry, Journal
+from celerybus.workflows import stored_errors, witness
+from celerybus.workflows.history import Entry
+from celerybus.workflows.journal import Journal
 from celerybus.workflows.signals import MustUndo
 from celerybus.workflows.step import Step
-from celerybus.workflows.undoing import SKIPPED
 
 _FOR_GOOD = (Outcome.FAILED, Outcome.SKIPPED)
 
@@ -32,13 +34,12 @@ class RunError:
         if self._outcome is Outcome.INTERRUPTED or (journal.unreached and self._outcome not in _FOR_GOOD):
             raise self._error
         if journal.unreached:  # undoing now would leave that step in force
-            how = f"it raises {type(self._error).__name__} before the step {journal.unreached}"
-            raise journal.changed(how) from self._error
+            raise journal.raises_early(self._error) from self._error
         journal.stop_if_undoing()
         if self._outcome not in _FOR_GOOD:
             raise self._error
         reason = self._reason("")
-        journal.note(lambda connection: runs.begin_undo(connection, journal.run.seq, reason), progressed=True)
+        journal.note(lambda connection: self._begin_undo(connection, reason), progressed=True)
         raise MustUndo
 
     def in_step(self, step: Step, entry: Entry) -> NoReturn:
@@ -56,7 +57,7 @@ class RunError:
             status = StepStatus.UNKNOWN if in_doubt else StepStatus.FAILED
             if reason is not None:
                 journal.write(connection, entry.having(status, payloads.encode(attempt.traceback)))
-                runs.begin_undo(connection, seq, reason)
+                self._begin_undo(connection, reason)
             elif in_doubt and step.minds_doubt:
                 journal.write(connection, entry.having(status))
             elif step.minds_doubt:
@@ -66,7 +67,7 @@ class RunError:
         journal.run.steps.pop(entry.position, None)
         if reason is not None or (in_doubt and step.minds_doubt):
             journal.run.steps[entry.position] = journal.written[entry.position]
-        if journal.undo_reason is None:
+        if journal.undo_reason is None or (holds and not journal.is_forced):  # only a person gives up on a doubt
             attempt.doubtful, attempt.part = holds, step.name
             if holds and self._outcome is Outcome.SKIPPED:  # which would end the run as it stands, doubt and all
                 raise PermanentError(
@@ -76,6 +77,12 @@ class RunError:
         if reason is None:  # cancelled meanwhile: it is undone now, with fresh retries, and not after a backoff
             journal.note(lambda connection: None, progressed=True)
         raise MustUndo
+
+    def _begin_undo(self, connection: Connection, reason: str) -> None:
+        journal = self._journal
+        journal.failure = stored_errors.dump(self._error)
+        witness.saw_error(journal.failure, self._error)
+        runs.begin_undo(connection, journal.run.seq, reason, journal.failure)
 
     def _may_have_acted(self, step: Step, entry: Entry) -> bool:
         # A step whose connection was ended under it, as by an idle timeout, is cut short at any point.

@@ -1,109 +1,49 @@
-"""A run's recorded steps: matches each call of the workflow's function with its record, and writes new records."""
+"""Adds to a run's history, in the attempt that has claimed the run."""
 
-from collections import Counter
-from collections.abc import Callable, Sequence
-from functools import partial
-from typing import Any, NamedTuple
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-from sqlalchemy import Connection
+from sqlalchemy import Connection, exc
 
-from celerybus.engine.attempt import Attempt
+from celerybus.engine.attempt import Attempt, GiveWay
 from celerybus.engine.reporting import log
-from celerybus.model.names import digest
+from celerybus.model.outcomes import Outcome
 from celerybus.store import runs
-from celerybus.store.runs import StepStatus, StoredRun, StoredStep
+from celerybus.store.outages import Trouble, classify
+from celerybus.store.runs import StoredStep
+from celerybus.store.wake_ups import Lane
 from celerybus.workflows.added_fields import AddedFields
-from celerybus.workflows.fingerprints import Arguments
-from celerybus.workflows.signals import MustUndo, NeedsAFix, for_a_fix
-from celerybus.workflows.typed import RETURN, Stored, restore
+from celerybus.workflows.history import Entry, History
+from celerybus.workflows.signals import Parked
 
-_NO_ARGUMENTS = Arguments()
+T = TypeVar("T")
 
-
-class Entry(NamedTuple):
-    position: int
-    # For providers. It goes by name, not position, so a deploy that adds a step leaves a retrying one its key.
-    key: str
-    record: StoredStep  # with an empty status, if the run has not been here
-
-    @property
-    def is_finished(self) -> bool:
-        return self.record.status in (StepStatus.DONE, StepStatus.COMPENSATED)
-
-    def having(self, status: StepStatus, result: Stored | str | None = None, *, ago: float = 0.0) -> "Entry":
-        text, unset = result if isinstance(result, Stored) else (result, self.record.unset)
-        return self._replace(record=self.record._replace(status=status, result=text, unset=unset, ago=ago))
+Write = Callable[[Connection], object]
 
 
-def _read_result(function: Callable[..., Any], decoded: Any) -> object:
-    with for_a_fix():
-        return restore(function, RETURN, decoded)
+class _NoNeedToWait(Exception):
+    pass
 
 
-class Journal:
+class Journal(History):
     def __init__(self, attempt: Attempt) -> None:
+        super().__init__(attempt.work, str(attempt.handler), AddedFields(attempt.subject, attempt.commit_alone))
         self._attempt = attempt
-        self.run: StoredRun = attempt.work
-        self.undo_reason = self.run.undo_reason
         self.has_progressed = False
+        self.failure = self.run.failure  # the exception that the run is undone for, as it is stored
         self.written: dict[int, StoredStep] = {}  # by position, in this attempt
-        self._added = AddedFields(attempt)
-        self._position = 0
-        self._calls: Counter[str] = Counter()
 
-    def next(
-        self,
-        name: str,
-        arguments: Arguments = _NO_ARGUMENTS,
-        sources: Sequence[str] = ("",),
-        *,
-        any_source: bool = False,
-    ) -> Entry:
-        self._position += 1
-        self._calls[name] += 1
-        position = self._position
-        record = self.run.steps.get(position) or StoredStep(
-            name, f"{arguments.exact}:{sources[0]}", "", identities=" ".join(arguments.identities)
-        )
-        had_arguments, _, had_source = record.fingerprint.partition(":")
-        if record.name != name:
-            raise self.changed(f"step {position} was {record.name}, and is now {name}")
-        if not arguments.match(had_arguments, record.identities):
-            raise self.changed(
-                f"step {position}, {name}, now has other arguments (make times and random values in a step)"
-            )
-        if had_source not in sources and not any_source:
-            raise self.changed(f"step {position} is now another {name} (if it has only moved, pass name={name!r})")
-        entry = Entry(position, digest(name, self._calls[name])[:16], record)
-        if not entry.is_finished:
-            self.stop_if_undoing()
-        elif arguments.function and record.result:
-            read = partial(_read_result, arguments.function)
-            text, unset = self._added.fill(str(position), Stored(record.result, record.unset), read)
-            self.run.steps[position] = record = record._replace(result=text, unset=unset)
-        return entry._replace(record=record)
-
-    def stop_if_undoing(self) -> None:
-        if self.undo_reason is not None:
-            raise MustUndo
-
-    @property
-    def unreached(self) -> str | None:
-        """A recorded step that the function has not come to, and whose compensation is therefore unknown."""
-        record = self.run.steps.get(self._position + 1)
-        return record.name if record else None
-
-    def changed(self, how: str) -> NeedsAFix:
-        return NeedsAFix(
-            f"The {self._attempt.handler} has changed under this unfinished run: {how}. "
-            "Restore the code and retry the run; give a changed workflow a new name."
-        )
-
-    def commit(self, entry: Entry, *, progressed: bool = True) -> None:
+    def commit(self, entry: Entry, *, progressed: bool = True, took: float = 0.0, also: Write | None = None) -> None:
         """Commit the open transaction together with the entry."""
         number = self._attempt.number
-        write = self._then_look(lambda connection: self.write(connection, entry))
-        self.undo_reason = self._attempt.checkpoint(write, progressed=progressed)
+
+        def write(connection: Connection) -> None:
+            self.write(connection, entry, took)
+            if also is not None:
+                also(connection)
+
+        self._learn(self._attempt.checkpoint(self._then_look(write), progressed=progressed))
         self.run.steps[entry.position] = entry.record
         self.has_progressed |= progressed
         log.info(
@@ -111,26 +51,84 @@ class Journal:
             *(self._attempt.handler.name, self.run.id, entry.record.name, number, entry.record.status),
         )
 
-    def commit_alone(self, entry: Entry, *, progressed: bool = True) -> None:
+    def commit_alone(self, entry: Entry, *, progressed: bool = True, also: Write | None = None) -> None:
         try:
-            self.commit(entry, progressed=progressed)
+            with _again_after_a_conflict():
+                self.commit(entry, progressed=progressed, also=also)
         finally:
             self._attempt.close_transaction()
 
-    def note(self, write: Callable[[Connection], object], *, progressed: bool) -> None:
+    def note(self, write: Write, *, progressed: bool) -> None:
         """Roll the open transaction back, and commit `write`."""
-        self.undo_reason = self._attempt.commit_alone(self._then_look(write), progressed=progressed)
+        self._learn(self._attempt.commit_alone(self._then_look(write), progressed=progressed))
 
-    def write(self, connection: Connection, entry: Entry) -> None:
-        runs.save_step(connection, self.run.seq, entry.position, entry.record)
+    def coordinate(self, write: Write) -> None:
+        """The same, for a write to other runs of its family."""
+        with _again_after_a_conflict():
+            self.note(write, progressed=False)
+
+    def write(self, connection: Connection, entry: Entry, took: float = 0.0) -> None:
+        runs.save_step(connection, self.run.seq, entry.position, entry.record, took)
         self.written[entry.position] = entry.record
 
-    def look_for_cancel(self, connection: Connection) -> None:
-        self.undo_reason = runs.undo_reason(connection, self.run.seq)
+    def read(self, query: Callable[[Connection], T]) -> T:
+        """Between steps, in a transaction of its own."""
+        try:
+            return self._attempt.open_transaction().run(query)
+        finally:
+            self._attempt.close_transaction()
 
-    def _then_look(self, write: Callable[[Connection], object]) -> Callable[[Connection], str | None]:
-        def both(connection: Connection) -> str | None:
+    def wake(self, lanes: Iterable[Lane]) -> None:
+        """From within a write: once that has committed."""
+        for lane in lanes:
+            self._attempt.open_transaction().wake_after_commit(lane)
+
+    def finish(self, last: Write) -> None:
+        """End the attempt with the outcome that it has been given."""
+        try:
+            with _again_after_a_conflict():
+                self._attempt.finish(last)
+        except BaseException:
+            self._attempt.close_transaction()
+            raise
+
+    def park(self, why: str, seconds: float, must_wait: Callable[[Connection], bool]) -> None:
+        """End the attempt until the run is woken. Returns only if it need not wait, or is now to be undone.
+
+        `must_wait` is asked with the delivery locked, so whatever happens after its answer wakes the run.
+        """
+        attempt, was_undoing = self._attempt, self.undo_reason is not None
+
+        def check(connection: Connection) -> None:
+            self._learn(runs.undo_reason(connection, self.run.seq))
+            if (self.undo_reason is not None and not was_undoing) or not must_wait(connection):
+                raise _NoNeedToWait
+
+        attempt.outcome, attempt.delay, attempt.detail = Outcome.POSTPONED, seconds, why
+        try:
+            self.finish(check)
+        except _NoNeedToWait:
+            attempt.outcome, attempt.delay, attempt.detail = Outcome.DONE, 0.0, None
+        else:
+            raise Parked
+
+    def _then_look(self, write: Write) -> Callable[[Connection], Sequence[Any]]:
+        def both(connection: Connection) -> Sequence[Any]:
             write(connection)
-            return runs.undo_reason(connection, self.run.seq)  # a person may have cancelled the run
+            return runs.undo_reason(connection, self.run.seq)  # the run may have been cancelled
 
         return both
+
+    def _learn(self, rows: Sequence[Any]) -> None:
+        self.undo_reason = rows[0][0] if rows else None
+
+
+@contextmanager
+def _again_after_a_conflict() -> Iterator[None]:
+    """Above READ COMMITTED, runs that meet at one row fail each other's transactions. That costs them no retry."""
+    try:
+        yield
+    except exc.DBAPIError as error:
+        if Trouble.LOST_A_LOCK in classify(error):
+            raise GiveWay from None
+        raise

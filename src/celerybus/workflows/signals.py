@@ -12,11 +12,15 @@ class MustUndo(BaseException):
     """The run has failed for good or was cancelled, and its finished steps are to be compensated."""
 
 
+class Parked(BaseException):
+    """The attempt is recorded, and the run waits until an event or its branches wake it."""
+
+
 class NeedsAFix(BusError, PermanentError):
     """A mistake in the code fails the run as it stands, to be retried after a fix. It undoes nothing."""
 
 
-NOT_A_FAILURE = (MustUndo, NeedsAFix, ClaimLost, GiveWay)
+NOT_A_FAILURE = (MustUndo, Parked, NeedsAFix, ClaimLost, GiveWay)
 
 
 @contextmanager

@@ -11,11 +11,13 @@ from itertools import product
 from sqlalchemy import Connection
 
 from celerybus.engine.handler import Handler, Registry
+from celerybus.model.awaited import Awaited
 from celerybus.model.errors import BusError
 from celerybus.model.matching import Likenesses, Match
 from celerybus.model.names import digest, new_id
 from celerybus.origins import Origin, Source, id_of, lineage_of
 from celerybus.store import first_release, run_keys, runs
+from celerybus.store.runs import Started
 from celerybus.store.wake_ups import Lane
 from celerybus.workflows.calls import Call
 
@@ -24,9 +26,24 @@ log = logging.getLogger("celerybus")
 
 class Startable(Handler):
     once: bool
+    frees_key_when_undone: bool
+    deadline: float | None
+    cancel_on: Mapping[str, str]  # each event's field
 
     @abstractmethod
     def pack(self, args: Sequence[object], named: Mapping[str, object]) -> Call: ...
+
+    @abstractmethod
+    def cancelling(self, key: str) -> list[Awaited]:
+        """The events that cancel the run with this key."""
+
+
+def workflow_of(registry: Registry, function: object) -> Startable:
+    found = registry.of_function(function)
+    if not isinstance(found, Startable):
+        name = getattr(function, "__name__", repr(function))
+        raise BusError(f"{name} is not a workflow. Pass a function that is decorated with @bus.workflow().")
+    return found
 
 
 class Start:
@@ -38,11 +55,8 @@ class Start:
         named: Mapping[str, object],
         origin: Origin | None,
     ) -> None:
-        found = registry.of_function(workflow)
-        if not isinstance(found, Startable):
-            name = getattr(workflow, "__name__", repr(workflow))
-            raise BusError(f"{name} is not a workflow. Pass a function that is decorated with @bus.workflow().")
-        self._registry, self._workflow = registry, found
+        found = workflow_of(registry, workflow)
+        self._registry, self.workflow = registry, found
         self._origin = origin = origin or Origin()
         self._call = call = found.pack(args, named)
         run_id = new_id("run")
@@ -75,6 +89,7 @@ class Start:
             defaults=call.defaults,
             key=call.key or (call.own_key() if found.once else None),
             once=found.once,
+            deadline=found.deadline,
         )
 
     def answer_without_database(self) -> str:
@@ -82,14 +97,21 @@ class Start:
             raise BusError("In an async handler, a workflow with a key must be started by `await ctx.astart(...)`.")
         return self._new.id
 
+    @property
+    def priority(self) -> int:
+        return self._new.priority
+
     def to(self, connection: Connection) -> tuple[str, Lane | None]:
-        handler_id = id_of(connection, self._registry, self._workflow)
+        return self.store(connection)[:2]
+
+    def store(self, connection: Connection) -> Started:
+        handler_id = id_of(connection, self._registry, self.workflow)
         if not self._origin.scope:
             return self._insert(connection, handler_id, {})
         matcher = self._keyed_by.matcher((handler_id, self._about), partial(self._look_up, connection, handler_id))
         matches = matcher.add(self, lambda: self._likenesses)
         results = [match.item._settle(connection, handler_id, match) for match in matches]
-        return results[0][0], next((lane for _, lane in results if lane), None)
+        return Started(results[0].id, next((each.lane for each in results if each.lane), None))
 
     def _replay_keys(self, sources: Sequence[Source], turn: int) -> list[str]:
         """By both lineages, since a replay may emit the events on the way in another order, or with other payloads."""
@@ -111,7 +133,7 @@ class Start:
             found[by_key[holder.key]].append(holder.likenesses.split())
         return found
 
-    def _settle(self, connection: Connection, handler_id: int, match: Match) -> tuple[str, Lane | None]:
+    def _settle(self, connection: Connection, handler_id: int, match: Match) -> Started:
         sources = self._keyed_by.past(connection, handler_id).sources
         keys = self._replay_keys(sources, match.turn)
         if match.is_repeat and (run_id := self._holder(connection, handler_id, keys)):
@@ -119,15 +141,13 @@ class Start:
                 log.warning(
                     "A start of the %s for %s is taken for a replay of %s, though its arguments differ, unless this "
                     "call goes on to repeat that run exactly. To tell starts apart, give them key= or an id.",
-                    *(self._workflow, self._keyed_by.cause.id, run_id),
+                    *(self.workflow, self._keyed_by.cause.id, run_id),
                 )
-            return run_id, None
+            return Started(run_id)
         cause = self._keyed_by.cause.dump()
         return self._insert(connection, handler_id, dict.fromkeys(self._replay_keys(sources[:1], match.turn), cause))
 
-    def _insert(
-        self, connection: Connection, handler_id: int, replay_keys: Mapping[str, str]
-    ) -> tuple[str, Lane | None]:
+    def _insert(self, connection: Connection, handler_id: int, replay_keys: Mapping[str, str]) -> Started:
         new = self._new._replace(handler_id=handler_id)
         by_arguments = new.once and self._call.key is None
         if not by_arguments and not replay_keys:
@@ -145,14 +165,14 @@ class Start:
             if holders and not earlier:  # they look alike only because a default has changed, as do their rows' keys
                 new, by_arguments = new._replace(key=once.in_full), False
         earlier = earlier or self._run_of_first_release(connection, handler_id, by_arguments)
-        run_id, lane = (earlier, None) if earlier else runs.insert(connection, new)
+        run_id, lane, seq = Started(earlier) if earlier else runs.insert(connection, new)
         if lane is None and not earlier and run_id == new.id:  # a run that differs only in its times has that id
-            run_id, lane = runs.insert(connection, new._replace(id=new_id("run")))
+            run_id, lane, seq = runs.insert(connection, new._replace(id=new_id("run")))
         if lane is None or run_id != new.id:
             run_keys.hand_over(connection, handler_id, claimed, run_id, is_repeat=lane is None)
         if lane is None:
             runs.stand_in(connection, run_id, new.causation_id)
-        return run_id, lane
+        return Started(run_id, lane, seq)
 
     def _run_of_first_release(self, connection: Connection, handler_id: int, by_arguments: bool) -> str | None:
         if not first_release.has_runs(connection, handler_id):

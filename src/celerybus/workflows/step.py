@@ -1,5 +1,6 @@
 """A step, and the contexts of a workflow."""
 
+import inspect
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NoReturn, TypeVar
@@ -35,9 +36,16 @@ class Step:
     def source(self) -> list[str]:
         return sources(self.function)
 
-    def result_of(self, record: StoredStep) -> Any:
+    def by_parameter(self, args: tuple[Any, ...]) -> dict[str, Any]:
+        names = list(inspect.signature(self.function).parameters)[1:]
+        return dict(zip(names if len(names) >= len(args) else map(str, range(len(args))), args, strict=False))
+
+    def read(self, decoded: Any, unset: str | None = None) -> Any:
         with for_a_fix():
-            return typed.restore(self.function, typed.RETURN, payloads.decode(record.result or "null"), record.unset)
+            return typed.restore(self.function, typed.RETURN, decoded, unset)
+
+    def result_of(self, record: StoredStep) -> Any:
+        return self.read(payloads.decode(record.result or "null"), record.unset)
 
     def in_transaction(self, attempt: Attempt, function: object, body: Callable[[], T]) -> T:
         """After an error the attempt keeps this step's retry options, which decide what comes of it."""
@@ -63,4 +71,15 @@ class BodyContext(Context):
     """What `bus.emit` finds between steps, where it would be repeated at every resume."""
 
     def _open(self) -> NoReturn:
-        raise NeedsAFix("A workflow may emit, notify or start only in a step, or by run.emit().")
+        raise NeedsAFix("A workflow may emit, notify, start or cancel only in a step, or by run.emit().")
+
+
+class ReplayContext(BodyContext):
+    """The same in a replay that has no attempt, and must have no effects."""
+
+    def __init__(self, declared: Declarations) -> None:
+        self._declared = declared
+
+    @property
+    def _attempt(self) -> Attempt:  # type: ignore[override]
+        return self._open()

@@ -1,48 +1,55 @@
-"""Compensates a run's finished steps, last first, and ends it."""
+"""Compensates a run's finished steps and branches, last first."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
+from sqlalchemy import Connection
+
 from celerybus.engine import verdicts
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
-from celerybus.model import payloads
-from celerybus.model.outcomes import Outcome, Skip
+from celerybus.engine.functions import is_async
+from celerybus.model.outcomes import Skip
 from celerybus.model.raised import is_a
-from celerybus.store import runs
+from celerybus.store import runs, waits
 from celerybus.store.runs import StepStatus
-from celerybus.workflows.journal import Entry, Journal
+from celerybus.workflows import branching
+from celerybus.workflows.fork import Fork
+from celerybus.workflows.history import Entry
+from celerybus.workflows.journal import Journal
 from celerybus.workflows.step import Step, StepContext
 
-SKIPPED = "skipped: "  # begins the reason of a run that is undone without having failed
 
-
-def undo(attempt: Attempt, declared: Declarations, journal: Journal, finished: Sequence[tuple[Step, Entry]]) -> None:
+def undo(
+    attempt: Attempt, declared: Declarations, journal: Journal, finished: Sequence[tuple[Step | Fork, Entry]]
+) -> None:
     attempt.close_transaction()
     attempt.is_in_started_step = False
     attempt.retry = attempt.handler.retry
-    reason = journal.undo_reason or ""
-    if any(record.status == StepStatus.SLEEPING for record in journal.run.steps.values()):
-        attempt.commit_alone(lambda connection: runs.begin_undo(connection, journal.run.seq, reason))
-    for step, entry in reversed(finished):
-        if step.compensate is not None and entry.record.status == StepStatus.DONE:
-            result = step.result_of(entry.record)  # the workflow may have changed the one that it was given
+    if any(record.status in runs.PAUSES for record in journal.run.steps.values()):
+        journal.coordinate(partial(_end_pause, journal))
+    branching.stop_family(journal, [entry for each, entry in finished if isinstance(each, Fork)])
+    for each, entry in reversed(finished):
+        if entry.record.status != StepStatus.DONE:
+            continue
+        if isinstance(each, Fork):
+            attempt.part = None
+            branching.undo(journal, each, entry)
+        elif each.compensate is not None:
+            attempt.continue_where(is_async=is_async(each.compensate))
+            result = each.result_of(entry.record)  # the workflow may have changed the one that it was given
             context = StepContext(attempt, declared, f"{entry.key}-undo")
-            attempt.part = f"undoing {step.name}"
-            step.in_transaction(
-                attempt, step.compensate, partial(_compensate, context, journal, step.compensate, entry, result)
+            attempt.part = f"undoing {each.name}"
+            each.in_transaction(
+                attempt, each.compensate, partial(_compensate, context, journal, each.compensate, entry, result)
             )
-
     attempt.part = None
-    attempt.outcome = Outcome.SKIPPED if reason.startswith(SKIPPED) else Outcome.UNDONE
-    attempt.detail = reason.removeprefix(SKIPPED)
-    for record in journal.run.steps.values():
-        if record.status in (StepStatus.FAILED, StepStatus.UNKNOWN) and record.result:
-            attempt.traceback = payloads.decode(record.result)
-        if record.status in runs.IN_DOUBT:
-            attempt.detail += f"; {record.name} was not undone, and its outcome is unknown"
-    attempt.finish()
+
+
+def _end_pause(journal: Journal, connection: Connection) -> None:
+    runs.begin_undo(connection, journal.run.seq, journal.undo_reason or "")
+    waits.end_all(connection, [journal.run.seq])
 
 
 def _compensate(

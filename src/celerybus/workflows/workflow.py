@@ -2,37 +2,43 @@
 
 import inspect
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
-from datetime import date
-from enum import Enum
-from functools import cached_property
-from typing import Any
+from dataclasses import replace
+from functools import partial
+from typing import Any, Literal
 
 from sqlalchemy import Connection
 
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
-from celerybus.model import payloads
+from celerybus.model.awaited import Awaited
 from celerybus.model.checking import flag
-from celerybus.model.errors import BusError, did_you_mean
-from celerybus.model.names import checked_key
-from celerybus.model.options import Common, LimitedOptions
-from celerybus.model.outcomes import PermanentError
-from celerybus.model.payloads.unset import mark_unset, unset_in
+from celerybus.model.durations import Duration, seconds
+from celerybus.model.errors import BusError
+from celerybus.model.options import Common, LimitedOptions, Retry
 from celerybus.store import runs
+from celerybus.store.handlers import Description
 from celerybus.store.runs import StoredRun
 from celerybus.store.tables import Kind
-from celerybus.workflows import typed
+from celerybus.workflows import expected
 from celerybus.workflows.added_fields import AddedFields
 from celerybus.workflows.calls import Call
 from celerybus.workflows.execution import Execution
+from celerybus.workflows.fork import Fork
+from celerybus.workflows.history import History
+from celerybus.workflows.journal import Journal
+from celerybus.workflows.parameters import Parameters
+from celerybus.workflows.recent_forks import RecentForks
+from celerybus.workflows.replay import Read, Replay
 from celerybus.workflows.run import Run
 from celerybus.workflows.start import Startable
+from celerybus.workflows.wait import awaited, name_of_event
 
 
 class WorkflowOptions(LimitedOptions, total=False):
     key: str | None
-    once: bool
+    once: bool | Literal["succeeded"]
+    cancel_on: Mapping[Any, str]
+    deadline: Duration | None
 
 
 class Workflow(Startable):
@@ -43,106 +49,39 @@ class Workflow(Startable):
         super().__init__(function, Common.of(self.kind, name, options, WorkflowOptions.__annotations__))
         if self.is_async or inspect.isgeneratorfunction(function):
             raise BusError(f"The {self} must be a plain `def`. Its steps may be `async def`.")
-        parameters = list(inspect.signature(function).parameters.values())
-        if not parameters:
-            raise BusError(f"The {self} must take the run as its first parameter.")
         self._declared = declared
-        self._signature = inspect.Signature(parameters[1:])
-        self._defaults = {parameter.name: parameter.default for parameter in parameters[1:]}
-        self._key: str | None = options.get("key")
-        self.once = flag(options.get("once", False), "once")
-        if self._key is not None and self._key not in self._signature.parameters:
-            hint = did_you_mean(str(self._key), self._signature.parameters)
-            raise BusError(f"The {self} has key={self._key!r}, but no such parameter.{hint}")
+        self._parameters = Parameters(function, str(self), options.get("key"))
+        self.frees_key_when_undone = options.get("once") == "succeeded"
+        self.once = self.frees_key_when_undone or _once(options.get("once", False))
+        deadline = options.get("deadline")
+        self.deadline = None if deadline is None else seconds(deadline, "deadline", positive=True)
+        self.cancel_on = self._cancel_on(options)
+        self._forks = RecentForks()
+
+    def _cancel_on(self, options: Mapping[str, Any]) -> dict[str, str]:
+        if (given := options.get("cancel_on")) is None:
+            return {}
+        if not isinstance(given, Mapping):
+            raise BusError(
+                "cancel_on must map each event to the field that holds the run's key: {OrderCanceled: 'id'}."
+            )
+        if options.get("key") is None:
+            raise BusError(f"The {self} has cancel_on=, and so needs a key= for the events to be matched against.")
+        return {name_of_event(self._declared.catalog, event): field for event, field in given.items()}
+
+    def cancelling(self, key: str) -> list[Awaited]:
+        return [awaited(self._declared.catalog, name, {field: key}) for name, field in self.cancel_on.items()]
+
+    def prepare(self, default: Retry) -> None:
+        super().prepare(default)
+        self.cancelling("any key")  # checks the fields, now that every event is declared
+
+    def describe(self) -> Description:
+        names = expected.events_in(self.function, self._declared.catalog) | self.cancel_on.keys()
+        return replace(super().describe(), awaited=names)
 
     def pack(self, args: Sequence[object], named: Mapping[str, object]) -> Call:
-        try:
-            bound = self._signature.bind(*args, **named)
-        except TypeError as error:
-            raise BusError(f"Cannot start the {self}: {error}.") from None
-        given = {
-            name: self._each(name, value, lambda *each: typed.round_trip(*each)[1])
-            for name, value in bound.arguments.items()
-        }
-        defaults = {name: value for name, value in self._storable_defaults.items() if name not in given}
-        what = f"The arguments of the {self}"
-        return Call(
-            given,
-            self._defaults,
-            self._key_of(given),
-            payloads.encode(given, what),
-            payloads.encode(defaults, what),
-            unset_in(given | defaults),
-        )
-
-    @cached_property
-    def _storable_defaults(self) -> dict[str, Any]:
-        """A run keeps the defaults that it was started with, whatever a deploy makes of them."""
-        found = {}
-        for name, default in self._defaults.items():
-            if default is not inspect.Parameter.empty:
-                with suppress(BusError):
-                    found[name] = None if default is None else typed.round_trip(self.function, name, default)[1]
-        return found
-
-    def _key_of(self, given: Mapping[str, Any]) -> str | None:
-        if self._key is None:
-            return None
-        value = given.get(self._key, self._defaults[self._key])
-        value = value.value if isinstance(value, Enum) else value
-        return checked_key(str(value) if type(value) is date else value, f"The key {self._key!r} of the {self}")
-
-    def _each(self, name: str, value: Any, convert: Callable[[Any, str, Any], Any]) -> Any:
-        """The annotation of `*args` or `**kwargs` is for each of their values."""
-        match self._signature.parameters[name].kind:
-            case inspect.Parameter.VAR_POSITIONAL:
-                return tuple(convert(self.function, name, item) for item in value)
-            case inspect.Parameter.VAR_KEYWORD:
-                return {key: convert(self.function, name, item) for key, item in value.items()}
-        return convert(self.function, name, value)
-
-    def _unpack(self, attempt: Attempt) -> inspect.BoundArguments:
-        run: StoredRun = attempt.work
-        added = AddedFields(attempt)
-        given = added.fill("arguments", typed.Stored(run.arguments or "{}", None), self._read)
-        defaults = added.fill("defaults", typed.Stored(self._changed_defaults(run), None), self._read_defaults)
-        bound = self._signature.bind_partial()
-        bound.arguments.update(self._read(payloads.decode(given.text)))
-        bound.arguments.update(self._read_defaults(payloads.decode(defaults.text)))
-        for unset in (run.unset, given.unset, defaults.unset):
-            mark_unset(bound.arguments, unset)
-        with self._as_started():
-            bound.apply_defaults()
-            return self._signature.bind(*bound.args, **bound.kwargs)
-
-    def _read(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
-        with self._as_started():
-            if unknown := [name for name in arguments if name not in self._signature.parameters]:
-                raise TypeError(f"it has no parameter {unknown[0]!r}")
-            return {name: self._each(name, value, typed.restore) for name, value in arguments.items()}
-
-    def _read_defaults(self, defaults: Mapping[str, Any]) -> dict[str, Any]:
-        """None may be a default whatever the annotation says."""
-        return {**defaults, **self._read({name: value for name, value in defaults.items() if value is not None})}
-
-    @contextmanager
-    def _as_started(self) -> Iterator[None]:
-        try:
-            yield
-        except (TypeError, BusError) as error:
-            raise PermanentError(f"The {self} has changed under this unfinished run: {error}") from None
-
-    def _changed_defaults(self, run: StoredRun) -> str:
-        """Those that the run was started with, and that the code no longer has."""
-        present = {name: payloads.encode(value) for name, value in self._storable_defaults.items()}
-        started_with = payloads.decode(run.defaults or "{}").items()
-        return payloads.encode(
-            {
-                name: value
-                for name, value in started_with
-                if name in self._defaults and payloads.encode(value) != present.get(name)
-            }
-        )
+        return self._parameters.pack(args, named)
 
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
         return runs.load(connection, subjects)
@@ -154,8 +93,50 @@ class Workflow(Startable):
         yield work.arguments or ""
         yield work.defaults or ""
         yield from (step.result for step in work.steps.values() if step.result)
+        yield from work.branch_results
 
     def run(self, attempt: Attempt) -> None:
-        bound = self._unpack(attempt)
-        execution = Execution(attempt, self._declared)
-        execution.run(lambda: self.function(Run(execution), *bound.args, **bound.kwargs))
+        journal = Journal(attempt)
+        execution = Execution(attempt, journal, self._declared, self)
+        execution.run(*self._body(execution, journal, journal.read))
+
+    def check(self, run: StoredRun, read: Read) -> None:
+        """Raises what would fail the run, if it were resumed with this code. It writes nothing."""
+        history = History(run, str(self), AddedFields(run.seq, read, keeps_new=False))
+        replay = Replay(history, self._declared, self.retry, read)
+        replay.look(self._body(replay, history, read)[0])
+
+    def _body(self, replay: Replay, history: History, read: Read) -> tuple[Callable[[], object], Callable[..., Any]]:
+        """What the run is to call, and the function whose annotation its result has."""
+        run = history.run
+        if run.step_name is None:
+            bound = self._parameters.unpack(run, history.added)
+            return partial(self.function, Run(replay), *bound.args, **bound.kwargs), self.function
+        fork = self._forks.get(run, lambda: self._fork_of(history, read))
+        if fork is None or (step := fork.step_at(run.fork_index)) is None:
+            raise history.changed(f"its parent, {run.parent_id}, no longer spawns the step {run.step_name}")
+
+        def take_step() -> object:
+            with replay.called():
+                return replay.step(step)
+
+        return take_step, step.function
+
+    def _fork_of(self, branch: History, read: Read) -> Fork | None:
+        """A step's function and arguments cannot be stored, so a replay of the parent finds them."""
+        seq, position = branch.run.parent_seq or 0, branch.run.fork_position
+        for parent in read(lambda connection: list(runs.load(connection, [seq]))):
+            history = History(parent, str(self), branch.added.of_run(seq))
+            replay = Replay(history, self._declared, self.retry, read)
+            replay.look(self._body(replay, history, read)[0], up_to=position)
+            for each, entry in replay.finished:
+                if entry.position == position and isinstance(each, Fork):
+                    return each
+        return None
+
+
+def _once(value: object) -> bool:
+    try:
+        return flag(value, "once")
+    except BusError:
+        raise BusError(f"once must be True, False or 'succeeded', not {value!r}.") from None

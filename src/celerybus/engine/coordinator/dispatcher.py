@@ -9,7 +9,7 @@ from celerybus.engine.background import BackgroundLoop
 from celerybus.engine.handler import Registry
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import Priority
-from celerybus.store import deliveries, wake_ups
+from celerybus.store import deliveries, run_signals, wake_ups
 from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane
 
@@ -38,6 +38,7 @@ class Dispatcher:
         if survey.next_due_in is not None and survey.next_due_in <= 0:
             with self._database.transaction() as connection:
                 deliveries.promote(connection)
+                run_signals.act_on_due(connection)
             survey, unwoken, on_their_way = self._look()
         if survey.events_wait:
             self._announce(Priority.LOWEST)

@@ -78,8 +78,9 @@ class Executor:
         self._async_steps: list[AsyncSteps] = []
         self._making = threading.Lock()
 
-    def start(self) -> "Executor":
-        self._database.introduce(self._process.id)
+    def start(self, *, names_connections: bool = True) -> "Executor":
+        if names_connections:
+            self._database.introduce(self._process.id)
         self._heartbeat.background.start()
         self._watchdog.start()
         self.recorder.background.start()

@@ -40,6 +40,7 @@ def _chosen(replay: Replay, after: int) -> Select[int, str, int]:
         e.seq.between(max(after + 1, replay.lowest), replay.highest),
         e.name.concat("").in_(list(replay.by_name)),  # spelt so that the walk is along `seq`, once
         lacks(outbox.c.event_seq),  # the fan-out will deliver it, and expects to be the first to
+        e.cancelled_at.is_(None),
         lacks(d.subject, d.handler_id == replay.handler_id),
     )
     if replay.since is not None:

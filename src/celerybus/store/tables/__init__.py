@@ -11,6 +11,7 @@ from celerybus.store.tables._events import events, outbox, unwanted
 from celerybus.store.tables._handlers import Kind, handlers, names, subscriptions
 from celerybus.store.tables._operating import indexed, references, requests, statistics, terms
 from celerybus.store.tables._subjects import notifications, run_keys, runs, steps, ticks
+from celerybus.store.tables._waiting import run_signals, taken_events, waits, watches
 
 __all__ = [
     "SUBJECTS",
@@ -30,15 +31,19 @@ __all__ = [
     "references",
     "requests",
     "run_keys",
+    "run_signals",
     "runs",
     "slots",
     "statistics",
     "steps",
     "subscriptions",
+    "taken_events",
     "terms",
     "ticks",
     "unwanted",
+    "waits",
     "wake_ups",
+    "watches",
 ]
 
 SUBJECTS = {Kind.SUBSCRIBER: events, Kind.CHANNEL: notifications, Kind.JOB: ticks, Kind.WORKFLOW: runs}

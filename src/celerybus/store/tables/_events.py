@@ -2,7 +2,7 @@
 
 from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, Table, Text
 
-from celerybus.store.sql import Moment
+from celerybus.store.sql import Moment, construct
 from celerybus.store.tables._columns import Word, metadata, partial_index, required, subject_table
 
 events = subject_table(
@@ -15,6 +15,8 @@ events = subject_table(
     Column("circling_from", Word),
     Column("unset", Text),  # which of the payload's fields were left to their defaults
     Column("lineage", Word),  # of a handler's emit: the same when a replay emits it again
+    Column("cancelled_at", Moment),  # of a delayed event, which is then never delivered
+    Column("transaction_id", BigInteger, server_default=construct("transaction_id", BigInteger())()),
     partial_index("bus_events_lineage", "lineage", where="lineage IS NOT NULL"),
     partial_index("bus_events_of_first_release", "causation_id", where="lineage IS NULL AND causation_id IS NOT NULL"),
     Index("bus_events_name", "name", "seq"),

@@ -49,6 +49,7 @@ handlers = Table(
     Column("max_runs", Integer),
     Column("rate_calls", Integer),  # how many its rate limit allows in a period
     Column("timetable_at", Moment),  # when the timetable was last changed
+    Column("waiting", Double),  # the share of its calls' time spent off the processor, if they run one at a time
     sqlite_autoincrement=True,
 )
 

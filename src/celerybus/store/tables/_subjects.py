@@ -1,6 +1,6 @@
 """Notifications, ticks, and runs with their steps."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, Table, Text, false
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, Table, Text, false, text
 
 from celerybus.store.sql import Moment, construct
 from celerybus.store.tables._columns import (
@@ -73,6 +73,31 @@ runs = subject_table(
     # first release, which has no rows in `bus_run_keys`.
     Column("defaults", Text),
     Column("added_fields", Text),  # the values of those that its arguments and results have gained by a deploy
+    Column("result", Text),  # null for None, except in a branch
+    Column("result_unset", Text),
+    Column("result_problem", Text),  # why the result could not be stored
+    Column("failure", Text),  # the exception that it is undone for, so that another process can raise it
+    Column("is_forced", Boolean),  # an operator has cancelled it, whatever is in doubt
+    Column("deadline_at", Moment),
+    Column("patches", Text),  # a JSON list of those that it has taken
+    Column("last_event", BigInteger),  # with the snapshot, a `Since`. A branch has its root's.
+    Column("snapshot", Text),
+    # Of a branch:
+    Column("root_seq", BigInteger),
+    Column("parent_seq", BigInteger),
+    Column("fork_position", Integer),  # of the spawn or map, among its parent's steps
+    Column("fork_index", Integer),
+    Column("fork_limit", Integer),
+    Column("step_name", Text),  # if it is a single step, and belongs to its parent's workflow
+    Column("held_emits", Text),  # for the root to release
+    partial_index("bus_runs_branches", "parent_seq", "fork_position", "fork_index", where="parent_seq IS NOT NULL"),
+    partial_index(
+        "bus_runs_open_branches",
+        text("(parent_seq + 0)"),
+        "fork_position",
+        "fork_index",
+        where="parent_seq IS NOT NULL AND finished_at IS NULL",
+    ),
     partial_index("bus_runs_without_keys", "handler_id", LINEAGE_OF_RUN, where="defaults IS NULL"),
     partial_index("bus_runs_of_first_release", FIRST_EVENT, "id", where="defaults IS NULL"),
     partial_index("bus_runs_unpruned", "seq", where=UNPRUNED_RUN),
@@ -100,6 +125,7 @@ run_keys = Table(
     Column("likenesses", Text),  # digests of the arguments, by which a replay pairs its starts with earlier ones
     required("created_at", Moment),
     partial_index("bus_run_keys_of_replays", "created_at", "key", where="cause IS NOT NULL"),
+    partial_index("bus_run_keys_once", "run_id", where="cause IS NULL"),
 )
 
 steps = Table(
@@ -109,9 +135,11 @@ steps = Table(
     Column("position", Integer, primary_key=True),
     required("name", Text),
     required("fingerprint", Text),  # of its arguments
-    required("status", Text),  # done, compensated, failed, unknown or sleeping
+    required("status", Text),  # a StepStatus
     Column("result", Text),
-    required("at", Moment),  # when it reached this status, or when a sleep ends
+    required("at", Moment),  # when it reached this status, or when a sleep or a wait ends
     Column("unset", Text),  # which fields of the result were left to their defaults
     Column("identities", Text),  # fingerprints of its arguments that compatible changes to their models leave alone
+    Column("began_at", Moment),
+    Column("done_at", Moment),
 )

@@ -1,0 +1,31 @@
+"""Cancelling a run or a delayed event by its id, for application code."""
+
+from sqlalchemy import Connection, delete, select, update
+
+from celerybus.model import undo_reasons
+from celerybus.store import run_signals
+from celerybus.store.sql import now
+from celerybus.store.tables import events, outbox, runs
+from celerybus.store.wake_ups import Lane
+
+e, r = events.c, runs.c
+
+
+def cancel_run(connection: Connection, run_id: str) -> tuple[bool, set[Lane]]:
+    """Whether it was in time, now or earlier, and the lanes to wake."""
+    seq = connection.scalar(select(r.seq).where(r.id == run_id))
+    if seq is None:
+        return False, set()
+    if (lanes := run_signals.cancel(connection, seq, undo_reasons.FROM_CODE)) is not None:
+        return True, lanes
+    reason = connection.scalar(select(r.undo_reason).where(r.seq == seq, r.status == "compensated"))
+    return undo_reasons.is_a_cancel(reason), set()
+
+
+def cancel_event(connection: Connection, event_id: str) -> bool:
+    """It stays stored, with its idempotency key, and nothing ever receives it."""
+    this = e.id == event_id
+    delayed = (outbox.c.event_seq == select(e.seq).where(this).scalar_subquery()) & outbox.c.due_at.is_not(None)
+    if connection.execute(delete(outbox).where(delayed)).rowcount:
+        connection.execute(update(events).where(this).values(cancelled_at=now()))
+    return connection.scalar(select(e.cancelled_at).where(this)) is not None

@@ -1,0 +1,158 @@
+"""Takes a workflow's function through a run's history. By itself it has no effects, and stops where that ends."""
+
+import json
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+from sqlalchemy import Connection
+
+from celerybus.context import current
+from celerybus.engine.declarations import Declarations
+from celerybus.model.events import Event
+from celerybus.model.options import Retry
+from celerybus.model.outcomes import PermanentError, RetryLater, Skip
+from celerybus.store import branches
+from celerybus.store.branches import Result
+from celerybus.workflows.fork import Fork
+from celerybus.workflows.history import Entry, History
+from celerybus.workflows.signals import MustUndo
+from celerybus.workflows.step import ReplayContext, Step
+from celerybus.workflows.wait import Wait
+
+Read = Callable[[Callable[[Connection], Any]], Any]
+
+_SLEEP = "(sleep)"
+
+
+class _Leave(BaseException):
+    """Gets out of the workflow's function past any `except Exception`."""
+
+
+class _EndOfHistory(BaseException):
+    pass
+
+
+class Replay:
+    def __init__(self, history: History, declared: Declarations, retry: Retry, read: Read) -> None:
+        self._history, self.declared, self.retry, self._read = history, declared, retry, read
+        self.run_id = history.run.id
+        self.finished: list[tuple[Step | Fork, Entry]] = []
+        self._last_position: int | None = None
+        self._results: dict[int, list[Result]] = {}  # of each fork's branches
+        self._patches: dict[str, bool] = dict.fromkeys(json.loads(history.run.patches or "[]"), True)
+        self._left_with: BaseException | None = None
+
+    def look(self, workflow: Callable[[], object], *, up_to: int | None = None) -> None:
+        """Raises what would fail the run if it were resumed. With `up_to`, it stops at the fork with that position."""
+        self._last_position, history = up_to, self._history
+        token = current.set(ReplayContext(self.declared))
+        try:
+            workflow()
+        except BaseException as error:
+            if self._left_with is None:
+                if history.unreached:
+                    raise history.raises_early(error) from error
+                if history.undo_reason is None and not isinstance(error, PermanentError | RetryLater | Skip):
+                    raise
+        finally:
+            current.reset(token)
+        if self._left_with is None:
+            history.require_all_reached()
+        elif not isinstance(self._left_with, _EndOfHistory | MustUndo):
+            raise self._left_with
+
+    @contextmanager
+    def called(self) -> Iterator[None]:
+        """Around each call that the workflow makes. Once one has raised, no other runs, not even in a `finally`."""
+        if self._left_with is not None:
+            raise _Leave
+        try:
+            yield
+        except BaseException as error:
+            self._left_with = error
+            raise _Leave from None
+
+    def step(self, step: Step) -> Any:
+        history = self._history
+        entry = history.next(step.name, step.arguments(), step.source(), any_source=step.is_named, holds=step.holds)
+        if entry.is_finished:
+            entry = history.with_added_fields(entry, step.read)
+            result = step.result_of(entry.record)
+        else:
+            entry, result = self._take_step(step, entry)
+        self.finished.append((step, entry))
+        return result
+
+    def sleep(self, length: float) -> None:
+        entry = self._history.next(_SLEEP)
+        if not entry.is_finished:
+            self._sleep(entry, length)
+
+    def wait_for(self, wait: Wait) -> Event[Any] | None:
+        entry = self._history.next(wait.name, wait.arguments())
+        if not entry.is_finished:
+            entry = self._wait(wait, entry)
+        return wait.event_in(self._history.with_added_fields(entry, wait.read).record)
+
+    def fork(self, fork: Fork) -> Entry:
+        entry = fork.next_in(self._history)
+        if not entry.is_finished:
+            entry = self._spawn(fork, entry)
+        self.finished.append((fork, entry))
+        if entry.position == self._last_position:
+            raise _EndOfHistory
+        return entry
+
+    def join(self, fork: Fork, entry: Entry) -> list[Any]:
+        added = self._history.added
+        return [
+            fork.result_of(result, f"{entry.position}/{index}", added)
+            for index, result in enumerate(self._stored_results(fork, entry))
+        ]
+
+    def _stored_results(self, fork: Fork, entry: Entry) -> list[Result]:
+        if not self._has_results(fork, entry):
+            if unreached := self._history.unreached:  # if it were undone from here, that step would stay in force
+                raise self._history.changed(f"it now waits for {fork.name} before the step {unreached}")
+            self._await_branches(fork, entry)
+        return self._results.get(entry.position, [])
+
+    def _has_results(self, fork: Fork, entry: Entry) -> bool:
+        """Those of later forks are read too, so that a replay of many forks costs one statement."""
+        run, position = self._history.run, entry.position
+        if len(self._results.get(position, ())) < len(fork.calls):
+            self._results |= self._read(lambda connection: branches.results(connection, run.seq, position))
+            run.branch_results[:] = [result.text for results in self._results.values() for result in results]
+        return len(self._results.get(position, ())) == len(fork.calls)
+
+    def patched(self, name: str) -> bool:
+        """A run that has a record beyond this point, and none of the patch, came by here before there was one."""
+        if name not in self._patches:
+            self._patches[name] = self._history.unreached is None
+            if self._patches[name]:
+                self._take_patches([each for each, is_taken in self._patches.items() if is_taken])
+        return self._patches[name]
+
+    # What is not recorded yet. An `Execution` goes on from here.
+
+    def emit_on_success(self, event: object, data: object, options: Mapping[str, Any]) -> None:
+        return
+
+    def _take_patches(self, names: list[str]) -> None:
+        return
+
+    def _take_step(self, step: Step, entry: Entry) -> tuple[Entry, Any]:
+        raise _EndOfHistory
+
+    def _sleep(self, entry: Entry, length: float) -> None:
+        raise _EndOfHistory
+
+    def _wait(self, wait: Wait, entry: Entry) -> Entry:
+        raise _EndOfHistory
+
+    def _spawn(self, fork: Fork, entry: Entry) -> Entry:
+        raise _EndOfHistory
+
+    def _await_branches(self, fork: Fork, entry: Entry) -> None:
+        raise _EndOfHistory
