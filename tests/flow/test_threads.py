@@ -13,6 +13,7 @@ from celery import Celery
 from sqlalchemy import select, text
 
 from celerybus import Bus, BusError, Priority
+from celerybus.store import tables
 from tests.support.scenario import first_time, note, wait_at, write
 
 THREADS = 12
@@ -238,3 +239,22 @@ def test_threads_on_an_async_handler_are_refused():
 
     with pytest.raises(BusError, match="is `async def`, so its calls run side by side without threads="):
         Bus(Celery(set_as_current=False)).subscriber("a.b", threads=4)(handler)
+
+
+def waits_or_computes(bus):
+    bus.subscriber("work.came", name="waits")(lambda event, ctx: time.sleep(0.1))
+    bus.subscriber("work.came", name="has_threads", threads=2)(lambda event, ctx: time.sleep(0.1))
+    bus.subscriber("more.came", name="computes")(lambda event, ctx: sum(range(20_000)))
+
+
+def test_workers_record_which_handlers_mostly_wait(production):
+    site, bus = production, production.deploy(waits_or_computes)
+    bus.emit_many([("work.came", {})] * 15 + [("more.came", {})] * 10_000)
+    site.worker(concurrency=1)
+
+    def shares():
+        return dict(site.rows(select(tables.handlers.c.name, tables.handlers.c.waiting)))
+
+    site.wait_until(lambda: None not in (shares()["waits"], shares()["computes"]))
+    assert shares()["waits"] > 0.8 > shares()["computes"]
+    assert shares()["has_threads"] is None

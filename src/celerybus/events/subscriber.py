@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC
 from typing import Any
 
 from sqlalchemy import Connection
@@ -87,6 +88,7 @@ class Subscriber(Handler):
             metadata = payloads.decode(metadata) if metadata else {}
         except Exception as error:
             raise PermanentError(f"The stored event cannot be read. {error}") from None
+        emitted_at = emitted_at.astimezone(UTC)  # the driver may give it in the server's zone
         return Event(event_id, name, data, priority, emitted_at, metadata, correlation_id or event_id, causation_id)
 
     def _key_field(self, name: str) -> str | None:

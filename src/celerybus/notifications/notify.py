@@ -5,6 +5,7 @@ import re
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import UTC
 from functools import partial
 from itertools import product
 from typing import Any, Required, TypedDict
@@ -225,7 +226,7 @@ def from_row(row: Any, *, unsealed: bool = False) -> Notification:
         template=row.template,
         data=data,
         attachments=tuple(Attachment(**each) for each in attachments),
-        created_at=row.created_at,
+        created_at=row.created_at.astimezone(UTC),
         resource_id=row.resource_id,
         event_id=row.causation_id,
         status=row.status,

@@ -83,11 +83,11 @@ def _leave_to_holder(connection: Connection, new: NewNotification, keys: Sequenc
     return seq is not None
 
 
-_LOAD = select(notifications).where(among(n.seq, "seqs"))
+_LOAD = Statement(select(notifications).where(among(n.seq, "seqs")))
 
 
-def load(connection: Connection, seqs: list[int]) -> Sequence[Row[*tuple[Any, ...]]]:
-    return connection.execute(_LOAD, {"seqs": seqs}).all()
+def load(connection: Connection, seqs: list[int]) -> Sequence[Any]:
+    return _LOAD.rows_later(connection, seqs=seqs)
 
 
 # A status that is already "sending" means that an earlier attempt never reported back.

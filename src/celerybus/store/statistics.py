@@ -3,10 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
-from sqlalchemy import Connection, select
+from sqlalchemy import Connection, select, update
 
 from celerybus.store.sql import now, upsert
-from celerybus.store.tables import statistics
+from celerybus.store.tables import handlers, statistics
 
 # A duration falls into the bucket of the first bound that it does not exceed, or into one after the last.
 DURATION_BOUNDS = (0.001, 0.005, 0.025, 0.1, 0.5, 2.5, 10.0, 60.0, 300.0)
@@ -38,3 +38,7 @@ def add(connection: Connection, sums: Mapping[Series, Sequence[float]]) -> None:
             for series in sorted(sums)
         ],
     )
+
+
+def set_waiting_share(connection: Connection, handler_id: int, share: float | None) -> None:
+    connection.execute(update(handlers).where(handlers.c.id == handler_id).values(waiting=share))

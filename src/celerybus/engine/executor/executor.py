@@ -23,6 +23,7 @@ from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.executor.sync_runner import SyncRunner
 from celerybus.engine.executor.thread_calls import ThreadCalls
+from celerybus.engine.executor.waiting_shares import WaitingShares
 from celerybus.engine.executor.watchdog import Watchdog
 from celerybus.engine.handler import Handler
 from celerybus.engine.heartbeat import Heartbeat, this_process
@@ -68,6 +69,7 @@ class Executor:
         self.recorder = BackgroundRecorder(database, process.id, slices, sender, reporter)
         self._watchdog = Watchdog(slices, self.recorder, self.host, activity, is_replaceable=is_replaceable)
         self._watchdog.on_given_up = self._replace_thread
+        self._waiting = WaitingShares(database)
         self._strays = StrayClaims(database, process.id, slices)
         self._heartbeat = Heartbeat(
             database, process, on_silence=self._cut_connections, on_return=self._look_for_strays
@@ -119,7 +121,8 @@ class Executor:
             handler, self.host, self._database, self._slices, sender, preemption, self._heartbeat.fresh_id, carried
         )
         if calls is None:
-            return SyncRunner(claimer, self.recorder, self.activity, preemption)
+            return SyncRunner(claimer, self.recorder, self.activity, preemption, self._waiting)
+        self._waiting.runs_side_by_side(handler.id)
         return ConcurrentRunner(calls, claimer, self.recorder, self.host, sender, preemption, self._slices.quarantine)
 
     def _calls_side_by_side(self, handler: Handler) -> Calls | None:
@@ -146,6 +149,7 @@ class Executor:
         with self.recorder.turn:
             if self._runners:
                 self._strays.free_if_due()
+            self._waiting.store_changes()
             return self._reporter.store_sums()
 
     def _cut_connections(self) -> None:

@@ -8,6 +8,7 @@ from celerybus.engine.executor.background_recorder import BackgroundRecorder
 from celerybus.engine.executor.claimer import Claimer
 from celerybus.engine.executor.recorder import Recorder
 from celerybus.engine.executor.slice import Slice, drain
+from celerybus.engine.executor.waiting_shares import WaitingShares
 from celerybus.engine.isolation import clean_contexts
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.model.outcomes import FINAL
@@ -18,8 +19,14 @@ TASK_SECONDS = 0.2  # then other handlers of the same level get the process
 
 class SyncRunner:
     def __init__(
-        self, claimer: Claimer, recorder: BackgroundRecorder, activity: Activity, preemption: PreemptionFlags
+        self,
+        claimer: Claimer,
+        recorder: BackgroundRecorder,
+        activity: Activity,
+        preemption: PreemptionFlags,
+        waiting: WaitingShares,
     ) -> None:
+        self._waiting = waiting
         self._claimer, self._recorder, self._activity, self._preemption = claimer, recorder, activity, preemption
 
     def wake(self, wake_up: WakeUp) -> None:
@@ -33,7 +40,11 @@ class SyncRunner:
             if current.is_quarantined:
                 self._activity.note_suspect(current.claim.token)
             try:
+                on_processor = time.thread_time()
                 run_in_turn(current, self._recorder)
+                self._waiting.add(
+                    current.lane.handler_id, current.calls, current.busy, time.thread_time() - on_processor
+                )
                 over = current.must_give_way() or current.host.stopping or time.monotonic() - began > TASK_SECONDS
                 current.wakes_the_rest = over
             finally:
