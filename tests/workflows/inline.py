@@ -76,6 +76,12 @@ class Inline:
                 return
             skip_ahead(database, due_in)
 
+    def advance(self, seconds):
+        """Run what is due, jump, and run what is due then."""
+        self.drain(waiting=False)
+        skip_ahead(self.bus.runtime.database, seconds)
+        self.drain(waiting=False)
+
     def _run(self, handler, lane):
         self._executor.run(handler, WakeUp(lane, 0))
         if handler.is_async:

@@ -19,19 +19,23 @@ from celerybus.operations.words import several
 
 @click.command()
 @click.option("--undeclared", multiple=True, metavar="PATTERN", help="Names that are meant to have no declaration.")
+@click.option("--runs", is_flag=True, help="Also replay the unfinished runs against this code, with no effects.")
 @json_option
 @pass_operations
-def check(operations: Operations, undeclared: Sequence[str], json: bool) -> None:
-    """Find misspelt names, wrong payload types, bad keys and broken templates. Needs no server."""
+def check(operations: Operations, undeclared: Sequence[str], runs: bool, json: bool) -> None:
+    """Find misspelt names, wrong payload types, bad keys and broken templates. Only --runs needs a server."""
     with quiet_imports():
         problems = checks.check(operations.bus, [checked_pattern(each) for each in undeclared])
+    looked_at = _handlers(operations)
+    if runs and not any(problem.code in ("settings", "import") for problem in problems):
+        replayed = operations.check_runs()
+        problems += replayed.problems
+        looked_at += f", and {several(replayed.runs, 'unfinished run')}"
     if json:
         output.as_json(problems)
     else:
         output.problems(problems)
-        output.say(
-            f"Found {several(len(problems), 'problem') if problems else 'no problems'} in {_handlers(operations)}."
-        )
+        output.say(f"Found {several(len(problems), 'problem') if problems else 'no problems'} in {looked_at}.")
     if any(problem.severity == "error" for problem in problems):
         raise click.exceptions.Exit(Exit.NO)
 

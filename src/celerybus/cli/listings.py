@@ -54,6 +54,7 @@ def notifications(operations: Operations, /, **options: Any) -> None:
 @click.option("--status", "--state", type=click.Choice(values.RUN_STATUSES, case_sensitive=False))
 @click.option("--key", metavar="KEY")
 @click.option("--in-doubt", is_flag=True, help="Only those with a step whose outcome is unknown.")
+@click.option("--parent", metavar="RUN_ID", help="The branches of this run.")
 @listing_options
 @pass_operations
 def runs(operations: Operations, /, **options: Any) -> None:

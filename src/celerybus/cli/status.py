@@ -47,6 +47,8 @@ def status(operations: Operations, max_wait: float | None, json: bool) -> None:
     output.problems(found.problems)
     if not found.problems:
         output.say("All is well.", "green")
+    for hint in found.hints:
+        output.say(f"Hint: {hint}")
     if found.backlog.failed or found.backlog.retrying:
         output.note(f"See why: {command_line('failures')}")
 

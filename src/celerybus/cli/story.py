@@ -77,7 +77,9 @@ def _tree(story: Story, verbose: bool, way_on: Sequence[str] = ()) -> Tree:
             lines.append(styled(f"{label}: {told if verbose else clipped(told, 500)}"))
     tree = Tree(Text("\n").join(lines), guide_style="dim")
 
-    if story.delayed_until:
+    if subject.kind == "event" and subject.cancelled_at:
+        tree.add(styled(f"Cancelled at {timestamp(subject.cancelled_at)}, while it was delayed."))
+    elif story.delayed_until:
         tree.add(styled(f"Delayed until {timestamp(story.delayed_until)} ({relative(story.delayed_until)})."))
     elif not story.fanned_out:
         tree.add(styled("No worker has taken it up yet.", "yellow"))
@@ -98,7 +100,7 @@ def _heading(subject: Subject) -> list[output.Cell]:
         return [styled(f"Event {subject.name}", "bold")]
     if subject.kind == "notification":
         return [styled(f"Notification {subject.template} to {subject.to}", "bold"), state(subject.status)]
-    title = f"Run of {subject.workflow}" if subject.kind == "run" else f"Tick of {subject.job}"
+    title = f"Run of {subject.step or subject.workflow}" if subject.kind == "run" else f"Tick of {subject.job}"
     return [styled(title, "bold"), state(subject.status)]
 
 
@@ -109,26 +111,56 @@ def _facts(subject: Subject) -> dict[str, object]:
         doubt = "an attempt was cut short while the provider had it" if subject.doubtful else None
         return {"data": subject.data, "provider's id": subject.provider_id, "in doubt": doubt}
     if subject.kind == "run":
-        return {"arguments": subject.arguments, "undone because": subject.undo_reason}
+        return {
+            "branch of": subject.parent_id,
+            "arguments": subject.arguments,
+            "result": subject.result_problem or subject.result,
+            "waiting for": subject.waiting_for,
+            "deadline": subject.deadline and timestamp(subject.deadline),
+            "patches": ", ".join(subject.patches) or None,
+            "undone because": subject.undo_reason,
+        }
     return {"scheduled for": timestamp(subject.scheduled_for), "summary": subject.summary}
 
 
 def _add_steps(tree: Tree, run: RunRecord, verbose: bool) -> None:
     for step in run.steps:
         result = None if step.result is None else f"-> {compact(step.result)}"
-        if step.status == "sleeping":
+        if step.status == "sleeping" or step.has_timeout:
             result = f"until {timestamp(step.at)}"
-        told = joined(f"step {step.position}: {step.name}", state(step.status), result if verbose else clipped(result))
+        elif step.has_timed_out:
+            result = "timed out"
+        elif step.branch_counts:
+            result = ", ".join(f"{number:,} {status}" for status, number in sorted(step.branch_counts.items()))
+        told = joined(
+            f"step {step.position}: {step.name}", state(step.standing), result if verbose else clipped(result)
+        )
         node = tree.add(told)
         if step.traceback:
             node.add(_traceback(step.traceback, verbose))
+        for branch in step.branches:
+            _add_branch(node, branch, verbose)
+        if len(step.branches) < sum(step.branch_counts.values()):
+            node.add(styled(f"All its branches: {command_line('runs', '--parent', run.id)}", "dim"))
+
+
+def _add_branch(tree: Tree, branch: RunRecord, verbose: bool) -> None:
+    arguments, waiting = clipped(compact(branch.arguments)), branch.waiting_for and f"waiting for {branch.waiting_for}"
+    about = (
+        clipped(branch.error) or waiting or (None if branch.result is None else clipped(f"-> {compact(branch.result)}"))
+    )
+    node = tree.add(
+        joined(branch.step or branch.workflow, arguments, state(branch.status), styled(branch.id, "dim"), about)
+    )
+    if branch.step is None:
+        _add_steps(node, branch, verbose)
 
 
 def _add_delivery(tree: Tree, delivery: Delivery, verbose: bool) -> None:
     history = delivery.history
     when = {
         "retrying": f"next attempt {relative(delivery.at)}",
-        "scheduled": f"due {relative(delivery.at)}",
+        "scheduled": "with no timeout" if delivery.has_no_end else f"due {relative(delivery.at)}",
         "blocked": "behind an earlier delivery with its key",
     }.get(delivery.state, relative(delivery.at))
     at_once = [attempt.outcome for attempt in history] == [delivery.state] == ["done"]

@@ -22,6 +22,7 @@ def say_summary(summary: Summary) -> None:
         why = (
             "delayed" if story.delayed_until else "no subscriber wanted it" if story.fanned_out else "not taken up yet"
         )
+        why = "cancelled" if getattr(story.subject, "cancelled_at", None) else why
         output.say(joined(getattr(story.subject, "name", None), why, styled(story.subject.id, "dim"), _why(line.via)))
     if summary.more_loose_ends:
         output.say(f"And {several(summary.more_loose_ends, 'more loose end')}.")

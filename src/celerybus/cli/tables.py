@@ -81,10 +81,10 @@ def runs(items: Sequence[values.RunRecord]) -> None:
             [
                 r.id,
                 relative(r.created_at),
-                r.workflow,
+                f"{r.workflow}: {r.step}" if r.step else r.workflow,
                 r.key,
                 state(r.status),
-                f"{r.steps[-1].name}: {r.steps[-1].status}" if r.steps else None,
+                f"{r.steps[-1].name}: {r.steps[-1].standing}" if r.steps else None,
                 clipped(r.error or r.undo_reason),
             ]
             for r in items

@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from celerybus.dashboard.activity import activity, last_hour
+from celerybus.dashboard.run_chart import RunChart
 from celerybus.model.errors import BusError
 from celerybus.operations import Kind, Unavailable, Views
 from celerybus.operations.search import WHAT_IS_SEARCHED
@@ -77,7 +78,7 @@ def notifications(views: Views, asked: Asked) -> Values:
 
 
 def runs(views: Views, asked: Asked) -> Values:
-    filters = {name: asked.get(name) for name in ("workflow", "status", "key")}
+    filters = {name: asked.get(name) for name in ("workflow", "status", "key", "parent")}
     return _listing(views.runs, asked, in_doubt="in_doubt" in asked, **filters) | {"statuses": RUN_STATUSES}
 
 
@@ -88,7 +89,8 @@ def jobs(views: Views, asked: Asked) -> Values:
 def show(views: Views, asked: Asked) -> Values:
     number = _page_number(asked)
     story = views.story(asked.get("id", ""), number)
-    return {"section": _SECTIONS[story.subject.kind], "story": story, "number": number}
+    chart = RunChart(story.subject, views.now()) if story.subject.kind == "run" and story.subject.steps else None
+    return {"section": _SECTIONS[story.subject.kind], "story": story, "number": number, "chart": chart}
 
 
 def search(views: Views, asked: Asked) -> Values:

@@ -8,7 +8,7 @@ _TONES = {
     "good": {"done", "sent", "succeeded", "live"},
     "bad": {"failed", "crashed", "held", "unknown", "error"},
     "warn": {"retrying", "interrupted", "undone", "compensating", "compensated", "expired", "paused", "warning"},
-    "busy": {"waiting", "running", "pending", "sending", "scheduled", "sleeping", "blocked"},
+    "busy": {"waiting", "running", "pending", "sending", "scheduled", "sleeping", "blocked", "started"},
 }
 
 

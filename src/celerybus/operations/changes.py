@@ -15,6 +15,7 @@ from celerybus.operations.directory import Directory, NotFound
 from celerybus.operations.mending import DISCARDABLE, RETRIABLE, Progress, Selection, apply, count
 from celerybus.operations.replays import Replay, Replaying
 from celerybus.operations.requests import Requests
+from celerybus.operations.run_checks import RunCheck, check_runs
 from celerybus.operations.values import Cancellation, Count, ReplayCount
 from celerybus.operations.views import Views
 from celerybus.store import pruning, schema, ticks
@@ -34,6 +35,10 @@ class Operations(Views):
     @cached_property
     def requests(self) -> Requests:
         return Requests(self._access)
+
+    def check_runs(self) -> RunCheck:
+        """The handlers must have been imported and prepared, as `checks.check` leaves them."""
+        return check_runs(self._access, self.bus.runtime.handlers)
 
     def count_retry(self, selection: Selection) -> Count:
         return count(self._access, selection, RETRIABLE)

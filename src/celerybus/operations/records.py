@@ -1,36 +1,17 @@
-"""Stored rows as values. This is the only way out for a payload, so the masking is here."""
+"""Stored rows as values."""
 
 import re
-from collections import defaultdict
-from collections.abc import Sequence
-from typing import Any
-
-from pydantic_core import from_json, to_json
 
 from celerybus.model import payloads
 from celerybus.model.names import references_in
+from celerybus.operations import run_records
 from celerybus.operations.directory import Directory
-from celerybus.operations.values import EventRecord, NotificationRecord, RunRecord, Step, Subject, TickRecord
-from celerybus.store.operating import subjects
+from celerybus.operations.masking import shown
+from celerybus.operations.values import EventRecord, NotificationRecord, Subject, TickRecord
 from celerybus.store.operating.paging import AnyRow
-from celerybus.store.runs import StepStatus
 from celerybus.store.tables import Kind
 
 _URL_PASSWORD = re.compile(r"(://[^/:@]*:)[^/]*@")
-
-
-def shown(stored: str | None) -> Any:
-    """A stored payload as JSON's own types, without its secrets."""
-    if stored is None:
-        return None
-    try:
-        masked = payloads.masked(stored)
-    except ValueError:
-        return "(unreadable)"
-    try:
-        return from_json(to_json(payloads.decode(masked), bytes_mode="base64", inf_nan_mode="strings"))
-    except Exception:  # JSON has no form for it, so it keeps its tags
-        return masked
 
 
 def _recipient(row: AnyRow) -> str:
@@ -48,6 +29,7 @@ def event(row: AnyRow) -> EventRecord:
         row.correlation_id or row.id,
         row.causation_id,
         row.idempotency_key,
+        row.cancelled_at,
     )
 
 
@@ -84,30 +66,6 @@ def tick(directory: Directory, row: AnyRow) -> TickRecord:
     )
 
 
-def runs(directory: Directory, rows: Sequence[AnyRow]) -> list[RunRecord]:
-    steps: defaultdict[int, list[Step]] = defaultdict(list)
-    for step in subjects.steps_of(directory.connection, [row.seq for row in rows]):
-        stored = shown(step.result)
-        result, traceback = (None, stored) if step.status == StepStatus.FAILED else (stored, None)
-        steps[step.run_seq].append(Step(step.position, step.name, step.status, result, traceback, step.at))
-    return [
-        RunRecord(
-            row.id,
-            directory.name_of(row.handler_id),
-            row.key,
-            row.status,
-            row.error,
-            row.undo_reason,
-            shown(row.arguments),
-            steps[row.seq],
-            row.created_at,
-            row.finished_at,
-            row.causation_id,
-        )
-        for row in rows
-    ]
-
-
 def subject(directory: Directory, kind: Kind, row: AnyRow) -> Subject:
     match kind:
         case Kind.SUBSCRIBER:
@@ -116,7 +74,7 @@ def subject(directory: Directory, kind: Kind, row: AnyRow) -> Subject:
             return notification(row)
         case Kind.JOB:
             return tick(directory, row)
-    return runs(directory, [row])[0]
+    return run_records.with_branches(directory, row)
 
 
 def in_brief(kind: Kind, row: AnyRow) -> str:
@@ -127,6 +85,8 @@ def in_brief(kind: Kind, row: AnyRow) -> str:
             return f"{row.template} to {_recipient(row)}"
         case Kind.JOB:
             return f"tick of {row.scheduled_for:%Y-%m-%d %H:%M:%S} UTC"
+    if row.parent_seq is not None:
+        return f"branch {row.step_name or ''}".rstrip()
     return f"run for {row.key}" if row.key else "run"
 
 

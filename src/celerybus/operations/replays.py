@@ -8,6 +8,7 @@ from celerybus.model.names import Key, checked_key, checked_pattern, key_from, m
 from celerybus.model.priorities import checked_priority
 from celerybus.operations import inputs, records, stories
 from celerybus.operations.directory import Directory, NotFound
+from celerybus.operations.masking import shown
 from celerybus.operations.mending import EXAMPLES, Progress
 from celerybus.operations.values import ReplayCount
 from celerybus.runtime import Runtime
@@ -133,7 +134,7 @@ def _named(directory: Directory, wanted: Replay) -> set[int] | None:
     holding = {
         seq
         for seq, payload in replaying.with_reference(directory.connection, reference)
-        if isinstance(data := records.shown(payload), dict)
+        if isinstance(data := shown(payload), dict)
         and reference in references_in({wanted.field: data.get(wanted.field)})
     }
     return holding if seqs is None else holding & seqs

@@ -8,6 +8,7 @@ from celerybus.model.names import key_from, references_in
 from celerybus.operations import records, stories, summaries
 from celerybus.operations.directory import Directory
 from celerybus.operations.events import gaps_of
+from celerybus.operations.masking import shown
 from celerybus.operations.values import Answer, Line, Match, Matches, Story
 from celerybus.store import indexing, terms
 from celerybus.store.operating import searching, subjects
@@ -111,7 +112,7 @@ def _search(directory: Directory, text: str, limit: int) -> _Hits:
 
 def _fields(kind: Kind, row: AnyRow, text: str, wanted: set[str]) -> list[str]:
     fields = searching.fields_with(kind, row, wanted)
-    if not fields and kind is Kind.SUBSCRIBER and isinstance(data := records.shown(row.payload), dict):
+    if not fields and kind is Kind.SUBSCRIBER and isinstance(data := shown(row.payload), dict):
         # A top-level id is found as it was spelt, even if it is too long to have a term.
         fields = [name for name, value in data.items() if {key_from(text), *wanted} & {*references_in({name: value})}]
     return fields

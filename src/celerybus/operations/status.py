@@ -6,6 +6,7 @@ from contextlib import AbstractContextManager
 
 from celerybus.operations.census import COUNT_CAP, Census, total
 from celerybus.operations.directory import Directory
+from celerybus.operations.hints import hints_in
 from celerybus.operations.movement import Movement
 from celerybus.operations.problems import problems_in
 from celerybus.operations.values import Status
@@ -19,6 +20,7 @@ def status(opened: Callable[[], AbstractContextManager[Directory]], exact: bool,
         census = Census(directory, 2**31 - 1 if exact else COUNT_CAP)
         movement = Movement(census, max_wait)
         problems, stalls, unwanted = problems_in(census, movement, max_wait), movement.stalls(), census.unwanted()
+        hints = hints_in(census)
     for pause in SECOND_LOOKS:
         if not stalls:
             break
@@ -37,4 +39,5 @@ def status(opened: Callable[[], AbstractContextManager[Directory]], exact: bool,
         list(census.handlers.values()),
         census.processes(),
         unwanted,
+        hints,
     )

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any, Generic, Literal, TypeVar
 
+from celerybus.model.durations import LONGEST
 from celerybus.notifications import notification
 from celerybus.store.tables import Kind
 
@@ -15,7 +16,10 @@ FINISHED_STATES = ("done", "skipped", "undone", "discarded")
 STATES = UNFINISHED_STATES + FINISHED_STATES
 EVENT_STATES = ("waiting", "delayed")  # of an event that is not fanned out yet
 NOTIFICATION_STATUSES = notification.STATUSES
-RUN_STATUSES = ("running", "succeeded", "compensating", "compensated", "held", "failed", "skipped", "discarded")
+RUN_STATUSES = (
+    *("running", "succeeded", "compensating", "compensated", "held", "failed", "skipped", "discarded"),
+    "queued",  # a branch that waits for a place under its map's concurrency
+)
 
 
 @dataclass(frozen=True)
@@ -96,6 +100,7 @@ class Status:
     handlers: list[HandlerStatus]
     processes: list[Process]
     unwanted: list[Unwanted]
+    hints: list[str] = field(default_factory=list)  # what would make work go faster
 
 
 @dataclass(frozen=True, slots=True)
@@ -109,6 +114,7 @@ class EventRecord:
     correlation_id: str
     causation_id: str | None
     idempotency_key: str | None
+    cancelled_at: datetime | None = None  # of a delayed event
     kind: Literal["event"] = "event"
 
 
@@ -138,7 +144,23 @@ class Step:
     status: str
     result: Any
     traceback: str | None
-    at: datetime  # when it reached this status, or when its sleep ends
+    at: datetime  # when it reached this status, or when its sleep or wait ends
+    began_at: datetime | None = None
+    done_at: datetime | None = None
+    branch_counts: dict[str, int] = field(default_factory=dict)  # of a spawn or map, by status
+    branches: list["RunRecord"] = field(default_factory=list)  # some of them, and only in a story
+    match: Any = None  # while it waits for events: the fields that each must have
+    has_timeout: bool = False
+
+    @property
+    def has_timed_out(self) -> bool:
+        return self.name.startswith("(wait for ") and self.status == "done" and self.result is None
+
+    @property
+    def standing(self) -> str:
+        """A spawn or map is stored as done once its branches exist. To a person it is where they are."""
+        open_ends = (each for each in ("held", "failed", "compensating", "running") if each in self.branch_counts)
+        return next(open_ends, "compensated" if "compensated" in self.branch_counts else self.status)
 
 
 @dataclass(frozen=True, slots=True)
@@ -154,6 +176,13 @@ class RunRecord:
     created_at: datetime
     finished_at: datetime | None
     causation_id: str | None
+    result: Any = None
+    result_problem: str | None = None  # why it has none, though it returned one
+    waiting_for: str | None = None  # in words
+    deadline: datetime | None = None
+    patches: list[str] = field(default_factory=list)
+    parent_id: str | None = None  # of a branch
+    step: str | None = None  # of a branch that is a single step
     kind: Literal["run"] = "run"
 
 
@@ -211,6 +240,11 @@ class Delivery:
     key: str | None
     version: str | None = None  # of an unfinished one; another once it is no longer as shown here
     history: list[Attempt] = field(default_factory=list)  # filled only in a story, oldest first
+
+    @property
+    def has_no_end(self) -> bool:
+        """Whether it is a run that waits with no timeout."""
+        return (self.at - self.created_at).total_seconds() > LONGEST / 2
 
 
 @dataclass(slots=True)

@@ -18,6 +18,7 @@ from celerybus.operations import (
     jobs,
     notifications,
     records,
+    run_records,
     search,
     status,
     stories,
@@ -32,7 +33,7 @@ from celerybus.operations.values import Page
 from celerybus.store.operating import subjects
 from celerybus.store.operating.access import Access, current_time
 from celerybus.store.operating.following import Follower
-from celerybus.store.operating.paging import Found
+from celerybus.store.operating.paging import AnyRow, Found
 from celerybus.store.tables import Kind
 
 PAGE = 50
@@ -141,10 +142,12 @@ class Views:
         status: str | None = None,
         key: Key | None = None,
         in_doubt: bool = False,
+        parent: str | None = None,
         since: When | None = None,
         before: str | None = None,
         limit: int = PAGE,
     ) -> Page[values.RunRecord]:
+        """Branches are listed with `parent`, the id of their run. Without it, single steps are only by their status."""
         with self._open() as db:
             found = subjects.find_runs(
                 db.connection,
@@ -153,8 +156,9 @@ class Views:
                 status=inputs.one_of(status, values.RUN_STATUSES, "run's status"),
                 handler_id=db.id_of(workflow, Kind.WORKFLOW),
                 in_doubt=in_doubt,
+                parent=None if parent is None else _run_with(db, parent).seq,
             )
-            return Page(records.runs(db, found.rows), _next(found))
+            return Page(run_records.runs(db, found.rows), _next(found))
 
     def ticks(
         self, job: str | None = None, *, since: When | None = None, before: str | None = None, limit: int = PAGE
@@ -217,6 +221,13 @@ class Views:
 
 def _next(found: Found) -> str | None:
     return None if found.next is None else str(found.next)
+
+
+def _run_with(directory: Directory, run_id: str) -> AnyRow:
+    kind, row = stories.require(directory, checked_key(run_id, "The parent's id"))
+    if kind is not Kind.WORKFLOW:
+        raise BusError(f"{run_id} is not a run.")
+    return row
 
 
 def _query(text: Key) -> str:

@@ -2,7 +2,7 @@
 
 
 def several(number: int, noun: str, *, at_least: bool = False) -> str:
-    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}s"
+    plural = f"{noun[:-1]}ies" if noun.endswith("y") else f"{noun}es" if noun.endswith("ch") else f"{noun}s"
     return f"{number:,}{'+' * at_least} {noun if number == 1 else plural}"
 
 

@@ -33,6 +33,10 @@ IN_DOUBT = (StepStatus.STARTED, StepStatus.UNKNOWN)
 PAUSES = (StepStatus.SLEEPING, StepStatus.WAITING)
 
 
+def is_a_fork(step_name: str) -> bool:
+    return step_name.startswith(("(spawn ", "(map "))
+
+
 class NewRun(NamedTuple):
     id: str
     handler_id: int

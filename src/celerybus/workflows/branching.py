@@ -11,7 +11,7 @@ from celerybus.model import payloads, undo_reasons
 from celerybus.model.causes import Cause
 from celerybus.model.durations import LONGEST
 from celerybus.model.errors import BusError
-from celerybus.model.names import new_id
+from celerybus.model.names import digest
 from celerybus.origins import Origin, id_of
 from celerybus.store import branches, run_signals, runs
 from celerybus.store.branches import NewBranch, NewFork
@@ -26,7 +26,7 @@ from celerybus.workflows.step import Step
 def spawn(attempt: Attempt, declared: Declarations, journal: Journal, fork: Fork, entry: Entry) -> Entry:
     origin = Origin(Cause.load(journal.run.cause), attempt.priority, (attempt.handler.id, entry.key))
     with for_a_fix():
-        new = [_branch(fork, index, origin) for index in range(len(fork.calls))]
+        new = [_branch(fork, index, origin, _id_of(journal.run.id, entry, index)) for index in range(len(fork.calls))]
     attempt.restart_time_limit()
 
     def add(connection: Connection) -> None:
@@ -43,16 +43,21 @@ def spawn(attempt: Attempt, declared: Declarations, journal: Journal, fork: Fork
     return entry
 
 
-def _branch(fork: Fork, index: int, origin: Origin) -> NewBranch:
+def _id_of(parent_id: str, entry: Entry, index: int) -> str:
+    """The same if a restored backup has it spawned again, and so are the keys that its steps give to providers."""
+    return parent_id[:-16] + digest(parent_id, entry.position, index)[:16]
+
+
+def _branch(fork: Fork, index: int, origin: Origin, run_id: str) -> NewBranch:
     """Each has a lineage of its own, or what two of them send alike would be taken for one notification."""
     cause = origin.handed_on(fork.name, index, origin, index).dump()
     if not isinstance(fork.target, Step):
         call = fork.target.pack(fork.calls[index], fork.named)
-        return NewBranch(new_id("run"), cause, call.arguments, call.unset, call.defaults)
+        return NewBranch(run_id, cause, call.arguments, call.unset, call.defaults)
     shown = "{}"  # a step is given its arguments by a replay of its parent, so these are only for people
     with suppress(BusError):
         shown = payloads.encode(fork.target.by_parameter(fork.calls[index]))
-    return NewBranch(new_id("run"), cause, shown)
+    return NewBranch(run_id, cause, shown)
 
 
 def park_while_under_way(journal: Journal, entry: Entry) -> None:

@@ -79,7 +79,7 @@ class Ending:
         attempt, run, reason = self._attempt, self._run, self._journal.undo_reason or ""
         attempt.outcome = Outcome.SKIPPED if reason.startswith(undo_reasons.SKIPPED) else Outcome.UNDONE
         in_doubt = [record.name for record in run.steps.values() if record.status in runs.IN_DOUBT]
-        if any(record.name.startswith(("(spawn ", "(map ")) for record in run.steps.values()):
+        if any(runs.is_a_fork(record.name) for record in run.steps.values()):
             in_doubt += self._journal.read(lambda connection: branches.steps_in_doubt(connection, run.seq))
         attempt.detail = reason.removeprefix(undo_reasons.SKIPPED) + "".join(
             f"; {name} was not undone, and its outcome is unknown" for name in in_doubt

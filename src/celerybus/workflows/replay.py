@@ -16,7 +16,7 @@ from celerybus.store import branches
 from celerybus.store.branches import Result
 from celerybus.workflows.fork import Fork
 from celerybus.workflows.history import Entry, History
-from celerybus.workflows.signals import MustUndo
+from celerybus.workflows.signals import MustUndo, NeedsAFix
 from celerybus.workflows.step import ReplayContext, Step
 from celerybus.workflows.wait import Wait
 
@@ -49,6 +49,8 @@ class Replay:
         token = current.set(ReplayContext(self.declared))
         try:
             workflow()
+        except NeedsAFix:
+            raise
         except BaseException as error:
             if self._left_with is None:
                 if history.unreached:

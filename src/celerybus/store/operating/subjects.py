@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from sqlalchemy import ColumnElement, Connection, Select, and_, bindparam, case, func, select, true
 
-from celerybus.store.operating import doubts, paging
+from celerybus.store.operating import doubts, families, paging
 from celerybus.store.operating.paging import AnyRow, Condition, Found, Index, Window, lowest_since, newest, walk
 from celerybus.store.sql import among, constant, now, one_of
 from celerybus.store.tables import SUBJECTS, Kind, events, notifications, outbox, runs, steps, ticks
@@ -115,20 +115,27 @@ def find_runs(
     status: str | None,
     handler_id: int | None,
     in_doubt: bool,
+    parent: int | None = None,
 ) -> Found:
     indexes = [
         Index(r["key"], key, [r["key"].is_not(None)]),
         Index(r.status, None if status == "succeeded" else status, [r.status != constant("succeeded")]),
         Index(r.handler_id, handler_id),
     ]
-    if in_doubt:
-        seqs = [row.seq for row in doubts.newest(connection, paging.SCAN, window.before)]
+    if in_doubt or parent is not None:
         filters = [index.column == index.value for index in indexes if index.value is not None]
+        filters += [] if status is None else [r.status == status]
+        if parent is None:
+            seqs = [row.seq for row in doubts.newest(connection, paging.SCAN, window.before)]
+        else:
+            seqs = families.branches_of(connection, parent, window.before, paging.SCAN)
+            filters += [among(r.seq, [row.seq for row in doubts.of_runs(connection, seqs)])] if in_doubt else []
         filters += [] if window.since is None else [r.created_at >= window.since]
         kept = set(connection.scalars(select(r.seq).where(among(r.seq, seqs), _unindexed(filters))))
         found = page_of(connection, Kind.WORKFLOW, [seq for seq in seqs if seq in kept], window.limit)
         return found if found.next or len(seqs) < paging.SCAN else found._replace(next=seqs[-1])
     more = [r.status == status] if status == "succeeded" else []
+    more += [r.step_name.is_(None)] if status in (None, "succeeded") else []
     return _best_index(connection, Kind.WORKFLOW, window, indexes, *more)
 
 
