@@ -10,6 +10,9 @@ bus_database_url = os.environ.get("DATABASE_URL") or "sqlite:///shop.db"
 # Workers and beat import every file in these. Application code imports only what it calls.
 bus_packages = ["subscribers", "schedules", "tasks"]
 
+# Each process makes up to this many calls of a handler side by side, so handlers must be thread-safe.
+bus_threads = 8
+
 # The five queues (events.critical, events.high, events.default, events.low and events.lowest) need no configuring:
 # the bus declares them, and every worker serves them, most important first.
 

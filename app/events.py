@@ -45,6 +45,26 @@ class OrderFulfilled(BaseModel):
     id: str
 
 
+@bus.event("cart.created", priority=Priority.LOW)
+class CartCreated(BaseModel):
+    id: str
+
+
+@bus.event("cart.ordered", priority=Priority.HIGH)
+class CartOrdered(BaseModel):
+    id: str
+
+
+@bus.event("parcel.received")
+class ParcelReceived(BaseModel):
+    order_id: str
+
+
+@bus.event("return.withdrawn")
+class ReturnWithdrawn(BaseModel):
+    order_id: str
+
+
 @bus.event("message.sent", priority=Priority.HIGH)
 class MessageSent(BaseModel):
     id: str

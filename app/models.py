@@ -12,7 +12,7 @@ Today = Annotated[date, mapped_column(default=lambda: datetime.now(UTC).date())]
 OrderId = Annotated[str, mapped_column(ForeignKey("orders.id"), primary_key=True)]
 ProductId = Annotated[str, mapped_column(ForeignKey("products.id"), primary_key=True, index=True)]
 
-OrderStatus = Literal["placed", "accepted", "paid", "fulfilled", "cancelled"]
+OrderStatus = Literal["placed", "accepted", "paid", "fulfilled", "cancelled", "returning", "returned"]
 
 
 class Base(DeclarativeBase):
@@ -45,6 +45,24 @@ class Product(Base):
     brand_name: Mapped[str | None]  # as the seller typed it
     brand_id: Mapped[str | None] = mapped_column(ForeignKey("brands.id"), index=True)
     brand: Mapped[Brand | None] = relationship()
+
+
+class CartLine(Base):
+    __tablename__ = "cart_lines"
+    cart_id: Mapped[str] = mapped_column(ForeignKey("carts.id"), primary_key=True)
+    seller_id: Mapped[str] = mapped_column(ForeignKey("sellers.id"), primary_key=True)
+    product_id: Mapped[ProductId]
+    quantity: Mapped[int]
+    product: Mapped[Product] = relationship()
+
+
+class Cart(Base):
+    __tablename__ = "carts"
+    id: Mapped[Id]
+    email: Mapped[str]
+    country: Mapped[str]
+    is_open: Mapped[bool] = mapped_column(default=True)
+    lines: Mapped[list[CartLine]] = relationship(order_by=CartLine.product_id)
 
 
 class OrderLine(Base):

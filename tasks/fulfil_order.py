@@ -11,6 +11,12 @@ from celerybus import Context, PermanentError, Run, Skip
 CARRIERS = {"US": "USPS", "CA": "Canada Post", "GB": "Royal Mail"}
 
 
+class OutOfStock(PermanentError):
+    def __init__(self, product_id: str) -> None:
+        super().__init__(f"product {product_id} is out of stock")
+        self.product_id = product_id
+
+
 @bus.workflow(key="order_id", once=True)
 def fulfil_order(run: Run, order_id: str) -> None:
     run.step(accept_order, order_id, compensate=cancel_order)
@@ -25,6 +31,8 @@ def accept_order(ctx: Context, order_id: str) -> str:
     order = ctx.session.get(Order, order_id)
     if order is None:
         raise Skip(f"order {order_id} is gone")
+    if order.status != "placed":
+        raise Skip(f"order {order_id} came from a checkout, which has seen to it")
     order.status = "accepted"
     return order_id
 
@@ -38,7 +46,7 @@ def reserve_stock(ctx: Context, order_id: str) -> dict[str, int]:
     quantities = {line.product_id: line.quantity for line in ctx.session.get_one(Order, order_id).lines}
     for product_id, quantity in quantities.items():
         if _add_stock(ctx, product_id, -quantity) < 0:
-            raise PermanentError(f"product {product_id} is out of stock")  # which rolls back every line
+            raise OutOfStock(product_id)  # which rolls back every line
     return quantities
 
 
