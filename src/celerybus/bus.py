@@ -291,6 +291,11 @@ class Bus:
             raise BusError(
                 "bus.run takes no session=, since each step commits by itself. Commit first, or use bus.start."
             )
+        if self.runtime.is_in_callers_transaction():
+            raise BusError(
+                "bus.run cannot be called inside atomic(), since each step commits by itself. Call it after the "
+                "block, in a view with @transaction.non_atomic_requests, or use bus.start."
+            )
         return self._start(workflow, args, named), seconds(timeout, "timeout")
 
     def _to_await(self, workflow: object, run_id: object, timeout: object) -> tuple[Startable, str, float]:
