@@ -60,6 +60,9 @@ def filtered():
         lambda: log_with(logging.Formatter("%(event_id)s %(message)s")),
         lambda: log_with(logging.Formatter("%(event_id)s %(message)s", defaults={"event_id": "-"})),
         lambda: log_with(logging.Formatter("%(message).10s")),
+        lambda: log_with(logging.Formatter("%(message).200s")),
+        lambda: log_with(logging.Formatter("%(message)-200s|")),
+        lambda: log_with(logging.Formatter("%(message)r")),
         filtered,
     ],
 )

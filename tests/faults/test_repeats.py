@@ -20,6 +20,12 @@ def quick(bus):
     bus.subscriber("in.turn", name="in_turn")(call)
     bus.subscriber("on.threads", name="on_threads", threads=4)(call)
 
+    @bus.channel("pager", threads=2)
+    def page(notification):
+        note("paged", to=notification.to)
+        if notification.to == "90" and first_time("kill"):
+            os.kill(os.getpid(), signal.SIGKILL)
+
     @bus.subscriber("then.held")
     def then_held(event, ctx):
         if event.data["n"] == EVENTS - 1:
@@ -46,3 +52,26 @@ def test_ends_are_recorded_while_their_slice_goes_on(site):
     site.worker(concurrency=1)
     site.wait_until(lambda: len(site.attempts()) == EVENTS - 1)
     assert len(site.deliveries()) == 1
+
+
+def test_a_thread_records_a_send_before_it_makes_the_next(production):
+    site, bus = production, production.deploy(quick)
+    for number in range(100):
+        bus.notify(to=str(number), channel="pager", template="hello")
+    site.worker(concurrency=1)
+    site.settle()
+
+    again = [to for to, times in Counter(each["to"] for each in site.notes("paged")).items() if times > 1]
+    assert 1 <= len(again) <= 2
+    assert set(again) <= {each.to for each in bus.notifications() if each.doubtful}
+
+
+@pytest.mark.slow
+def test_the_supervisor_of_the_threads_pool_records_what_its_dead_worker_had_done(production):
+    site, bus = production, production.deploy(quick)
+    bus.emit_many([("in.turn", {"n": n}) for n in range(1000)])
+    doomed = site.worker("-P", "solo", ready=False)
+    site.wait_until(lambda: len(site.attempts()) == len(site.notes("called")) - 1 and not doomed.running)
+    site.worker()
+    site.settle()
+    assert len(site.notes("called")) == 1001

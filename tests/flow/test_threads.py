@@ -74,6 +74,15 @@ def threaded(bus):
         time.sleep(event.data["seconds"])
         write(ctx, "late")
 
+    @bus.subscriber("line.hung", threads=2, key="id", time_limit=0.3, max_retries=0)
+    def hang_in_line(event, ctx):
+        note("in line")
+        time.sleep(event.data["seconds"])
+
+    @bus.subscriber("rate.used", threads=8, rate_limit="4/500ms")
+    def rated(event, ctx):
+        note("rated")
+
     @bus.batch_subscriber("item.sold", size=5, threads=3)
     def batched(events, ctx):
         note("batch", size=len(events))
@@ -179,21 +188,50 @@ def test_calls_that_block_past_their_limit_are_given_up_commit_nothing_and_cost_
     assert len({each["pid"] for each in site.notes("hang")}) == 1
 
 
+def test_a_blocked_call_keeps_its_key_until_it_returns(site):
+    site.bus.emit_many([("line.hung", {"id": 1, "seconds": seconds}) for seconds in (2, 0)])
+    site.settle()
+    first, second = site.notes("in line")
+    assert second["at"] - first["at"] >= 2
+    assert site.outcomes("hang_in_line") == ["failed", "done"]
+
+
+def test_a_rate_limit_holds(site):
+    site.bus.emit_many([("rate.used", {})] * 12)
+    site.settle()
+    starts = sorted(each["at"] for each in site.notes("rated"))
+    assert len(starts) == 12
+    assert starts[-1] - starts[0] > 0.7  # three windows' worth, less the time from a claim to its start
+
+
 @pytest.mark.slow
-def test_a_call_that_never_stops_ends_its_process_but_only_after_the_calls_beside_it(production):
+def test_a_call_that_never_stops_ends_its_process_once_nothing_else_runs_there(production):
     site, bus = production, production.deploy(threaded)
     worker = site.worker(concurrency=1)
     bus.emit("call.made")
     bus.emit("api.hung", {"seconds": 1000})
+    bus.emit("line.hung", {"id": 1, "seconds": 1000})
     (hung,) = site.wait_for_notes("hang")
-    worker.wait_for_log("makes way for a new one")
+    site.wait_until(lambda: time.time() > hung["at"] + 12)
+    bus.emit("ping.sent")
+    assert site.wait_for_notes("ping")[0]["pid"] == hung["pid"]
+
     site.open("calls")
     site.wait_until(lambda: hung["pid"] not in worker.children())
-
-    bus.emit("ping.sent")
     site.settle()
-    assert len(site.notes("began")) == len(site.notes("ping")) == 1
-    assert Counter(site.outcomes()) == {"done": 2, "failed": 1}
+    assert len(site.notes("began")) == len(site.notes("in line")) == 1
+    assert Counter(site.outcomes()) == {"done": 2, "failed": 2}
+
+
+@pytest.mark.slow
+def test_where_no_process_can_be_replaced_blocked_calls_take_up_to_twice_the_threads(production):
+    site, bus = production, production.deploy(threaded)
+    site.worker("-P", "threads")
+    bus.emit_many([("api.hung", {"seconds": 6})] * 5)
+    starts = sorted(each["at"] for each in site.wait_for_notes("hang", 5))
+    assert starts[4] - starts[0] >= 6
+    site.settle()
+    assert site.effects() == []
 
 
 def test_a_stop_finishes_the_calls_under_way_and_gives_back_the_rest(production, start_method):

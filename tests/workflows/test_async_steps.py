@@ -1,11 +1,13 @@
 """An `async def` step holds no pool process."""
 
 import asyncio
+import os
+import signal
 
 import pytest
 
 from celerybus import PermanentError
-from tests.support.scenario import is_open, note, write
+from tests.support.scenario import first_time, is_open, note, write
 
 flows = {}
 
@@ -23,6 +25,8 @@ def with_async_steps(bus):
         while not is_open(order[0]):
             await asyncio.sleep(0.02)
         await write(ctx, f"charged {order}")
+        if order.endswith("killed") and first_time("kill"):
+            os.kill(os.getpid(), signal.SIGKILL)
         return order
 
     async def refund(ctx, order: str):
@@ -44,6 +48,10 @@ def with_async_steps(bus):
             run.step(decline, max_retries=1)
         run.step(ship, order)
 
+    flows["hurried"] = bus.workflow(name="hurried")(
+        lambda run, order: run.step(charge, order, time_limit=0.2, max_retries=0)
+    )
+    flows["rated"] = bus.workflow(name="rated", rate_limit="1/h")(lambda run, order: check_out(run, order))
     flows["plain"] = bus.workflow(name="plain")(lambda run, order: check_out(run, order))
     flows["limited"] = bus.workflow(name="limited", concurrency=3)(lambda run, order: check_out(run, order))
 
@@ -95,3 +103,18 @@ def test_sync_and_async_compensations_undo_a_run_in_order(site, order):
     site.settle()
     assert effects_of(site, order) == ["reserved", "charged", "refunded", "released"]
     assert len(site.notes("declining")) == (2 if order == "d-declined" else 0)
+
+
+@pytest.mark.parametrize(("flow", "order"), [("plain", "e-killed"), ("rated", "e-rated")])
+def test_a_run_finishes_after_a_kill_on_the_loop_and_on_one_call_of_its_rate(site, flow, order):
+    site.open("e")
+    site.bus.start(flows[flow], order)
+    site.settle()
+    assert effects_of(site, order) == ["reserved", "charged", "shipped"]
+
+
+def test_a_step_on_the_loop_is_cancelled_at_its_time_limit(site):
+    site.bus.start(flows["hurried"], "f")
+    site.settle()
+    assert "TimeLimitExceeded" in site.attempts("hurried")[-1].detail
+    assert effects_of(site, "f") == []

@@ -34,7 +34,7 @@ class _Refused(Exception):
 
 
 class SmtpChannel:
-    # Providers allow an account only a few connections, so the limit is for all workers together.
+    # Providers allow an account only a few connections, so the sends of all workers together are limited.
     default_options: ClassVar[Mapping[str, int]] = {"threads": 4, "concurrency": 8}
 
     def __init__(

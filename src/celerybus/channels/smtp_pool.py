@@ -1,13 +1,14 @@
 """SMTP connections that are kept open between sends."""
 
 import smtplib
+import threading
 import time
 from collections import deque
 from contextlib import suppress
 
 from celerybus.model import forks
 
-LONGEST_IDLE = 15.0  # seconds; well before a server or firewall silently forgets the connection
+LONGEST_IDLE = 3.0  # seconds. A provider counts an idle connection too, and every process may have some.
 
 
 class IdleConnections:
@@ -17,7 +18,8 @@ class IdleConnections:
     """
 
     def __init__(self) -> None:
-        self._idle: deque[tuple[smtplib.SMTP, float]] = deque()
+        self._idle: deque[tuple[smtplib.SMTP, float]] = deque()  # the longest idle first
+        self._sweeper: threading.Thread | None = None
         forks.in_child_of(self, type(self)._start_afresh)
 
     def _start_afresh(self) -> None:
@@ -26,19 +28,27 @@ class IdleConnections:
 
     def keep(self, smtp: smtplib.SMTP) -> None:
         self._idle.append((smtp, time.monotonic()))
+        if self._sweeper is None or not self._sweeper.is_alive():
+            self._sweeper = sweeper = threading.Thread(target=self._sweep, name="celerybus idle mail", daemon=True)
+            sweeper.start()
 
-    def take(self, longest_idle: float = LONGEST_IDLE) -> smtplib.SMTP | None:
-        while True:
-            try:
-                smtp, idle_since = self._idle.popleft()
-            except IndexError:
-                return None
-            if time.monotonic() - idle_since < longest_idle:
-                return smtp
-            hang_up(smtp)
+    def take(self) -> smtplib.SMTP | None:
+        """The one that was used last, so that those which are not needed run out."""
+        with suppress(IndexError):
+            return self._idle.pop()[0]
+        return None
+
+    def _sweep(self) -> None:
+        with suppress(IndexError):
+            while True:
+                if (left := self._idle[0][1] + LONGEST_IDLE - time.monotonic()) > 0:
+                    time.sleep(left)
+                else:
+                    hang_up(self._idle.popleft()[0])
 
     def close(self) -> None:
-        self.take(longest_idle=0)
+        while smtp := self.take():
+            hang_up(smtp)
 
 
 def hang_up(smtp: smtplib.SMTP) -> None:

@@ -117,13 +117,17 @@ class Activity:
         self._cells[_OTHER_TASKS] = running
         self._had_other_tasks = True
 
+    @property
+    def runs_other_tasks(self) -> bool:
+        return bool(self._cells[_OTHER_TASKS])
+
     def has_run_other_tasks(self) -> bool:
         """Since this was last asked."""
         had, self._had_other_tasks = self._had_other_tasks, bool(self._cells[_OTHER_TASKS])
         return had
 
     def note_suspect(self, token: int) -> None:
-        """This claim is quarantined: only calls that began before it can be beside it."""
+        """This claim is quarantined: nothing else is claimed while it runs."""
         self._cells[_SUSPECT] = token
 
     def note_responsive(self) -> None:
@@ -191,6 +195,6 @@ class Activity:
             executing = suspects
         waiting = 0 if suspects or self.event_loop.read() else self._cells[_ASYNC_CALLS]
         if len(executing) + waiting + self._cells[_OTHER_TASKS] != 1:
-            return LastActivity(under_way=[each.call for each in self._on_threads()])
+            return LastActivity(under_way=[each.call for each in self._executing()])
         alone = executing[0] if executing else self.first_due.read()
         return LastActivity(alone.call if alone else None)

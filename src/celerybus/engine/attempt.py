@@ -71,7 +71,7 @@ class Attempt:
     task: "Task[Any] | None" = None
     thread: int | None = None  # if it has one to itself
     display: CallDisplay | None = None  # where a call that is not async is shown to the supervisor
-    after: "Attempt | None" = None  # the one of its slice that is ahead of it in its key's line
+    ahead: "Attempt | None" = None  # the one of its slice that is ahead of it in its key's line
     started = 0.0
     deadline = math.inf
     part: str | None = None  # the step that an error is in

@@ -27,6 +27,13 @@ def clean_context() -> Context:
     return context
 
 
+def bare_context() -> Context:
+    """For a thread that outlasts the task which starts it. It has only this thread's settings for decimals."""
+    context = Context()
+    context.run(decimal.setcontext, decimal.getcontext().copy())
+    return context
+
+
 def clean_contexts() -> Callable[[], Context]:
     """For many calls in a row. A decimal context that has the default settings is left out, to be made on demand."""
     if _SETTINGS(decimal.getcontext()) != _SETTINGS(decimal.DefaultContext):

@@ -7,8 +7,9 @@ from typing import Any
 
 _PLAIN_HANDLERS = (logging.StreamHandler, logging.FileHandler, WatchedFileHandler)
 _PLAIN_FORMATTERS = ("builtins.NoneType", "logging.Formatter", "celery.utils.log.ColorFormatter")
-_MESSAGE = "<the message>"
 _AT_ONCE = 4096  # characters. A longer write to a pipe may be mixed with another process's.
+# A format that cuts, pads or quotes the message treats one of these otherwise than the other.
+_MESSAGE, _LONG_MESSAGE = "<the message>", "<the\nmessage>" * (_AT_ONCE // 10)
 
 
 def write_together(log: logging.Logger, lines: Iterable[str], sample: Mapping[str, Any]) -> bool:
@@ -47,5 +48,5 @@ def _layout(handler: logging.Handler, record: logging.LogRecord, fields: Mapping
         layout = handler.format(record)
     except ValueError:  # the format names one of the fields
         return ""
-    with_fields = handler.format(logging.makeLogRecord({**vars(record), **fields}))
-    return layout if layout == with_fields and layout.count(_MESSAGE) == 1 else ""
+    other = handler.format(logging.makeLogRecord({**vars(record), **fields, "msg": _LONG_MESSAGE}))
+    return layout if layout.count(_MESSAGE) == 1 and layout.replace(_MESSAGE, _LONG_MESSAGE) == other else ""

@@ -4,7 +4,7 @@ import struct
 from itertools import cycle
 
 _ENTRY = struct.Struct("3d")
-_KEPT = 8192  # several times as many as can wait to be recorded
+_KEPT = 12_000  # more than the largest batch, or the slices that can wait to be recorded
 
 
 class Successes:

@@ -1,4 +1,4 @@
-"""Bounds the wake-ups in the broker to one for each lane: a handler at one level."""
+"""Bounds the wake-ups to one unanswered for each lane: a handler at one level. Idle processes get a copy each."""
 
 import random
 from collections.abc import Collection, Sequence

@@ -13,6 +13,7 @@ from sqlalchemy import exc
 
 from celerybus.engine.background import BackgroundLoop
 from celerybus.engine.coordinator.supervisor import Supervisor, is_working
+from celerybus.engine.reporting import Reporter
 from celerybus.engine.shared_memory import Layout, SharedMemory
 from celerybus.store import crashes, processes
 from celerybus.store.backends.errors import Shortfall
@@ -48,10 +49,15 @@ def _supervise(url: str, layout: list[Any], worker_id: int, pid: int) -> None:
     supervisor = Supervisor(memory, replaceable=False)
     while os.getppid() == pid:
         time.sleep(supervisor.look())
+    reporter = Reporter(database, ())
     for activity in memory.activities:
         if activity.process_id:
             with suppress(exc.SQLAlchemyError, Shortfall), database.transaction() as connection:
-                crashes.record_successes(connection, activity.process_id, activity.successes.read())
+                done = crashes.record_successes(connection, activity.process_id, activity.successes.read())
+                for ending in done:
+                    reporter.count(ending.handler_id, [ending])
+            with suppress(exc.SQLAlchemyError):
+                reporter.store_sums()
             with suppress(exc.SQLAlchemyError), database.transaction() as connection:
                 crashes.report_death(connection, activity.process_id, activity.last())
 

@@ -11,7 +11,7 @@ from celerybus.engine.executor.slice import Slice
 from celerybus.store.database import Database
 
 
-class AsyncSteps:
+class StepsOnLoop:
     """One workflow's. A run stays there until it ends, or comes to a sync step and is given back."""
 
     def __init__(self, host: ProcessHost, database: Database, slices: OpenSlices, recorder: BackgroundRecorder) -> None:

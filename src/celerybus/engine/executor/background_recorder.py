@@ -27,7 +27,7 @@ class BackgroundRecorder(Recorder):
         super().__init__(database, process_id, slices, sender, reporter)
         self._closing: deque[tuple[Slice, float]] = deque()  # each with the time at which it was handed over
         self._latest_duration = 0.0
-        self.turn = threading.Lock()  # other background work takes it too, so that all share one connection
+        self.connection_lock = threading.Lock()  # other background work takes it too, so that all share one connection
         self.background = BackgroundLoop("recorder", self._step)
 
     def record_soon(self, duration: float) -> None:
@@ -61,7 +61,7 @@ class BackgroundRecorder(Recorder):
         time.sleep(min(max(GATHER_ENDINGS, 2.5 * self._latest_duration), _LONGEST_GATHERING))
         closing = [each for each, _ in self._closing.copy()]
         try:
-            with self.turn:
+            with self.connection_lock:
                 self.record(*{*closing, *(each for each in self._slices if each.ended and each.thread is not None)})
         finally:
             for each in closing:

@@ -18,6 +18,7 @@ class Calls(ABC):
         self.slices: list[Slice] = []  # most urgent first. It is replaced and never changed, since others read it
         self.running: set[Attempt] = set()
         self.on_end: Callable[[], None] = lambda: None
+        self.record: Callable[[], None] = lambda: None  # what has ended, before it returns
 
     @abstractmethod
     def start_what_fits(self) -> None:

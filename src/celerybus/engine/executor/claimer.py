@@ -87,7 +87,9 @@ class Claimer:
             if rows and made.takes_one_slot:  # it has the slot until its last delivery is over
                 limits.take_slot(connection, handler.id, made.claim.token, made.subjects[-1:])
             loaded = handler.load(connection, made.subjects) if rows else ()
-            successors = wake_ups.reserve(connection, self._to_wake(connection, made, answering and found.more))
+            successors = wake_ups.reserve(
+                connection, self._to_wake(connection, made, others_can_help=bool(answering and found.more))
+            )
         self._sender.publish([*successors] * max(found.more, 1))
         if found.overtaken:
             with self._database.transaction() as connection:
@@ -100,7 +102,7 @@ class Claimer:
         made.more, made.claimed_at = bool(found.more), time.monotonic()
         made.fill(rows, {work[0]: work for work in loaded})
 
-    def _to_wake(self, connection: Connection, made: Slice, others_can_help: object) -> set[Lane]:
+    def _to_wake(self, connection: Connection, made: Slice, *, others_can_help: bool) -> set[Lane]:
         if made.subjects:
             return {made.lane} if others_can_help else set()
         if not self.handler.flow.keyed:

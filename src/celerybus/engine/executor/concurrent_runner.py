@@ -45,7 +45,7 @@ class ConcurrentRunner:
         self.idle = threading.Event()
         self.idle.set()
         self.background = BackgroundLoop(f"runner of {self._handler}", self._step)
-        calls.on_end = self.background.poke
+        calls.on_end, calls.record = self.background.poke, self._record_now
         self.background.start()
 
     def wake(self, wake_up: WakeUp) -> None:
@@ -105,7 +105,8 @@ class ConcurrentRunner:
         return claimed
 
     def _step(self) -> float | None:
-        if self.calls.running and not (self._levels and self._wants_more(Priority.LOWEST) and self._ahead()):
+        runs_low = self._levels and self._ahead() and self._wants_more(Priority.LOWEST)
+        if self.calls.running and not runs_low and not self._handler.records_each:
             time.sleep(GATHER_ENDINGS)
         with self._claiming:
             self._record()
@@ -119,6 +120,10 @@ class ConcurrentRunner:
                 return TASK_SECONDS
             self.idle.set()
             return None
+
+    def _record_now(self) -> None:
+        with self._claiming:
+            self._record()
 
     def _record(self) -> None:
         slices, stopping = self.calls.slices, self._host.stopping

@@ -9,7 +9,7 @@ from sqlalchemy import exc
 from celerybus.engine.activity import Activity
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.background import BackgroundLoop, log
-from celerybus.engine.executor.async_steps import AsyncSteps
+from celerybus.engine.executor.async_steps import StepsOnLoop
 from celerybus.engine.executor.background_recorder import BackgroundRecorder
 from celerybus.engine.executor.calls import BATCHES_AT_ONCE, CALLS_AT_ONCE, Calls, LoopCalls
 from celerybus.engine.executor.claimer import Claimer
@@ -21,9 +21,10 @@ from celerybus.engine.executor.quarantine import Quarantine
 from celerybus.engine.executor.recorder import GATHER_ENDINGS
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.slice import Carried, Slice
+from celerybus.engine.executor.stuck_calls import StuckCalls
 from celerybus.engine.executor.sync_runner import SyncRunner
 from celerybus.engine.executor.thread_calls import ThreadCalls
-from celerybus.engine.executor.waiting_shares import WaitingShares
+from celerybus.engine.executor.wait_shares import WaitShares
 from celerybus.engine.executor.watchdog import Watchdog
 from celerybus.engine.handler import Handler
 from celerybus.engine.heartbeat import Heartbeat, this_process
@@ -67,9 +68,10 @@ class Executor:
         )
         self._slices = slices = OpenSlices(Quarantine(has_process_to_spare=is_replaceable))
         self.recorder = BackgroundRecorder(database, process.id, slices, sender, reporter)
-        self._watchdog = Watchdog(slices, self.recorder, self.host, activity, is_replaceable=is_replaceable)
-        self._watchdog.on_given_up = self._replace_thread
-        self._waiting = WaitingShares(database)
+        stuck = StuckCalls(slices, self.recorder, self.host, activity, is_replaceable=is_replaceable)
+        stuck.on_thread_lost = self._replace_thread
+        self._watchdog = Watchdog(slices, self.recorder, self.host, activity, stuck)
+        self._wait_shares = WaitShares(database)
         self._strays = StrayClaims(database, process.id, slices)
         self._heartbeat = Heartbeat(
             database, process, on_silence=self._cut_connections, on_return=self._look_for_strays
@@ -77,7 +79,7 @@ class Executor:
         self._upkeep = BackgroundLoop("upkeep of a pool process", self._keep_up)
         slices.on_abandoned = self._look_for_strays
         self._runners: dict[Handler, SyncRunner | ConcurrentRunner] = {}
-        self._async_steps: list[AsyncSteps] = []
+        self._async_steps: list[StepsOnLoop] = []
         self._making = threading.Lock()
 
     def start(self, *, names_connections: bool = True) -> "Executor":
@@ -114,15 +116,15 @@ class Executor:
         carried = Carried(ClaimSizer(handler.flow), side_by_side=calls is not None)
         if handler.kind is Kind.SUBSCRIBER:  # the others' successes have more to record than a duration
             carried.successes = self.activity.successes
-        if handler.kind is Kind.WORKFLOW:
-            carried.loop = steps = AsyncSteps(self.host, self._database, self._slices, self.recorder)
+        if handler.kind is Kind.WORKFLOW and not handler.flow.rate:  # each return from the loop would spend the rate
+            carried.async_steps = steps = StepsOnLoop(self.host, self._database, self._slices, self.recorder)
             self._async_steps.append(steps)
         claimer = Claimer(
             handler, self.host, self._database, self._slices, sender, preemption, self._heartbeat.fresh_id, carried
         )
         if calls is None:
-            return SyncRunner(claimer, self.recorder, self.activity, preemption, self._waiting)
-        self._waiting.runs_side_by_side(handler.id)
+            return SyncRunner(claimer, self.recorder, self.activity, preemption, self._wait_shares)
+        self._wait_shares.runs_side_by_side(handler.id)
         return ConcurrentRunner(calls, claimer, self.recorder, self.host, sender, preemption, self._slices.quarantine)
 
     def _calls_side_by_side(self, handler: Handler) -> Calls | None:
@@ -136,7 +138,6 @@ class Executor:
     def _replace_thread(self, of: Slice, stuck: Attempt) -> None:
         runner = self._runners.get(of.handler)
         if isinstance(runner, ConcurrentRunner) and isinstance(runner.calls, ThreadCalls):
-            self.host.thread_connections.release(stuck)
             runner.calls.give_up(stuck)
 
     def _look_for_strays(self) -> None:
@@ -146,10 +147,10 @@ class Executor:
     def _keep_up(self) -> float:
         if self.host.started_loop:
             self.host.started_loop.drop_idle_connections()
-        with self.recorder.turn:
-            if self._runners:
-                self._strays.free_if_due()
-            self._waiting.store_changes()
+        if self._runners:
+            self._strays.free_if_due()
+        with self.recorder.connection_lock:
+            self._wait_shares.store_changes()
             return self._reporter.store_sums()
 
     def _cut_connections(self) -> None:

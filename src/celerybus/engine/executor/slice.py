@@ -43,7 +43,7 @@ def drain(attempts: deque[Attempt]) -> Iterator[Attempt]:
         return
 
 
-class Loop(Protocol):
+class AsyncSteps(Protocol):
     """Takes over a run that has come to an async step."""
 
     @property
@@ -58,7 +58,7 @@ class Carried:
     sizer: ClaimSizer
     side_by_side: bool  # whether its calls run on threads or the event loop, and not in turn in a Celery task
     successes: Successes | None = None
-    loop: "Loop | None" = None
+    async_steps: AsyncSteps | None = None
     search: BatchSearch = field(default_factory=BatchSearch)
     freed_keys: deque[str] = field(default_factory=deque)  # to unblock once more; see `store.keys`
 
@@ -122,7 +122,8 @@ class Slice:
         return self.more or (self.handler.flow.exclusive and self.size > 0)
 
     def may_move_to_loop(self) -> bool:
-        return self.carried.loop is not None and self.carried.loop.has_room and not self.is_quarantined
+        steps = self.carried.async_steps
+        return steps is not None and steps.has_room and not self.is_quarantined
 
     def split_off(self, attempt: Attempt, work: Any) -> "Slice":
         """A slice with the same claim, for one of its deliveries that goes on elsewhere."""
@@ -135,7 +136,7 @@ class Slice:
 
     @property
     def makes_one_call_at_a_time(self) -> bool:
-        return self.handler.flow.batch_size is not None or not (self.carried.side_by_side or self.carried.loop)
+        return self.handler.flow.batch_size is not None or not self.carried.side_by_side
 
     @property
     def takes_one_slot(self) -> bool:
@@ -241,7 +242,7 @@ class Slice:
         signals = [each for each in verdicts.inside(attempt, error) if is_a(each, GiveWay, ClaimLost)]
         if attempt.recorded:  # the commit went through, and something after it failed
             self.ended.extend(together)
-        elif signals and is_a(signals[0], MoveToLoop) and (loop := self.carried.loop) and loop.take_over(self, attempt):
+        elif signals and is_a(signals[0], MoveToLoop) and self._move_to_loop(attempt):
             self.moved.append(attempt)
         elif signals:
             if is_a(signals[0], ClaimLost):
@@ -255,6 +256,11 @@ class Slice:
                 self._split(attempt, len(together))
             if self.host.is_shutdown(error):
                 raise error
+
+    def _move_to_loop(self, attempt: Attempt) -> bool:
+        if self.takes_one_slot:  # the run takes the slot along
+            self.return_waiting()
+        return self.carried.async_steps is not None and self.carried.async_steps.take_over(self, attempt)
 
     def _end_badly(self, attempts: list[Attempt]) -> None:
         self.is_due_again |= any(each.outcome in _DUE_AGAIN and not each.delay for each in attempts)
@@ -279,7 +285,7 @@ def _link_lines(attempts: list[Attempt]) -> None:
     last: dict[str, Attempt] = {}
     for attempt in attempts:
         if attempt.key is not None:
-            attempt.after, last[attempt.key] = last.get(attempt.key), attempt
+            attempt.ahead, last[attempt.key] = last.get(attempt.key), attempt
 
 
 def _close_transaction(attempt: Attempt) -> None:

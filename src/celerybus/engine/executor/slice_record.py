@@ -21,7 +21,7 @@ class SliceRecord:
         self._is_last = none_under_way and self._accounted == of.unaccounted
         self._accounted += len(list(drain(of.moved)))
         self.unrecorded = [attempt for attempt in self.ended if not attempt.recorded]
-        self._in_one_span = (self._is_last and not of.carried.loop) or of.is_one_span(self.unrecorded)
+        self._in_one_span = (self._is_last and not of.carried.async_steps) or of.is_one_span(self.unrecorded)
         self.lanes = [of.lane] if of.wakes_the_rest and of.has_more else []
         committed = [each for each in self.ended if each.recorded] if of.handler.flow.keyed else []
         self._freed = [each.key for each in committed if each.key is not None]

@@ -8,7 +8,7 @@ from celerybus.engine.executor.background_recorder import BackgroundRecorder
 from celerybus.engine.executor.claimer import Claimer
 from celerybus.engine.executor.recorder import Recorder
 from celerybus.engine.executor.slice import Slice, drain
-from celerybus.engine.executor.waiting_shares import WaitingShares
+from celerybus.engine.executor.wait_shares import WaitShares
 from celerybus.engine.isolation import clean_contexts
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.model.outcomes import FINAL
@@ -24,9 +24,9 @@ class SyncRunner:
         recorder: BackgroundRecorder,
         activity: Activity,
         preemption: PreemptionFlags,
-        waiting: WaitingShares,
+        wait_shares: WaitShares,
     ) -> None:
-        self._waiting = waiting
+        self._wait_shares = wait_shares
         self._claimer, self._recorder, self._activity, self._preemption = claimer, recorder, activity, preemption
 
     def wake(self, wake_up: WakeUp) -> None:
@@ -42,7 +42,7 @@ class SyncRunner:
             try:
                 on_processor = time.thread_time()
                 run_in_turn(current, self._recorder)
-                self._waiting.add(
+                self._wait_shares.add(
                     current.lane.handler_id, current.calls, current.busy, time.thread_time() - on_processor
                 )
                 over = current.must_give_way() or current.host.stopping or time.monotonic() - began > TASK_SECONDS
@@ -61,7 +61,7 @@ def run_in_turn(current: Slice, recorder: Recorder) -> None:
     is_async, records_each = current.handler.is_async, current.handler.records_each
     new_context, display = clean_contexts(), current.display
     for attempt in drain(current.waiting):
-        if attempt.after is not None and not _is_over(attempt.after, current, recorder):
+        if attempt.ahead is not None and not _is_over(attempt.ahead, current, recorder):
             current.returned.append(attempt)
             continue
         if is_async:  # its task has a context of its own

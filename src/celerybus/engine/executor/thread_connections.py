@@ -8,31 +8,37 @@ from celerybus.engine.definition import Definition
 
 
 class ThreadConnections:
+    """It keeps no count but the set of holders, so a time limit that interrupts any line here loses none."""
+
     def __init__(self, most: int) -> None:
-        self._of_process = threading.Semaphore(most)
         # No handler gets all of them, so one that hangs while it holds them does not stop the others.
-        self._of_handler: defaultdict[Definition, threading.Semaphore] = defaultdict(
-            lambda: threading.Semaphore(max(1, most * 4 // 5))
-        )
+        self._most, self._most_for_one = most, max(1, most * 4 // 5)
         self._holders: set[Attempt] = set()
-        self._changing = threading.Lock()
+        self._lock = threading.Lock()
+        self._freed: defaultdict[Definition, threading.Condition] = defaultdict(lambda: threading.Condition(self._lock))
 
     def take(self, attempt: Attempt) -> None:
         """The wait does not count against the attempt's time limit."""
-        with self._changing:
-            of_handler = self._of_handler[attempt.handler]
-        with attempt.off_the_clock():
-            of_handler.acquire()
-            self._of_process.acquire()
+        with self._lock:
+            if not self._has_one_for(attempt.handler):
+                with attempt.off_the_clock():
+                    while not self._has_one_for(attempt.handler):
+                        self._freed[attempt.handler].wait(1)
             self._holders.add(attempt)
 
+    def _has_one_for(self, handler: Definition) -> bool:
+        taken = len(self._holders)
+        return taken < self._most_for_one or (
+            taken < self._most and sum(each.handler is handler for each in self._holders) < self._most_for_one
+        )
+
     def release(self, attempt: Attempt) -> None:
-        """Safe to repeat, as for a call that was given up and then ends."""
-        with self._changing:
-            if attempt in self._holders:
-                self._holders.remove(attempt)
-                self._of_process.release()
-                self._of_handler[attempt.handler].release()
+        """Safe to repeat, and for an attempt that has none."""
+        if attempt in self._holders:
+            with self._lock:
+                self._holders.discard(attempt)
+                for freed in self._freed.values():
+                    freed.notify()
 
 
 class ThreadShare:

@@ -7,7 +7,7 @@ _ENOUGH = 1.0  # seconds of calls to judge by
 _SHORTEST_WAIT = 0.003  # seconds a call. Less than this is the database, or a busy processor.
 
 
-class WaitingShares:
+class WaitShares:
     """The figures are rough, so an update that two threads race for may be lost."""
 
     def __init__(self, database: Database) -> None:

@@ -1,0 +1,41 @@
+"""The built-in channels send side by side, within what providers allow."""
+
+from base64 import b64encode
+
+import pytest
+from celery import Celery
+
+from celerybus import Bus
+from celerybus.channels import SmtpChannel, WebhookChannel, smtp_pool
+from harness import wait_until
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "threads", "concurrency"),
+    [("mail", {}, 4, 8), ("hook", {}, 32, None), ("mail", {"threads": 1, "concurrency": None}, 1, None)],
+)
+def test_their_defaults_hold_whatever_bus_threads_says_unless_overridden(tmp_path, name, options, threads, concurrency):
+    channels = {
+        "mail": SmtpChannel("localhost", sender="shop@example.com", templates=tmp_path),
+        "hook": WebhookChannel(secret=b64encode(bytes(32)).decode()),
+    }
+    bus = Bus(Celery(set_as_current=False))
+    bus.add_channel(name, channels[name], **options)
+    (handler,) = bus.runtime.handlers
+    assert (handler.threads(100), handler.flow.concurrency) == (threads, concurrency)
+
+
+class Line:
+    sock = None
+    is_closed = False
+
+    def close(self):
+        self.is_closed = True
+
+
+def test_an_idle_mail_connection_is_hung_up_without_a_further_send(monkeypatch):
+    monkeypatch.setattr(smtp_pool, "LONGEST_IDLE", 0.05)
+    idle, line = smtp_pool.IdleConnections(), Line()
+    idle.keep(line)
+    wait_until(lambda: line.is_closed, 10, "the hang-up")
+    assert idle.take() is None
