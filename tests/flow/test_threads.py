@@ -10,9 +10,10 @@ from itertools import pairwise
 
 import pytest
 from celery import Celery
-from sqlalchemy import select, text
+from sqlalchemy import create_engine, select, text
+from sqlalchemy.orm import sessionmaker
 
-from celerybus import Bus, BusError, Priority
+from celerybus import Bus, BusError, Priority, database_url
 from celerybus.store import tables
 from tests.support.scenario import first_time, note, wait_at, write
 
@@ -113,10 +114,11 @@ def test_calls_run_together_up_to_the_bound_start_clean_and_hold_no_process(site
 def test_calls_that_hang_with_connections_take_only_their_share(site):
     site.bus.emit_many([("row.held", {})] * 20)
     site.wait_for_notes("wants", 20)
-    site.wait_for_notes("holds", 8)
+    share = 1 if site.is_sqlite else 8
+    site.wait_for_notes("holds", share)
     site.bus.emit_many([("row.added", {"n": n}) for n in range(20)])
     site.wait_until(lambda: len(site.effects()) == 20)
-    assert len(site.notes("holds")) == 8
+    assert len(site.notes("holds")) == share
 
     site.open("connections")
     site.settle()
@@ -296,3 +298,25 @@ def test_workers_record_which_handlers_mostly_wait(production):
     site.wait_until(lambda: None not in (shares()["waits"], shares()["computes"]))
     assert shares()["waits"] > 0.8 > shares()["computes"]
     assert shares()["has_threads"] is None
+
+
+def slow_writers(bus):
+    @bus.subscriber("row.added", threads=12, time_limit=2, max_retries=0)
+    def add(event, ctx):
+        write(ctx, "row")
+        time.sleep(0.25)
+
+
+slow_writers.session_factory = lambda url: sessionmaker(
+    create_engine(database_url(url), pool_size=5 if "sqlite" in url else 1, max_overflow=0)
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["embedded", "production"])
+def test_the_wait_for_a_small_pool_or_for_sqlites_lock_is_not_part_of_the_time_limit(request, kind):
+    site = request.getfixturevalue(kind)
+    site.deploy(slow_writers).emit_many([("row.added", {})] * 12)
+    site.worker(concurrency=1)
+    site.settle()
+    assert site.outcomes() == ["done"] * 12

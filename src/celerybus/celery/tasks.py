@@ -11,6 +11,7 @@ from celery import Task, shared_task, signals
 from celery.exceptions import DuplicateTaskNameWarning
 from celery.utils.log import current_process_index
 from celery.worker.request import Request
+from sqlalchemy import QueuePool
 
 from celerybus.celery.pool import Parent
 from celerybus.celery.queues import TASK_PREFIX, task_name
@@ -115,10 +116,9 @@ class Tasks:
         is_child = os.getpid() != parent.pid
         activity = parent.memory.activity_for(current_process_index(base=0) or 0 if is_child else 0)
         supervised = is_child and activity is not None
-        settings = self._runtime.settings
         executor = self._runtime.executor(
-            threads=settings.threads,
-            thread_connections=settings.thread_connections,
+            threads=self._runtime.settings.threads,
+            thread_connections=self._thread_connections(),
             parent_id=parent.process_id,
             activity=activity,
             is_replaceable=supervised,
@@ -129,6 +129,14 @@ class Tasks:
             self._finish_before_exit(executor)
             BackgroundLoop("watch on the worker", lambda: _end_with(parent)).start()
         return executor
+
+    def _thread_connections(self) -> int:
+        """Beyond the size of an application's own pool, calls would wait for that pool, and on the clock."""
+        runtime = self._runtime
+        most, engine = runtime.settings.thread_connections, runtime.sessions.engine
+        if engine is not runtime.database.engine and isinstance(engine.pool, QueuePool):
+            return min(most, engine.pool.size() or most)
+        return most
 
     def _finish_before_exit(self, executor: Executor) -> None:
         """systemd and others signal the whole process group, which would cut the running handler short."""

@@ -24,6 +24,7 @@ from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.executor.stuck_calls import StuckCalls
 from celerybus.engine.executor.sync_runner import SyncRunner
 from celerybus.engine.executor.thread_calls import ThreadCalls
+from celerybus.engine.executor.thread_connections import ThreadConnections
 from celerybus.engine.executor.wait_shares import WaitShares
 from celerybus.engine.executor.watchdog import Watchdog
 from celerybus.engine.handler import Handler
@@ -63,8 +64,9 @@ class Executor:
         self._process = process = this_process("child", parent_id=parent_id)
         self.activity = activity = activity or Activity.private()
         activity.open(process.id)
+        of_threads = ThreadConnections(thread_connections, has_one_writer=database.has_one_writer)
         self.host = ProcessHost(
-            transactions, preemption, lambda: EventLoop(database, async_connections, activity), thread_connections
+            transactions, preemption, lambda: EventLoop(database, async_connections, activity), of_threads
         )
         self._slices = slices = OpenSlices(Quarantine(has_process_to_spare=is_replaceable))
         self.recorder = BackgroundRecorder(database, process.id, slices, sender, reporter)

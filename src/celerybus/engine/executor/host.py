@@ -21,10 +21,10 @@ class ProcessHost:
         transactions: HandlerTransactions,
         preemption: PreemptionFlags,
         start_loop: Callable[[], EventLoop],
-        thread_connections: int = 1,
+        thread_connections: ThreadConnections,
     ) -> None:
         self._transactions, self._preemption, self._start_loop = transactions, preemption, start_loop
-        self.thread_connections = ThreadConnections(thread_connections)
+        self.thread_connections = thread_connections
         self.pid = os.getpid()
         self.told_to_stop = False  # by a signal to this process, as against its worker
         self.started_loop: EventLoop | None = None

@@ -5,6 +5,7 @@ import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
+from weakref import WeakSet
 
 from sqlalchemy import exc
 
@@ -33,6 +34,7 @@ class StuckCalls:
         self._slices, self._recorder, self._host, self._activity = slices, recorder, host, activity
         self._is_replaceable = is_replaceable
         self._stuck: dict[Attempt, Slice] = {}
+        self._being_given_up: WeakSet[Attempt] = WeakSet()
         self._is_making_way = False
         self.on_thread_lost: Callable[[Slice, Attempt], None] = lambda of, stuck: None
 
@@ -50,7 +52,7 @@ class StuckCalls:
         return overdue in self._stuck
 
     def look(self) -> None:
-        for attempt in self._stuck.copy():
+        for attempt, of in self._stuck.copy().items():
             if (late := time.perf_counter() - attempt.deadline) < 0:  # it has ended after all
                 del self._stuck[attempt]
                 continue
@@ -60,13 +62,21 @@ class StuckCalls:
                 log.error("A call of the %s does not stop, so this process makes way for a new one.", attempt.handler)
                 self._is_making_way = True
                 threading.Thread(target=self._make_way, daemon=True).start()
+            elif attempt.thread and not self._is_replaceable and late > _AT_THE_LATEST and attempt in of.running:
+                self._give_up_later(of, attempt)
+
+    def _give_up_later(self, of: Slice, stuck: Attempt) -> None:
+        """Where no process can end, a key must not wait for ever."""
+        if stuck not in self._being_given_up:
+            self._being_given_up.add(stuck)
+            threading.Thread(target=self._give_up, args=[of, stuck], daemon=True).start()
 
     def _cut_off(self, of: Slice, stuck: Attempt) -> None:
         if transaction := stuck.transaction:
             transaction.cut()
         self._host.thread_connections.release(stuck)
         # Under a key or a limit nothing may start in its place until it has returned, or its process has ended.
-        if not (self._is_replaceable and of.handler.flow.exclusive):
+        if not (stuck.thread and of.handler.flow.exclusive):
             self._give_up(of, stuck)
 
     def _give_up(self, of: Slice, stuck: Attempt) -> None:

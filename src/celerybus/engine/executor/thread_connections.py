@@ -10,9 +10,10 @@ from celerybus.engine.definition import Definition
 class ThreadConnections:
     """It keeps no count but the set of holders, so a time limit that interrupts any line here loses none."""
 
-    def __init__(self, most: int) -> None:
+    def __init__(self, most: int, *, has_one_writer: bool) -> None:
+        """Where the database has one writer, a handler's calls wait here and not, on the clock, for its lock."""
         # No handler gets all of them, so one that hangs while it holds them does not stop the others.
-        self._most, self._most_for_one = most, max(1, most * 4 // 5)
+        self._most, self._most_for_one = most, 1 if has_one_writer else max(1, most * 4 // 5)
         self._holders: set[Attempt] = set()
         self._lock = threading.Lock()
         self._freed: defaultdict[Definition, threading.Condition] = defaultdict(lambda: threading.Condition(self._lock))
