@@ -108,6 +108,33 @@ def inherited_in(path, tree):
                     yield name
 
 
+# Django has no mark for what is undocumented. These are the names that django/internals.py uses, by their module.
+OF_DJANGO = {
+    "django.db.backends.base.base": "in_atomic_block atomic_blocks savepoint_ids needs_rollback rollback_exc "
+    "autocommit execute_wrappers wrap_database_errors inc_thread_sharing dec_thread_sharing validate_thread_sharing "
+    "validate_no_broken_transaction close_if_health_check_failed get_connection_params "
+    "close_if_unusable_or_obsolete connect ensure_connection get_autocommit on_commit savepoint savepoint_commit "
+    "savepoint_rollback set_rollback",
+    "django.db.backends.sqlite3.base": "Database transaction_modes",
+    "django.db.utils": "load_backend DatabaseErrorWrapper ConnectionHandler",
+    "django.utils.asyncio": "async_unsafe",
+    "django.db.models.sql.compiler": "has_select_for_update has_select_for_no_key_update for_update_sql",
+    "django.db.models.sql.query": "values_select selected distinct_fields group_by annotation_select combinator "
+    "is_sliced standard_ordering",
+    "django.db.models.sql.where": "leaves",
+}
+
+
+@pytest.mark.parametrize("module", OF_DJANGO)
+def test_django_still_has_the_names_of(module):
+    source = (Path(pytest.importorskip("django").__file__).parents[1] / f"{module.replace('.', '/')}.py").read_text()
+    ours = (PACKAGE / "django/internals.py").read_text()
+
+    for name in OF_DJANGO[module].split():
+        assert re.search(rf"\b{name}\b", ours), f"django/internals.py no longer uses {name}"
+        assert re.search(rf"\b{name}\b", source), f"django/internals.py needs {name}, which {module} has lost"
+
+
 def test_private_parts_are_used_only_where_they_are_listed():
     ours = {name for path, tree in MODULES.items() for name in set(defined_in(tree)) - set(ALLOWED.get(path, ()))}
     unlisted = {}
@@ -122,6 +149,8 @@ def test_private_parts_are_used_only_where_they_are_listed():
 @pytest.mark.parametrize(("path", "name"), [(path, name) for path, names in ALLOWED.items() for name in names])
 def test_the_library_still_has(path, name):
     owner = ALLOWED[path][name]
+    if isinstance(owner, str):
+        pytest.importorskip(owner.partition(".")[0])
     source = inspect.getsource(import_module(owner) if isinstance(owner, str) else owner)
 
     assert re.search(rf"\b{name}\b", (PACKAGE / path).read_text()), f"{path} no longer uses {name}"

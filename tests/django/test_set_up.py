@@ -108,3 +108,40 @@ def test_mail_goes_by_the_projects_settings_and_refusals_are_told_apart(make_pro
     assert (mail.sender, mail.recipients, mail.subject) == ("shop@example.com", ["zoe@example.com"], "Your order 7")
     assert mail.message["Message-ID"] == server.refused[0].message["Message-ID"]
     assert sorted(project.column("SELECT outcome FROM bus_attempts")) == ["done", "failed", "retrying"]
+
+
+@pytest.mark.slow
+def test_a_real_database_is_not_emptied_in_the_environment_of_tests(make_project):
+    project = make_project("sqlite").migrate()
+    project.run(
+        """
+from django.core.management import call_command
+from django.test.utils import setup_test_environment
+bus.emit("a.b", {})
+setup_test_environment()
+call_command("migrate")
+call_command("flush", interactive=False)
+"""
+    )
+
+    assert project.column("SELECT name FROM bus_events") == ["a.b"]
+
+
+@pytest.mark.slow
+def test_a_session_factory_is_refused(make_project):
+    project = make_project("sqlite")
+    with (project.folder / "shop/celery.py").open("a") as file:
+        file.write("second = Bus(Celery(set_as_current=False), session_factory=object())")
+
+    assert "Leave out session_factory=" in project.manage("check", code=1)
+
+
+@pytest.mark.slow
+def test_a_handlers_connection_is_renewed_at_its_greatest_age(make_project):
+    project = make_project("psycopg")
+    project.settings["DATABASES"]["default"]["CONN_MAX_AGE"] = 0.001
+    project.migrate().worker("-c", "1")
+    project.run("bus.emit_many([('probe.backend', {})] * 3)")
+    project.settle()
+
+    assert project.column("SELECT count(DISTINCT number) FROM probes_row") == [3]

@@ -24,7 +24,8 @@ def pass_operations(command: Callable[Concatenate[Operations, P], None]) -> Call
     def with_operations(*args: P.args, **options: P.kwargs) -> None:
         context = click.get_current_context()
         bus = _bus_of(context.find_root())
-        context.call_on_close(bus.runtime.close)
+        if not getattr(context.obj, "keeps_bus", False):  # as a program that calls a command does
+            context.call_on_close(bus.runtime.close)
         command(Operations(bus), *args, **options)
 
     return with_operations

@@ -9,7 +9,9 @@ from django.core.exceptions import SynchronousOnlyOperation
 from django.db import transaction
 from sqlalchemy import Connection
 
-from celerybus.django.databases import Wrapper, as_django_errors
+from celerybus.django import internals
+from celerybus.django.databases import as_django_errors
+from celerybus.django.internals import Wrapper
 from celerybus.model.errors import BusError
 from celerybus.store.backends.foreign import ForeignKind
 from celerybus.store.callers import Callers
@@ -37,24 +39,19 @@ class DjangoCaller(Transaction):
 
     @contextmanager
     def _connection(self) -> Iterator[Connection]:
-        wrapper = self._wrapper
         try:
-            wrapper.ensure_connection()
+            driver = internals.driver_connection(self._wrapper)
         except SynchronousOnlyOperation:
             raise BusError("In async code, use the async form, such as `await bus.aemit(...)`.") from None
-        wrapper.close_if_health_check_failed()
-        wrapper.ensure_connection()
-        wrapper.validate_thread_sharing()
-        wrapper.validate_no_broken_transaction()
-        with as_django_errors(wrapper), self._kind.visit(wrapper.connection) as connection:
+        with as_django_errors(self._wrapper), self._kind.visit(driver) as connection:
             self._check(connection)
             yield connection
 
     def run(self, work: Callable[[Connection], T]) -> T:
         with self._connection() as connection:
             # With a server, `as_the_bus` begins a transaction where there is none.
-            is_loose = self._writes and not self._callers.database.has_server and self._wrapper.get_autocommit()
-            together = transaction.atomic(self._wrapper.alias) if is_loose else nullcontext()
+            must_begin = self._writes and not self._callers.database.has_server and self._wrapper.get_autocommit()
+            together = transaction.atomic(self._wrapper.alias) if must_begin else nullcontext()
             with together, self._callers.as_the_bus(connection):
                 return work(connection)
 
@@ -68,7 +65,7 @@ class DjangoCaller(Transaction):
         if self._wake_ups is None:
             return
         wake = partial(self._wake_ups.later, lane)
-        if self._wrapper.in_atomic_block:
+        if internals.is_in_atomic(self._wrapper):
             self._wrapper.on_commit(wake)
         else:  # under AUTOCOMMIT = False this is too early, and a worker finds the work a moment later by itself
             wake()

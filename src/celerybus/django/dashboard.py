@@ -19,13 +19,15 @@ from celerybus.django import project
 from celerybus.model.errors import BusError
 
 
-def is_staff(request: HttpRequest) -> bool:
+def _is_staff(request: HttpRequest) -> bool:
     user: Any = request.user
     return bool(user.is_active and user.is_staff)
 
 
-def dashboard_urls(*, authorize: Callable[[HttpRequest], bool] = is_staff, read_only: bool = False) -> list[URLPattern]:
-    """For `path("bus/", include(dashboard_urls()))`."""
+def dashboard_urls(
+    *, authorize: Callable[[HttpRequest], bool] = _is_staff, read_only: bool = False
+) -> list[URLPattern]:
+    """For `path("bus/", include(dashboard_urls()))`. `authorize` may refuse some of the staff."""
     site = _Site(authorize, read_only)
 
     @login_not_required
@@ -56,7 +58,7 @@ class _Site:
         return self._dashboard(project.bus(), authorize=lambda _: True, read_only=self._read_only, allowed_hosts="*")
 
     def respond(self, request: HttpRequest, page: str) -> HttpResponse:
-        if not self._authorize(request):
+        if not (_is_staff(request) and self._authorize(request)):
             if request.user.is_authenticated:
                 raise PermissionDenied
             return redirect_to_login(request.get_full_path(), _login_of_admin())

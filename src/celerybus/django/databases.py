@@ -2,30 +2,30 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
+from os.path import splitext
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.db import OperationalError, connections
-from django.db.utils import load_backend
 from sqlalchemy import URL, exc
 
+from celerybus.django import internals
+from celerybus.django.internals import Wrapper
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.store.backends.foreign import ForeignKind, foreign_kind
-
-Wrapper = Any  # Django's DatabaseWrapper, of which each backend has its own
 
 
 def wrapper_class(alias: str) -> Any:
     if alias not in connections.settings:
         hint = did_you_mean(alias, connections.settings)
         raise BusError(f"bus_database_alias is {alias!r}, which is not in DATABASES.{hint}")
-    return load_backend(connections.settings[alias]["ENGINE"]).DatabaseWrapper
+    return internals.wrapper_class_of(connections.settings[alias]["ENGINE"])
 
 
 def kind_of(alias: str) -> ForeignKind:
     backend = wrapper_class(alias)
     try:
-        return foreign_kind(backend.vendor, getattr(backend, "Database", None))
+        return foreign_kind(backend.vendor, internals.driver_of(backend))
     except BusError:
         raise BusError(
             f"celerybus needs PostgreSQL or SQLite, and the ENGINE of DATABASES[{alias!r}] is "
@@ -42,15 +42,23 @@ def unpooled(alias: str) -> dict[str, Any]:
 def url_of(alias: str) -> URL:
     kind, settings = kind_of(alias), unpooled(alias)
     try:
-        arguments = wrapper_class(alias)(settings, alias).get_connection_params()
+        arguments = internals.driver_arguments(wrapper_class(alias)(settings, alias))
     except ImproperlyConfigured as error:
         raise BusError(str(error)) from None
     return kind.url(arguments, settings["OPTIONS"].get("assume_role"))
 
 
+def is_test_database(alias: str) -> bool:
+    """By its name, since the environment of tests can also be set up in a shell, on a database that is real."""
+    settings = connections.settings[alias]
+    name, chosen = str(settings["NAME"]), settings["TEST"]["NAME"]
+    is_named_so = name.startswith(("test_", "file:memorydb_")) or bool(chosen and name.startswith(splitext(chosen)[0]))
+    return internals.is_testing() and is_named_so
+
+
 def wait_for_write_lock(alias: str) -> None:
     """Workers write all the time, so on SQLite an atomic() that has read could fail at once at its first write."""
-    if hasattr(wrapper_class(alias), "transaction_modes"):
+    if internals.has_transaction_modes(wrapper_class(alias)):
         connections.settings[alias]["OPTIONS"].setdefault("transaction_mode", "IMMEDIATE")
 
 
@@ -60,9 +68,7 @@ def as_django_errors(wrapper: Wrapper) -> Iterator[None]:
     try:
         yield
     except exc.SQLAlchemyError as error:
-        if wrapper.in_atomic_block:
-            wrapper.needs_rollback, wrapper.rollback_exc = True, error
+        internals.note_broken(wrapper, error)
         if isinstance(error, exc.DBAPIError) and error.orig is not None:
-            with wrapper.wrap_database_errors:
-                raise error.orig from None
+            internals.raise_as_django(wrapper, error.orig)
         raise OperationalError(str(error)) from error

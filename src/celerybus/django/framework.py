@@ -6,14 +6,14 @@ from typing import Any, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import Error, connections
+from django.db.transaction import atomic
 from sqlalchemy import Connection, Engine
 from sqlalchemy.ext.asyncio import AsyncEngine
 
-from celerybus.django import databases, routing
+from celerybus.django import databases, internals, routing
 from celerybus.django.async_transaction import AsyncOnDjango, threads_for_endings
 from celerybus.django.caller import DjangoCaller
-from celerybus.django.internals import is_testing
-from celerybus.django.spares import Spares, TestSpares
+from celerybus.django.kept import ConnectionsOfTests, KeptConnections
 from celerybus.django.transaction import OnDjango, Parts
 from celerybus.django.wrapper import InHandler, in_handler
 from celerybus.model.errors import BusError
@@ -23,6 +23,7 @@ from celerybus.store.backends.borrowed_database import BorrowedDatabase
 from celerybus.store.backends.foreign import Foreign
 from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import Database, open_database
+from celerybus.store.emptying import empty_tables
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, HandlerTransactions, Transaction
 
 T = TypeVar("T")
@@ -41,7 +42,7 @@ class DjangoTransactions:
 
     def drop_connections(self) -> None:
         self._parts.engine.dispose()
-        self._parts.spares.close()
+        self._parts.kept.close()
 
 
 class DjangoFramework:
@@ -52,23 +53,24 @@ class DjangoFramework:
         self._alias = self._settings.database_alias
         self._kind = databases.kind_of(self._alias)
         self._is_known_to_be_ours = not self._settings.database_url
-        self._spares = Spares()
+        self._kept = KeptConnections()
         runtime.closers.append(self._close)
 
     # The bus's own connections
 
     def open_database(self) -> Database:
-        if is_testing():
+        if internals.is_testing():
             return self.open_test_database()
         url = self._settings.database_url or databases.url_of(self._alias)
         return open_database(url, self._settings.tables_schema)
 
     def open_test_database(self) -> BorrowedDatabase:
         """On the test's connection: another would not see its rows, and would keep its database from being dropped."""
-        if not is_testing():
+        if not internals.is_testing():
             raise BusError("In a Django project TestBus runs on the test's database, under pytest-django or `test`.")
-        self._spares = TestSpares()
-        wrapper = connections[self._alias]
+        if not isinstance(self._kept, ConnectionsOfTests):  # the first call is on the tests' own thread
+            self._kept = ConnectionsOfTests()
+        wrapper = self._kept.wrappers[self._alias]
 
         def find() -> object:
             if wrapper.connection is None or running_loop() is None:
@@ -76,8 +78,12 @@ class DjangoFramework:
             return wrapper.connection
 
         connection = self._kind.of_a_test(databases.url_of(self._alias).set(drivername=self._kind.scheme), find)
-        lender = Lender(connection, is_idle=lambda: wrapper.autocommit and not wrapper.in_atomic_block)
+        lender = Lender(connection, is_idle=lambda: internals.commits_each_statement(wrapper))
         return backend_of(connection).borrow(lender, self._settings.tables_schema)
+
+    def clean_up_after_test(self, database: BorrowedDatabase) -> None:
+        if database.really_commits and databases.is_test_database(self._alias):
+            empty_tables(database)
 
     # The application's
 
@@ -89,7 +95,7 @@ class DjangoFramework:
                 raise BusError("In an async handler, use the async form, such as `await bus.anotifications(...)`.")
             transaction: Transaction = owner
             return transaction
-        wake_ups = None if is_testing() else runtime.wake_up_sender
+        wake_ups = None if internals.is_testing() else runtime.wake_up_sender
         return DjangoCaller(wrapper, self._kind, runtime.callers, wake_ups, self._check, writes=writes)
 
     def _check(self, connection: Connection) -> None:
@@ -113,7 +119,14 @@ class DjangoFramework:
         self._is_known_to_be_ours = True
 
     def is_in_transaction(self) -> bool:
-        return bool(connections[self._alias].in_atomic_block)
+        """The blocks that a TestCase has opened do not count, and a durable block is what tells them apart."""
+        if not internals.is_in_atomic(connections[self._alias]):
+            return False
+        try:
+            with atomic(self._alias, savepoint=False, durable=True):
+                return False
+        except RuntimeError:
+            return True
 
     async def in_thread(self, work: Callable[[], T]) -> T:
         return await sync_to_async(work)()
@@ -122,11 +135,13 @@ class DjangoFramework:
 
     def handler_transactions(self) -> HandlerTransactions:
         runtime = self._runtime
-        engine = runtime.database.engine if isinstance(runtime.database, BorrowedDatabase) else self._engine
+        is_tests = isinstance(runtime.database, BorrowedDatabase)
+        if is_tests and not runtime.callers.has_one_route:
+            raise BusError("A test that runs a workflow needs `testbus`, from the fixture or from BusTestMixin.")
+        engine = runtime.database.engine if is_tests else self._engine
         backend = in_handler(databases.wrapper_class(self._alias))
-        return DjangoTransactions(
-            Parts(self._alias, backend, engine, self._spares, runtime.callers, runtime.wake_up_sender)
-        )
+        shared = engine, self._kept, runtime.callers, runtime.wake_up_sender
+        return DjangoTransactions(Parts(self._alias, databases.unpooled(self._alias), backend, *shared))
 
     @cached_property
     def _engine(self) -> Engine:
@@ -144,8 +159,8 @@ class DjangoFramework:
             setup.append(f"{sql} {values}")
             return execute(sql, values, *rest)
 
-        wrapper.execute_wrappers.append(overhear)
-        wrapper.Database = self._kind.driver_for_handlers
+        internals.always_wrap(wrapper).append(overhear)
+        internals.use_driver(wrapper, self._kind.driver_for_handlers)
         try:
             with routing.outside_handler({alias: wrapper}.get):
                 wrapper.ensure_connection()
@@ -159,18 +174,18 @@ class DjangoFramework:
             if isinstance(error, Error) and error.__cause__ is not None:
                 raise error.__cause__ from None  # the driver's, by which the engine knows an outage
             raise
-        added = [each for each in wrapper.execute_wrappers if each is not overhear]
+        added = [each for each in internals.always_wrap(wrapper) if each is not overhear]
         return self._kind.for_handlers(wrapper.connection, setup=setup, wrappers=added)
 
     def with_connections(self, hook: Callable[[T], object]) -> Callable[[T], object]:
         @wraps(hook)
         def call(argument: T) -> object:
-            with self._spares.in_use():
+            with self._kept.in_use():
                 return hook(argument)
 
         return call
 
     def _close(self) -> None:
-        self._spares.close()
+        self._kept.close()
         if "_engine" in vars(self):
             self._engine.dispose()

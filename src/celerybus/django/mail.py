@@ -7,6 +7,7 @@ from typing import Any
 
 from django.conf import settings
 from django.core import mail
+from django.core.mail.backends import smtp
 from django.utils import translation
 
 from celerybus.channels import smtp_replies
@@ -22,8 +23,11 @@ from celerybus.notifications.notification import Notification
 
 class _Translated(DjangoTemplates):
     def render(self, name: str, data: Mapping[str, Any]) -> Rendered:
-        language = data.get("language")
-        with translation.override(language if language and isinstance(language, str) else settings.LANGUAGE_CODE):
+        try:
+            language = translation.get_supported_language_variant(str(data.get("language")).lower().replace("_", "-"))
+        except LookupError:
+            language = settings.LANGUAGE_CODE
+        with translation.override(language):
             return super().render(name, data)
 
 
@@ -54,9 +58,10 @@ class MailChannel:
             raise PermanentError(quotable(str(error), notification.data)) from None
         mailers: Any = getattr(mail, "mailers", None)
         backend = mail.get_connection() if mailers is None else mailers[self._using or "default"]
+        attempt = _explained if isinstance(backend, smtp.EmailBackend) else _as_it_is
         try:
-            _explained(backend.open, notification, has_message=False)
-            if not _explained(lambda: backend.send_messages([message]), notification, has_message=True):
+            attempt(backend.open, notification, has_message=False)
+            if not attempt(lambda: backend.send_messages([message]), notification, has_message=True):
                 raise SendError("The mail backend did not send the message.")
         finally:
             with suppress(Exception):  # a server that has the message has it, however it says goodbye
@@ -96,8 +101,12 @@ def _spelt(mailbox: Mailbox) -> str:
     return f'"{name}" <{mailbox.address}>' if name else mailbox.address
 
 
+def _as_it_is(step: Callable[[], object], notification: Notification, *, has_message: bool) -> object:
+    return step()
+
+
 def _explained(step: Callable[[], object], notification: Notification, *, has_message: bool) -> object:
-    """What SMTP's errors mean for a retry. Those of other backends pass as they are."""
+    """What SMTP's errors mean for a retry."""
     kind: type[Exception]
     try:
         return step()

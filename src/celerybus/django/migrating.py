@@ -6,6 +6,7 @@ from contextlib import closing
 from django.core.management.base import CommandError
 
 from celerybus.django import project
+from celerybus.django.databases import is_test_database
 from celerybus.django.internals import is_testing
 from celerybus.model.errors import BusError
 from celerybus.runtime import Runtime
@@ -25,14 +26,13 @@ def upgrade_tables(using: str, **_: object) -> None:
             raise CommandError(f"celerybus: {error}") from None
 
 
-def record_handlers(using: str, **_: object) -> None:
-    """After them, since a migration hook may use their tables. A flush leads here too."""
+def record_handlers(using: str, plan: object = None, **_: object) -> None:
+    """After them, since a migration hook may use their tables. A flush leads here too, with no `plan`."""
     for runtime in _runtimes_on(using):
         try:
             with closing(runtime.database):
-                if is_testing():  # Django's flush, between tests that commit, knows only the tables of models
-                    with runtime.database.transaction() as connection:
-                        empty_tables(connection)
+                if plan is None and is_test_database(using):  # Django empties only the tables of models
+                    empty_tables(runtime.database)
                 runtime.discover()
                 runtime.record_or_explain()
         except BusError as error:

@@ -1,19 +1,16 @@
 """Reads a QuerySet page by page, each time from the last key onwards."""
 
-from collections.abc import Sequence
-from enum import Enum
+from collections.abc import Iterable, Sequence
 from functools import reduce
 from operator import or_
 from typing import Any
-from uuid import UUID
 
 from django.core.exceptions import FieldDoesNotExist
 from django.db.models import Manager, Q, QuerySet
 
+from celerybus.django.internals import filters_of, shape_of
 from celerybus.model.names import digest
-from celerybus.store.keyset import CannotWalk, Position
-
-_Id = str | int | UUID | Enum
+from celerybus.store.keyset import CannotWalk, Position, _Id
 
 
 class QuerySetPager:
@@ -23,27 +20,33 @@ class QuerySetPager:
         rows: Any = given.all() if isinstance(given, Manager) else given
         if not isinstance(rows, QuerySet):
             raise CannotWalk(f"In a Django project ctx.pages takes a QuerySet, not {type(rows).__name__}.")
-        query = rows.query
-        if query.is_sliced:
+        shape = shape_of(rows)
+        if shape.is_sliced:
             raise CannotWalk("ctx.pages sets the query's limit itself: pass size=, and leave the loop to stop early.")
-        if query.combinator:
-            raise CannotWalk(f"ctx.pages cannot filter a {query.combinator}(). Combine the filters with | or &.")
-        if key is None and (query.distinct_fields or (query.values_select and (query.distinct or query.group_by))):
-            raise CannotWalk("ctx.pages cannot tell this query's key. Pass the names of its fields as key=.")
-        names = ["pk"] if key is None else list(key) if isinstance(key, list | tuple) else [key]
-        self._key = [column for name in names or [key] for column in _columns(rows, name)]
-        ordering = [column for name in query.order_by for column in _columns(rows, name, is_ordering=True)]
-        if ordering not in ([], self._key) or not query.standard_ordering:
-            raise _ordered_otherwise()
+        if shape.combined_by:
+            raise CannotWalk(f"ctx.pages cannot filter a {shape.combined_by}(). Combine the filters with | or &.")
+
+        def columns(names: Iterable[object]) -> list[str | None]:
+            return [column for name in names for column in _columns(rows.model, shape.annotations, name)]
+
+        found = columns(["pk"] if key is None else key if isinstance(key, list | tuple) else [key])
+        self._key = [column for column in found if column]
+        if not found or self._key != found:
+            raise CannotWalk(f"key= takes the name of a field or an annotation, or a list of them, not {key!r}.")
+        # Ordering by anything else would split the groups.
+        if shape.merged_by is not None and not set(self._key) <= set(columns(shape.merged_by)):
+            raise CannotWalk("ctx.pages cannot tell this query's key. Pass as key= what it is grouped or distinct by.")
+        if columns(shape.ordering) not in ([], self._key) or shape.is_reversed:
+            raise CannotWalk("ctx.pages orders the query by its key. Remove order_by(), or pass its fields as key=.")
         self._rows = rows.order_by(*self._key)
 
     def fingerprint(self) -> str:
         """By its key and filter. Times and lists may differ from attempt to attempt."""
-        filters: list[Any] = list(self._rows.query.where.leaves())
+        filters = list(filters_of(self._rows))
         return digest(
             [self._rows.model._meta.label, *self._key],
-            [str(getattr(getattr(each, "lhs", None), "target", "")) for each in filters],
-            [each.rhs for each in filters if isinstance(getattr(each, "rhs", None), _Id)],
+            [field for field, _ in filters],
+            [value for _, value in filters if isinstance(value, _Id)],
         )
 
     def refuse_null_keys(self) -> None:
@@ -70,24 +73,12 @@ class QuerySetPager:
         return condition
 
 
-def _columns(rows: Any, name: object, *, is_ordering: bool = False) -> list[str]:
-    """A foreign key is named by its column, or it would be ordered as the model that it leads to is."""
-    if isinstance(name, str):
-        if name in rows.query.annotations:
-            return [name]
-        meta = rows.model._meta
-        try:
-            fields = meta.pk_fields if name == "pk" else [meta.get_field(name)]
-        except FieldDoesNotExist:
-            fields = []
-        if fields and all(getattr(field, "column", None) and not field.many_to_many for field in fields):
-            return [field.attname for field in fields]
-    if is_ordering:
-        raise _ordered_otherwise()
-    raise CannotWalk(
-        f"key= takes the name of one of the model's fields or annotations, or a list of them, not {name!r}."
-    )
-
-
-def _ordered_otherwise() -> CannotWalk:
-    return CannotWalk("ctx.pages orders the query by its key. Remove order_by(), or pass its fields as key=.")
+def _columns(model: Any, annotations: list[str], name: object) -> Sequence[str | None]:
+    """None for what is not one. A foreign key goes by its column, or it would be ordered as its own model is."""
+    if isinstance(name, str) and name in annotations:
+        return [name]
+    try:
+        fields = model._meta.pk_fields if name == "pk" else [model._meta.get_field(name)]
+    except FieldDoesNotExist:
+        return [None]
+    return [field.attname if getattr(field, "column", None) and not field.many_to_many else None for field in fields]

@@ -19,9 +19,9 @@ _HANDLERS_IN = ("subscribers", "schedules", "workflows")
 def import_handlers() -> None:
     """In every process: one that emits needs the declarations too."""
     for app in apps.get_app_configs():
-        for name in _HANDLERS_IN:
+        for name in getattr(app, "bus_modules", _HANDLERS_IN):
             if module_has_submodule(app.module, name):
-                import_tree(f"{app.name}.{name}", "which is in an installed app")
+                import_tree(f"{app.name}.{name}", "which is in an installed app", skipping=("tests", "migrations"))
 
 
 def buses() -> list[Bus]:

@@ -6,12 +6,11 @@ from contextvars import ContextVar
 from typing import Any
 
 from celerybus.context import Context, current
-from celerybus.django.databases import Wrapper
-from celerybus.django.internals import intercept_connections
+from celerybus.django.internals import Wrapper, intercept_connections
 from celerybus.model.errors import BusError
 from celerybus.workflows.signals import NeedsAFix
 
-_instead: ContextVar[Callable[[str], Wrapper] | None] = ContextVar("celerybus connections", default=None)
+_instead: ContextVar[Callable[[str], Wrapper | None] | None] = ContextVar("celerybus connections", default=None)
 
 
 def install() -> None:
@@ -19,7 +18,7 @@ def install() -> None:
 
 
 @contextmanager
-def outside_handler(find: Callable[[str], Wrapper]) -> Iterator[None]:
+def outside_handler(find: Callable[[str], Wrapper | None]) -> Iterator[None]:
     """For code that must not join the transaction of the handler, if any, during whose call it runs."""
     handler, instead = current.set(None), _instead.set(find)
     try:
@@ -29,7 +28,7 @@ def outside_handler(find: Callable[[str], Wrapper]) -> Iterator[None]:
         current.reset(handler)
 
 
-def _find(alias: str) -> Wrapper:
+def _find(alias: str) -> Wrapper | None:
     """None for the thread's own, as usual."""
     if (context := current.get()) is not None:
         return _transaction_of(context).wrapper_for(alias)

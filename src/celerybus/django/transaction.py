@@ -1,16 +1,19 @@
 """A handler's transaction, with Django's ORM working in it."""
 
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, NamedTuple, NoReturn, TypeVar
 
-from django.db import Error, IntegrityError, OperationalError, connections
+from django.db import DatabaseError, IntegrityError, OperationalError
 from sqlalchemy import Connection, Engine, exc
 
-from celerybus.django.databases import Wrapper, as_django_errors
+from celerybus.django import internals
+from celerybus.django.blocks import Blocks
+from celerybus.django.databases import as_django_errors
+from celerybus.django.internals import Wrapper
+from celerybus.django.kept import KeptConnections, TakenConnections
 from celerybus.django.pager import QuerySetPager
-from celerybus.django.spares import Loan, Spares
 from celerybus.django.wrapper import InHandler
 from celerybus.engine.background import log
 from celerybus.model.errors import BusError
@@ -24,14 +27,17 @@ from celerybus.transactions.connected import OnConnection
 
 T = TypeVar("T")
 
+_WAKE_EVERY = 0.1  # seconds: a time limit's exception reaches a thread only while it runs Python
+
 
 class Parts(NamedTuple):
     """What the transactions of a process share."""
 
     alias: str
+    settings: dict[str, Any]
     wrapper_class: type[InHandler]
     engine: Engine
-    spares: Spares
+    kept: KeptConnections
     callers: Callers
     wake_ups: WakeUps
 
@@ -42,15 +48,18 @@ class _NoSession:
 
 
 class OnDjango(OnConnection):
-    _wrapper: InHandler | None = None
     _is_over = False
-    _is_marking = False
+    _has_share = False
 
-    def __init__(self, parts: Parts, share: ConnectionShare | None = None) -> None:
-        super().__init__(parts.engine, parts.callers, parts.wake_ups, share)
-        self._parts = parts
-        self._others = Loan(parts.spares)
-        self._lock = threading.RLock()  # the handler's threads take turns
+    def __init__(self, parts: Parts, share: ConnectionShare | None) -> None:
+        """One `share` covers its connections to all databases, so it is taken here and not as it connects."""
+        super().__init__(parts.engine, parts.callers, parts.wake_ups, None)
+        self._parts, self._calls_share = parts, share
+        self.blocks = Blocks()
+        self._wrappers: dict[int, InHandler] = {}  # by thread, since atomic() keeps its stack on the wrapper
+        self._other_databases = TakenConnections(parts.kept)
+        self._lock = threading.RLock()
+        self._released = threading.Condition(self._lock)
 
     @property
     def user_session(self) -> Any:
@@ -58,23 +67,46 @@ class OnDjango(OnConnection):
 
     @property
     def touched(self) -> bool:
-        wrapper = self._wrapper
-        return super().touched or (wrapper is not None and bool(wrapper.run_on_commit or wrapper.needs_rollback))
+        return super().touched or bool(self.blocks.callbacks or self.blocks.writes)
 
     def pager(self, query: object, key: object) -> Pager:
         return QuerySetPager(query, key)
 
+    def _take_share(self) -> None:
+        if self._calls_share is not None and not self._has_share:
+            with self._lock:
+                if not self._has_share:
+                    self._calls_share.take()
+                    self._has_share = True
+
     # For the ORM
 
-    def wrapper_for(self, alias: str) -> Wrapper:
-        if alias != self._parts.alias:
-            return self._others.wrapper_for(alias)
-        if (wrapper := self._wrapper) is None:
-            made = self._parts.wrapper_class(connections.settings[alias], alias, self)
-            wrapper = vars(self).setdefault("_wrapper", made)  # atomic, and the event loop must not wait for a lock
+    def wrapper_for(self, alias: str) -> Wrapper | None:
+        if alias == self._parts.alias:
+            return self._wrapper()
+        self._take_share()
+        return self._other_databases.wrapper_for(alias)
+
+    def _wrapper(self) -> InHandler:
+        if (wrapper := self._wrappers.get(thread := threading.get_ident())) is None:
+            parts = self._parts
+            wrapper = self._wrappers[thread] = parts.wrapper_class(parts.settings, parts.alias, self)
         return wrapper
 
+    @contextmanager
+    def exclusively(self) -> Iterator[None]:
+        """Waits for the end of another thread's block, whose rollback would take this thread's work along."""
+        self._take_share()
+        with self._lock:
+            while self.blocks.is_in_anothers and not self._is_over:
+                self._released.wait(_WAKE_EVERY)
+            try:
+                yield
+            finally:
+                self._released.notify_all()
+
     def open(self) -> HandlerConnection:
+        self._take_share()
         with self._lock:
             if self._is_over:
                 raise BusError("This connection belongs to a handler or step that has ended.")
@@ -86,10 +118,13 @@ class OnDjango(OnConnection):
             return connection
 
     def execute(self, sql: object, run: Callable[[], Any]) -> Any:
-        with self._lock:
+        with self.exclusively():
             connection = self.open()
             try:
                 return connection.on_execute(sql, run)
+            except DatabaseError as error:
+                self.blocks.failure = self.blocks.failure or error
+                raise
             except Exception:
                 raise
             except BaseException as error:  # such as a time limit: the driver may be left in the midst of its answer
@@ -102,85 +137,98 @@ class OnDjango(OnConnection):
             with suppress(exc.SQLAlchemyError):
                 raise_as_sqlalchemy(connection, error)
 
-    def note_rollback_to(self, savepoint: str) -> None: ...
-
     # For the engine
 
     def run(self, work: Callable[[Connection], T]) -> T:
+        self._take_share()
         with self._lock:
             if self._is_marking:
                 return work(self.connect())
-            wrapper = self.wrapper_for(self._parts.alias)
-            wrapper.validate_no_broken_transaction()
+            internals.require_unbroken(wrapper := self._wrapper())
             with as_django_errors(wrapper), (connection := self.open()).as_the_bus():
                 return work(connection)
 
+    def write(self, write: Write[T]) -> T:
+        self._take_share()
+        with self._lock:
+            if self._is_marking or not self.blocks.is_in_anothers:
+                return super().write(write)
+            # It cannot wait for that block: it has the attempt's lock, which an emit inside the block would need.
+            answer = write.answer_without_database()
+            self.write_at_commit(write)
+            return answer
+
+    def write_at_commit(self, write: Write[object]) -> None:
+        self.blocks.writes.add(write)
+
     def flush(self) -> None:
         """Django keeps no change in memory. But as the function returns, this is the place to object."""
-        wrapper = self._wrapper
-        if wrapper is not None and wrapper.needs_rollback and not wrapper.wants_rollback:
+        wrappers = list(self._wrappers.values())
+        broken = [each for each in wrappers if internals.must_roll_back(each)]
+        if (broken or self.blocks.failure) and not any(each.wants_rollback for each in wrappers):
             raise BusError(
                 "The handler caught a database error and went on, but its transaction could only be rolled back. "
                 "Put the statement that may fail in a `with transaction.atomic():` of its own, inside the `try`."
-            ) from wrapper.rollback_exc
-
-    def write_at_commit(self, write: Write[object]) -> None:
-        self.write(write)
-
-    def _write_deferred(self) -> None: ...
+            ) from self.blocks.failure or internals.cause_of_rollback(broken[0])
 
     def commit(self, mark: Callable[[Connection], T]) -> T:
+        def write_and_mark(connection: Connection) -> T:
+            while self.blocks.writes:
+                self.write(self.blocks.writes.take_first())
+            return mark(connection)
+
+        self._take_share()
         with self._lock:
             self._end_handlers_part()
             connection = self.connect()
             connection.require_unlost()
             if not connection.in_transaction():
                 connection.begin()
-            connection.make_writable(lambda: None)
-            self._is_marking = True
             try:
-                with connection.as_the_bus(before_commit=True):
-                    self._write_deferred()
-                    result = mark(connection)
-                connection.defers_commits = False
-                connection.commit()
+                result = self._commit_with(write_and_mark)
             except exc.IntegrityError as error:  # Django's foreign keys are checked only now
                 raise IntegrityError(brief(error)) from error.orig
-            finally:
-                self._is_marking, connection.defers_commits = False, True
+            self.blocks.after_commit()
         self._run_callbacks()
         return result
 
     def _end_handlers_part(self) -> None:
         self.flush()
-        if (wrapper := self._wrapper) is not None:
-            if wrapper.savepoint_ids:
-                raise BusError(
-                    "A transaction.atomic() block is still open, and only a part of it would commit. "
-                    "A ctx.pages loop cannot be inside one, and a handler must wait for the threads that it starts."
-                )
-            if wrapper.needs_rollback:
-                self.roll_back()
+        wrappers = list(self._wrappers.values())
+        if any(map(internals.has_inner_block, wrappers)):
+            raise BusError(
+                "A transaction.atomic() block is still open, and only a part of it would commit. "
+                "A ctx.pages loop cannot be inside one, and a handler must wait for the threads that it starts."
+            )
+        if any(each.wants_rollback for each in wrappers):
+            self.roll_back()
 
     def _run_callbacks(self) -> None:
         """The work is committed, so an error in one can only be logged."""
-        if (wrapper := self._wrapper) is None or not wrapper.run_on_commit:
-            return
-        callbacks, wrapper.run_on_commit = wrapper.run_on_commit, []
-        with self._parts.spares.in_use():
-            for _, callback, *_ in callbacks:
-                try:
-                    callback()
-                except (Exception, TimeLimitExceeded):
-                    log.exception("The on_commit callback %r has failed. Its handler's work is committed.", callback)
+        if callbacks := self.blocks.callbacks:
+            with self._parts.kept.in_use():
+                while callbacks:
+                    try:
+                        (callback := callbacks.take_first())()
+                    except (Exception, TimeLimitExceeded):
+                        log.exception("The on_commit callback %r has failed, after its handler's commit.", callback)
 
     def roll_back(self) -> None:
         with self._lock:
-            if (wrapper := self._wrapper) is not None:
-                wrapper.run_on_commit, wrapper.needs_rollback, wrapper.wants_rollback = [], False, False
+            self.blocks = Blocks()
+            for wrapper in list(self._wrappers.values()):
+                wrapper.set_rollback(False)
             if self.connection is not None:
                 self.connection.remember_settings()
                 self.connection.discard()
+
+    def cancel_statement(self) -> None:
+        super().cancel_statement()
+        self._other_databases.cancel_statements()
+
+    def cut(self) -> None:
+        super().cut()
+        self._other_databases.cancel_statements()
 
     def close(self) -> None:
         self._is_over = True
@@ -188,13 +236,12 @@ class OnDjango(OnConnection):
             self.cancel_statement()
             self._lock.acquire()
         try:
-            if self._wrapper is not None:
-                self._wrapper.connection = None
+            for wrapper in list(self._wrappers.values()):
+                wrapper.connection = None
+            self._other_databases.give_back()
             if self.connection is not None:
                 self.connection.release()
         finally:
             self._lock.release()
-            if self._share and self.connection is not None:
-                self._share.release()
-            with suppress(Error):
-                self._others.end()
+            if self._has_share and self._calls_share is not None:
+                self._calls_share.release()

@@ -1,14 +1,14 @@
 """What a handler finds as Django's connection: the project's own backend, inside an atomic() that the engine ends."""
 
 from collections.abc import Callable
-from contextvars import ContextVar
-from functools import cache, cached_property
-from typing import TYPE_CHECKING, Any, Protocol
+from contextlib import AbstractContextManager
+from functools import cache
+from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
-from django.db import transaction
-from django.db.utils import DatabaseErrorWrapper
-from django.utils.asyncio import async_unsafe
+from django.db.transaction import TransactionManagementError
 
+from celerybus.django import internals
+from celerybus.django.blocks import Blocks
 from celerybus.django.databases import as_django_errors
 from celerybus.store.backends.handler_connection import HandlerConnection
 
@@ -17,77 +17,103 @@ if TYPE_CHECKING:
 else:
     _Wrapper = object
 
-# Those that the running code is inside. Another task of the same handler may have others open at the same time.
-open_savepoints: ContextVar[tuple[str, ...]] = ContextVar("celerybus savepoints", default=())
+_FOR_UPDATE = "/* celerybus: FOR UPDATE */"
 
 
 class Owner(Protocol):
     """The handler's transaction."""
 
+    blocks: Blocks
+
     def open(self) -> HandlerConnection: ...
+    def exclusively(self) -> AbstractContextManager[object]: ...
     def execute(self, sql: object, run: Callable[[], Any]) -> Any: ...
     def note_error(self, error: BaseException) -> None: ...
-    def note_rollback_to(self, savepoint: str) -> None: ...
 
 
-class _NotingErrors(DatabaseErrorWrapper):
-    wrapper: Any
+class _Guarded:
+    """The driver's connection, less what would end its transaction."""
 
-    def __exit__(self, kind: Any, error: Any, traceback: Any) -> None:
-        if isinstance(error, self.wrapper.Database.Error):
-            self.wrapper.owner.note_error(error)
-        super().__exit__(kind, error, traceback)
+    def __init__(self, driver: object) -> None:
+        vars(self)["_driver"] = driver
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_driver"], name)
+
+    def __setattr__(self, name: str, value: object) -> None:
+        setattr(vars(self)["_driver"], name, value)
+
+    @property  # type: ignore[misc]
+    def __class__(self) -> type:  # for libraries that ask which driver it is
+        return type(vars(self)["_driver"])
+
+    def commit(self, *_: object) -> NoReturn:
+        raise TransactionManagementError("A handler's writes commit with its delivery, so it cannot end them itself.")
+
+    rollback = close = executescript = commit
 
 
 class InHandler(_Wrapper):
-    """Each transaction has a new one, so nothing that a handler sets on it reaches the next."""
+    """Each thread of each transaction has a new one, so nothing that a handler sets on it reaches the next."""
 
     wants_rollback = False  # the handler has asked for one, as against having caught an error
+    _lent: object = None
 
     def __init__(self, settings: dict[str, Any], alias: str, owner: Owner) -> None:
         super().__init__(settings, alias)
         self.owner = owner
-        self.in_atomic_block = True
-        self.atomic_blocks = [transaction.atomic(alias)]  # so that `durable=True` is refused
-        self.execute_wrappers.append(self._in_transaction)
-        self.inc_thread_sharing()
+        internals.seem_in_atomic(self)
+        internals.share_between_threads(self)
+        internals.always_wrap(self).append(self._in_transaction)
+        internals.report_errors(self, owner.note_error)
+        internals.spell_row_locks(self, _FOR_UPDATE)
 
-    @async_unsafe
+    @internals.async_unsafe
     def ensure_connection(self) -> None:
         with as_django_errors(self):
-            connection = self.owner.open()
-            foreign: Any = connection.connection.dbapi_connection
-            if self.connection is None:  # those that receivers of `connection_created` have added
-                self.execute_wrappers[:0] = [each for each in foreign.wrappers if each not in self.execute_wrappers]
-            self.connection = foreign.lent
+            foreign: Any = self.owner.open().connection.dbapi_connection
+            if (lent := foreign.lent) is not self._lent:
+                self._lent, self.connection = lent, _Guarded(lent)
+                wrappers = internals.always_wrap(self)  # receivers of `connection_created` may have added some
+                wrappers[:0] = [each for each in foreign.wrappers if each not in wrappers]
 
     def _in_transaction(self, execute: Callable[..., Any], sql: object, *rest: object) -> Any:
         with as_django_errors(self):
+            if isinstance(sql, str) and _FOR_UPDATE in sql:
+                self.owner.execute("UPDATE", lambda: None)  # only announced, which takes the database's one write lock
             return self.owner.execute(sql, lambda: execute(sql, *rest))
-
-    @cached_property
-    def wrap_database_errors(self) -> DatabaseErrorWrapper:
-        return _NotingErrors(self)
 
     def get_autocommit(self) -> bool:
         return False
 
     def set_rollback(self, rollback: bool) -> None:
         super().set_rollback(rollback)
-        self.wants_rollback = rollback and not any(self.savepoint_ids)
+        self.wants_rollback = rollback and not internals.has_inner_block(self)
+
+    def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
+        if not callable(func):
+            raise TypeError("on_commit()'s callback must be a callable.")
+        self.owner.blocks.callbacks.add(func)
 
     def savepoint(self) -> Any:
-        if name := super().savepoint():
-            open_savepoints.set((*open_savepoints.get(), name))
-        return name
+        with self.owner.exclusively():
+            if name := super().savepoint():
+                self.owner.blocks.enter(name)
+            return name
 
     def savepoint_commit(self, sid: str) -> None:
-        super().savepoint_commit(sid)
-        open_savepoints.set(tuple(name for name in open_savepoints.get() if name != sid))
+        with self.owner.exclusively():
+            super().savepoint_commit(sid)  # if this fails, Django rolls back to it
+            self.owner.blocks.leave(sid)
 
     def savepoint_rollback(self, sid: str) -> None:
-        super().savepoint_rollback(sid)
-        self.owner.note_rollback_to(sid)
+        with self.owner.exclusively():
+            try:
+                super().savepoint_rollback(sid)
+            except BaseException:
+                self.owner.blocks.leave(sid)
+                raise
+            self.owner.blocks.undo(sid)
 
     def connect(self) -> None:
         self.ensure_connection()

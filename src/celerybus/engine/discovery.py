@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from importlib import import_module
 from pathlib import Path
 
@@ -17,7 +17,7 @@ def import_packages(names: Iterable[str]) -> None:
         import_tree(name, "which bus_packages covers")
 
 
-def import_tree(name: str, which: str) -> None:
+def import_tree(name: str, which: str, *, skipping: Container[str] = ()) -> None:
     """`which` tells, in an error, why the module is imported."""
     try:
         module = import_module(name)
@@ -27,7 +27,8 @@ def import_tree(name: str, which: str) -> None:
         raise BusError(f"Cannot import {name}, {which}: {type(error).__name__}: {error}") from error
     for folder in getattr(module, "__path__", ()):
         for child in _children(Path(folder)):
-            import_tree(f"{name}.{child}", which)
+            if child not in skipping:
+                import_tree(f"{name}.{child}", which, skipping=skipping)
 
 
 def _children(folder: Path) -> Iterator[str]:

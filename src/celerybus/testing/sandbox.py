@@ -60,7 +60,9 @@ class Sandbox:
         if framework := self.runtime.framework:
             if target is not None:
                 raise BusError("In a Django project TestBus takes no database: it runs on the test's.")
-            return framework.open_test_database()
+            database = framework.open_test_database()
+            self._undo.callback(framework.clean_up_after_test, database)
+            return database
         if target is None:
             return enter(closing(temporary_database(enter(TemporaryDirectory(prefix="celerybus-")))))
         if isinstance(target, AsyncConnection) and loop is None:

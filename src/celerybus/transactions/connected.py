@@ -2,9 +2,11 @@
 
 import asyncio
 import time
+from collections.abc import Callable
 from contextlib import suppress
+from typing import TypeVar
 
-from sqlalchemy import Engine, exc
+from sqlalchemy import Connection, Engine, exc
 
 from celerybus.store import outages
 from celerybus.store.backends.handler_connection import HandlerConnection
@@ -13,11 +15,15 @@ from celerybus.store.sqlalchemy_internals import await_
 from celerybus.store.wake_ups import Lane
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, WakeUps
 
+T = TypeVar("T")
+
 _PAUSES_WHEN_CROWDED = (0.05, 0.1, 0.2, 0.4, 0.75, 1.0, 1.0, 1.5)
 _MOST_DEAD = 100  # connections tried in a row: more than a pool holds
 
 
 class OnConnection(HandlerTransaction):
+    _is_marking = False
+
     def __init__(self, engine: Engine, callers: Callers, wake_ups: WakeUps, share: ConnectionShare | None) -> None:
         """With a `share`, it waits for its turn at the process's connections."""
         self.engine, self._callers, self._wake_ups, self._share = engine, callers, wake_ups, share
@@ -118,6 +124,29 @@ class OnConnection(HandlerTransaction):
 
     def _on_connected(self, connection: HandlerConnection) -> None:
         """Before the handler gets it."""
+
+    def _commit_with(self, mark: Callable[[Connection], T]) -> T:
+        """Run `mark` as the bus, and let one real commit through."""
+        connection = self.connect()
+        connection.make_writable(self._end_savepoints)
+        with connection.as_the_bus(before_commit=True):
+            self._is_marking = True
+            try:
+                result = mark(connection)
+            finally:
+                self._is_marking = False
+        connection.defers_commits = False
+        try:
+            self._really_commit(connection)
+        finally:
+            connection.defers_commits = True
+        return result
+
+    def _end_savepoints(self) -> None:
+        """Those that the handler has left open."""
+
+    def _really_commit(self, connection: HandlerConnection) -> None:
+        connection.commit()
 
     def wake_after_commit(self, lane: Lane) -> None:
         self._wake_ups.after_commit(self.connect(), lane)

@@ -59,7 +59,7 @@ class OnSession(OnConnection):
     ) -> None:
         engine = async_engine.sync_engine if async_engine else sessions.engine
         super().__init__(engine, callers, wake_ups, share)
-        self._is_marking = self.is_committing = False
+        self.is_committing = False
         self._wrote_in: SessionTransaction | None = None
         given: Any = sessions.open_async(async_engine) if async_engine else sessions.open()
         self._given = given
@@ -125,30 +125,22 @@ class OnSession(OnConnection):
         connection.require_unlost()
         if self._deferred or not connection.in_transaction():
             self._joined()
-        connection.make_writable(self._end_savepoints)
-        with connection.as_the_bus(before_commit=True):
-            self._is_marking = True
-            try:
-                while self._deferred:
-                    self.write(self._deferred.take_first())
-                result = mark(connection)
-            finally:
-                self._is_marking = False
-        connection.defers_commits = False
-        try:
-            self._commit_session()
-            if connection.in_transaction():  # begun on the connection itself, so the session left it open
-                connection.commit()
-        finally:
-            connection.defers_commits = True
-        return result
 
-    def _commit_session(self) -> None:
+        def write_and_mark(connection: Connection) -> T:
+            while self._deferred:
+                self.write(self._deferred.take_first())
+            return mark(connection)
+
+        return self._commit_with(write_and_mark)
+
+    def _really_commit(self, connection: HandlerConnection) -> None:
         self.is_committing = True
         try:
             self.session.commit()
         finally:
             self.is_committing = False
+        if connection.in_transaction():  # begun on the connection itself, so the session left it open
+            connection.commit()
 
     def _end_savepoints(self) -> None:
         while savepoint := self.session.get_nested_transaction():

@@ -14,7 +14,7 @@ from django.test import Client
 from celerybus import BusError
 from orders.models import Invoice, Order
 from probes.models import Row
-from probes.workflows import between_steps, saga
+from probes.workflows import between_steps, here_and_now, saga
 from shop.celery import bus
 
 
@@ -96,6 +96,8 @@ def test_an_emit_joins_the_transaction_of_a_request(settle):
         ("nested", ["kept", "kept emit", "kept callback"]),
         ("async_nested", ["kept", "kept emit", "kept callback"]),
         ("unawaited_emits", ["kept"]),
+        ("beside_a_block", ["kept", "kept emit"]),
+        ("sync_beside_a_block", ["kept", "kept emit"]),
         ("only_a_callback", ["callback"]),
         ("rolls_back", []),
         ("untouched", []),
@@ -113,6 +115,8 @@ def test_a_handlers_work_commits_once(settle, name, expected):
     ("name", "error"),
     [
         ("swallows", "caught a database error"),
+        ("swallows_as_sql", "caught a database error"),
+        ("commits_on_the_driver", "cannot end them itself"),
         ("commits_as_sql", "cannot run COMMIT"),
         ("commits", "forbidden when an 'atomic' block is active"),
         ("durable", "durable atomic block"),
@@ -140,6 +144,26 @@ def test_each_step_commits_with_its_record(settle):
 
     assert settle() == []
     assert rows("first, undone", "second 2")
+
+
+def test_a_workflow_runs_in_the_caller_but_not_inside_atomic(settle):
+    with transaction.atomic(), pytest.raises(BusError, match="inside atomic"):
+        bus.run(here_and_now)
+
+    assert Row.objects.get(pk=bus.run(here_and_now)).what == "first"
+    assert rows("first", "second 2")
+
+
+def test_a_cancel_joins_atomic(settle):
+    kept, cancelled = (note(what, delay=2) for what in ("kept", "cancelled"))
+    with transaction.atomic():
+        assert bus.cancel(cancelled)
+        with transaction.atomic():
+            assert bus.cancel(kept)
+            transaction.set_rollback(True)
+
+    assert settle() == []
+    assert rows("kept")
 
 
 def test_a_workflow_cannot_use_the_orm_between_steps(settle):

@@ -4,16 +4,23 @@ import json
 import re
 from io import StringIO
 
+import django
 import pytest
 from asgiref.sync import async_to_sync
 from django.core import mail
 from django.core.management import CommandError, call_command
+from django.core.management.sql import emit_post_migrate_signal
 from django.db.models import Count
+from django.db.models.functions import TruncDate
 from django.test import Client
+from django.urls import include, path
 
 from celerybus import Attachment, BusError
+from celerybus.django.dashboard import dashboard_urls
+from celerybus.django.mail import MailChannel
 from celerybus.django.pager import QuerySetPager
 from probes.models import Row
+from probes.workflows import here_and_now
 from shop.celery import bus
 
 
@@ -22,6 +29,8 @@ def test_a_test_without_testbus_emits_into_its_own_database(db):
     call_command("bus", "events", "--json", stdout=(out := StringIO()))
 
     assert "probe.note" in json.dumps(json.loads(out.getvalue()))
+    with pytest.raises(BusError, match="needs `testbus`"):
+        bus.run(here_and_now)
     with pytest.raises(CommandError) as raised:
         call_command("bus", "show", "evt_none", stderr=StringIO())
     assert raised.value.returncode == 4
@@ -35,6 +44,14 @@ def test_a_second_database_is_the_tests(testbus):
     assert Row.objects.using("other").get().what == "there"
 
 
+@pytest.mark.django_db(transaction=True, serialized_rollback=True)
+@pytest.mark.parametrize("turn", [1, 2])
+def test_a_test_that_commits_leaves_nothing_for_the_next(testbus, turn):
+    bus.emit("probe.note", {"what": turn})
+
+    assert len(testbus.emitted()) == 1
+
+
 def test_an_async_test_drains(testbus):
     async def test():
         await bus.aemit("probe.async_note", {"what": "heard"})
@@ -45,7 +62,7 @@ def test_an_async_test_drains(testbus):
 
 
 def test_mail_is_translated_and_users_text_stays_text(testbus):
-    data = {"number": "<1>\nBcc: =?utf-8?q?=0A?=", "total": "A & B", "language": "de"}
+    data = {"number": "<1>\nBcc: =?utf-8?q?=0A?=", "total": "A & B", "language": "de-CH"}
     attachments = [Attachment("a.pdf", b"\x00\xff")]
     bus.notify(to="Zoë, B <zoe@example.com>", channel="email", template="receipt", data=data, attachments=attachments)
     testbus.drain()
@@ -71,6 +88,28 @@ def test_mail_that_cannot_be_made_fails_at_once(testbus, to, template, error):
 
     assert error in str(failure.error)
     assert (failure.will_retry, mail.outbox) == (False, [])
+
+
+def test_html_is_escaped_and_a_channel_has_its_own_options(testbus, settings):
+    files = {"news/hi.subject.txt": "Hi", "news/hi.txt": "{{ name }}", "news/hi.html": "<p>{{ name }}</p>"}
+    options = {"loaders": [("django.template.loaders.locmem.Loader", files)]}
+    settings.TEMPLATES = [{"BACKEND": "django.template.backends.django.DjangoTemplates", "OPTIONS": options}]
+    if using := "bulk" if django.VERSION >= (6, 1) else None:
+        settings.MAILERS = {using: {"BACKEND": "django.core.mail.backends.locmem.EmailBackend"}}
+    channel = MailChannel("news", sender="news@example.com", reply_to="desk@example.com", using=using)
+    bus.notify(to="a@example.com", channel="email", template="hi", data={"name": "<b>"})
+    channel(bus.notifications()[0])
+
+    [sent] = mail.outbox
+    assert (sent.body, sent.alternatives[0][0]) == ("<b>", "<p>&lt;b&gt;</p>")
+    assert (sent.from_email, sent.reply_to) == ("news@example.com", ["desk@example.com"])
+
+
+def test_migrating_in_a_test_keeps_its_events(transactional_db, testbus):
+    bus.emit("probe.note", {"what": "kept"})
+    emit_post_migrate_signal(0, False, "default", plan=[])
+
+    assert len(testbus.emitted()) == 1
 
 
 def walk(query, key=None):
@@ -101,6 +140,9 @@ def test_pages_skip_nothing_whatever_the_key(db):
         (lambda rows: rows.reverse(), None, "Remove order_by"),
         (lambda rows: rows.values("what").distinct(), None, "cannot tell"),
         (lambda rows: rows.values_list("what").annotate(Count("pk")), None, "cannot tell"),
+        (lambda rows: rows.values(day=TruncDate("at")).annotate(Count("pk")), None, "cannot tell"),
+        (lambda rows: rows.annotate(day=TruncDate("at")).values("day").distinct(), None, "cannot tell"),
+        (lambda rows: rows.values("what").annotate(Count("pk")), "at", "cannot tell"),
         (lambda rows: rows.order_by().union(rows.order_by()), None, "cannot filter a union"),
         (lambda rows: rows, "child", "key= takes"),
         (lambda rows: rows, [], "key= takes"),
@@ -126,6 +168,20 @@ def test_the_dashboard_is_for_staff(client, django_user_model, page):
     assert client.get(f"/bus/{page}").url.startswith("/admin/login/")
     client.force_login(django_user_model.objects.create(username="customer"))
     assert client.get(f"/bus/{page}").status_code == client.post(f"/bus/{page}").status_code == 403
+
+
+urlpatterns = [path("", include(dashboard_urls(authorize=lambda request: request.user.email, read_only=True)))]
+
+
+@pytest.mark.urls(__name__)
+@pytest.mark.parametrize(
+    ("is_staff", "email", "status"), [(True, "a@b.c", 200), (True, "", 403), (False, "a@b.c", 403)]
+)
+def test_the_dashboard_can_be_narrowed(client, django_user_model, is_staff, email, status):
+    client.force_login(django_user_model.objects.create(username="ada", is_staff=is_staff, email=email))
+
+    assert client.get("/events").status_code == status
+    assert ("read-only" in client.post("/actions/pause").text) == (status == 200)
 
 
 def test_staff_see_and_mend_in_the_dashboard(testbus, admin_user):

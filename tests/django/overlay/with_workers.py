@@ -46,6 +46,55 @@ def test_calls_on_threads_each_have_a_transaction_and_share_few_connections(sett
         assert 1 < max(Row.objects.values_list("number", flat=True)) <= 10
 
 
+def test_select_for_update_loses_no_update(settle):
+    Row.objects.create(what="counter", number=0)
+    bus.emit_many([("probe.increments", {})] * 20)
+
+    assert settle() == []
+    assert Row.objects.get().number == 20
+
+
+def test_only_the_wake_up_waits_for_the_commit(settle, monkeypatch):
+    woken = []
+    monkeypatch.setattr(bus.runtime.wake_up_sender, "later", woken.append)
+    with transaction.atomic():
+        note("undone")
+        transaction.set_rollback(True)
+    with transaction.atomic():
+        note("kept")
+        assert woken == []
+
+    assert len(woken) == 1
+    assert settle() == []
+
+
+@pytest.mark.skipif(connection.vendor != "sqlite", reason="it has one write lock")
+def test_a_block_that_reads_and_then_writes_is_not_refused_beside_workers(settle):
+    bus.emit_many([("probe.note", {"what": "busy"})] * 100)
+    for _ in range(10):
+        with transaction.atomic():
+            Row.objects.count()
+            time.sleep(0.03)
+            Row.objects.create(what="mine")
+
+    assert settle() == []
+    assert Row.objects.count() == 110
+
+
+@on_postgresql
+def test_connections_to_a_second_database_are_bounded_and_freed(settle):
+    bus.emit("probe.slow_elsewhere", {})
+    bus.emit_many([("probe.reads_elsewhere", {})] * 60)
+
+    assert len(settle()) == 1
+    assert max(Row.objects.values_list("number", flat=True)) <= 20
+    with connection.cursor() as cursor:
+        deadline = time.monotonic() + 10
+        while cursor.rowcount:
+            assert time.monotonic() < deadline
+            cursor.execute("SELECT FROM pg_stat_activity WHERE wait_event = 'PgSleep'")
+
+
 def test_a_thread_that_outlives_its_call_writes_nothing(settle):
     bus.emit("probe.leaves_a_thread", {})
 
@@ -122,6 +171,7 @@ def test_an_emit_adds_one_round_trip(settle):
             with transaction.atomic():
                 note("first")
                 assert trips_of(lambda: note("in a transaction")) == 1
+                assert trips_of(lambda: note("keyed", idempotency_key="once")) == 3
             assert trips_of(lambda: note("alone")) == 1
         finally:
             reconnect(port)

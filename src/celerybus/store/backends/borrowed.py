@@ -29,7 +29,7 @@ class Lender:
         is_idle: Callable[[], bool] = lambda: False,
     ) -> None:
         """`loop` is where an async driver's connection lives. While it `is_idle`, the test has no transaction open."""
-        self.connection, self._loop, self._is_idle = connection, loop, is_idle
+        self.connection, self._loop, self.is_idle = connection, loop, is_idle
         self._sharing: set[object] = set()  # the borrowers of a transaction that was begun for them
         driver: Any = connection.connection.dbapi_connection
         self.driver = driver
@@ -61,7 +61,7 @@ class Lender:
         self.call(execute)
 
     def join(self, borrower: object) -> None:
-        if self._is_idle():
+        if self.is_idle():
             if not self._sharing:
                 self.run("BEGIN")
             self._sharing.add(borrower)

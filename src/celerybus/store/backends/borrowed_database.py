@@ -23,6 +23,11 @@ class BorrowedDatabase(Database):
         super().__init__(lender.connection.engine.url)
         self._lender = lender
 
+    @property
+    def really_commits(self) -> bool:
+        """Whether the test has no transaction, so that it must clean up after itself."""
+        return self._lender.is_idle()
+
     def _make_engine(self) -> Engine:
         return self._lender.engine(is_async=False)
 

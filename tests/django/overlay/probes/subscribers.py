@@ -2,12 +2,14 @@
 
 import asyncio
 import os
+import threading
 import time
 from contextlib import suppress
+from contextvars import copy_context
 from pathlib import Path
 
 from asgiref.sync import async_to_sync, sync_to_async
-from django.db import IntegrityError, close_old_connections, connection, connections, transaction
+from django.db import DatabaseError, IntegrityError, close_old_connections, connection, connections, transaction
 from django.db.models import F
 
 from celerybus import PermanentError
@@ -113,6 +115,72 @@ async def unawaited_emits(event, ctx):
             transaction.set_rollback(True)
 
     await asyncio.gather(sync_to_async(block)(), beside_the_block())
+
+
+def block_that_is_undone(inside):
+    with suppress(KeyError), transaction.atomic():
+        write("undone")
+        inside.set()
+        time.sleep(0.3)  # the other thread's turn, if it did not have to wait
+        bus.emit("probe.note", {"what": "undone emit"})
+        raise KeyError
+
+
+@probe
+async def beside_a_block(event, ctx):
+    async def beside():
+        await asyncio.to_thread(inside.wait)
+        await asyncio.gather(Row.objects.acreate(what="kept"), ctx.aemit("probe.note", {"what": "kept emit"}))
+
+    await asyncio.gather(asyncio.to_thread(block_that_is_undone, inside := threading.Event()), beside())
+
+
+@probe
+def sync_beside_a_block(event, ctx):
+    thread = threading.Thread(target=copy_context().run, args=[block_that_is_undone, inside := threading.Event()])
+    thread.start()
+    inside.wait()
+    ctx.emit("probe.note", {"what": "kept emit"})
+    write("kept")
+    thread.join()
+
+
+@probe(threads=4)
+def increments(event, ctx):
+    row = Row.objects.select_for_update(of=["self"]).get(what="counter")
+    time.sleep(0.01)
+    row.number += 1
+    row.save()
+
+
+@probe(max_retries=0)
+def commits_on_the_driver(event, ctx):
+    write("lost")
+    connection.connection.commit()
+
+
+@probe(max_retries=0)
+def swallows_as_sql(event, ctx):
+    write("lost")
+    with suppress(DatabaseError):
+        one("SELECT * FROM nowhere")
+
+
+@probe
+async def reads_elsewhere(event, ctx):
+    def count_connections():
+        with connections["other"].cursor() as cursor:
+            cursor.execute("SELECT count(*) FROM pg_stat_activity WHERE datname = current_database()")
+            return cursor.fetchone()[0]
+
+    number = await sync_to_async(count_connections)()
+    await asyncio.sleep(0.05)
+    await Row.objects.acreate(what="read", number=number)
+
+
+@probe(time_limit=0.5, max_retries=0)
+async def slow_elsewhere(event, ctx):
+    await sync_to_async(lambda: connections["other"].cursor().execute("SELECT pg_sleep(60)"))()
 
 
 @probe

@@ -30,5 +30,12 @@ def saga(run):
 
 
 @bus.workflow
+def here_and_now(run) -> int:
+    pk = run.step(first)
+    run.step(second)
+    return pk
+
+
+@bus.workflow
 def between_steps(run):
     Row.objects.create(what="lost")

@@ -43,15 +43,17 @@ class Command(BaseCommand):
         """For `call_command`."""
         with redirect_stdout(options.get("stdout") or sys.stdout), redirect_stderr(options.get("stderr") or sys.stderr):
             try:
-                code = _run(list(args), standalone_mode=False)
+                code = _run(list(args), is_in_program=True)
             except click.ClickException as error:
                 raise CommandError(error.format_message(), returncode=error.exit_code) from None
         if code:
             raise CommandError(f"The command has ended with the code {code}.", returncode=code)
 
 
-def _run(words: list[str], **how: Any) -> Any:
+def _run(words: list[str], *, is_in_program: bool = False) -> Any:
     attachment = project.attachment()
-    given = SimpleNamespace(app=attachment.app, program=["python", "manage.py", "bus"])
+    given = SimpleNamespace(app=attachment.app, program=["python", "manage.py", "bus"], keeps_bus=is_in_program)
     defaults = {"app": attachment.modules[-1]} if attachment.modules else {}  # `dev` starts processes that load it
-    return main.main(words, prog_name="manage.py bus", obj=given, default_map=defaults, **how)
+    return main.main(
+        words, prog_name="manage.py bus", obj=given, default_map=defaults, standalone_mode=not is_in_program
+    )
