@@ -3,7 +3,7 @@
 import asyncio
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property
 from typing import TYPE_CHECKING, Any, TypeVar
 
@@ -13,6 +13,7 @@ from celerybus import frameworks
 from celerybus.engine.background import log
 from celerybus.engine.declarations import Declarations
 from celerybus.engine.discovery import import_packages
+from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.reporting import Failure, Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
@@ -44,6 +45,7 @@ class Runtime:
         self.failure_hooks: list[Callable[[Failure], object]] = []
         self.migration_hooks: list[Callable[[Connection], object]] = []
         self.closers: list[Callable[[], object]] = []  # each ends a part that was made outside this class
+        self.recorded: Collection[Handler] = ()
         self._wake_up_sender: WakeUpSender | None = None
         self._making = threading.Lock()
         savepoints.guard(self, Runtime._is_on_our_database)
@@ -158,6 +160,7 @@ class Runtime:
         ids = migrating.migrate(self.callers, lambda on: handlers.record(on, described), self.migration_hooks)
         for handler, handler_id in zip(known, ids, strict=True):
             handler.id = handler_id
+        self.recorded = set(known)
 
     def record_or_explain(self, *, waiting: bool = False) -> None:
         """A worker or beat waits, since it may well start before its database does."""

@@ -23,7 +23,7 @@ from celerybus.store.backends.borrowed_database import BorrowedDatabase
 from celerybus.store.backends.foreign import Foreign
 from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import Database, open_database
-from celerybus.store.emptying import empty_tables
+from celerybus.store.reused_tables import empty_tables
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, HandlerTransactions, Transaction
 
 T = TypeVar("T")

@@ -67,6 +67,17 @@ def always_wrap(wrapper: Wrapper) -> list[Callable[..., Any]]:
     return wrappers
 
 
+def after_connecting(wrapper: Wrapper, action: Callable[[], None]) -> None:
+    """Unlike a receiver of `connection_created`, it is sure to come after all of those."""
+    connect = wrapper.connect
+
+    def connect_and_act() -> None:
+        connect()
+        action()
+
+    wrapper.connect = connect_and_act
+
+
 def report_errors(wrapper: Wrapper, report: Callable[[BaseException], None]) -> None:
     """Each error of the driver's, also one in fetching rows, which no execute wrapper sees."""
     wrapper.wrap_database_errors = _Reporting(wrapper, report)

@@ -4,6 +4,7 @@ That is on other databases, in `on_commit` callbacks and in failure hooks. Left 
 for ever, dead or alive.
 """
 
+import re
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator
@@ -19,6 +20,12 @@ from celerybus.model import forks
 from celerybus.model.errors import BusError
 
 _MOST_IDLE = 10  # for each database
+# These databases may be of any kind, so there is no way to reset a connection but to close it.
+_MAY_LEAVE_STATE = re.compile(
+    r"\A(?![\s(]*(SELECT|INSERT|UPDATE|DELETE|WITH|BEGIN|SAVEPOINT|RELEASE|ROLLBACK)\b)"
+    r"|;\s*\S|set_config|advisory_lock|get_lock|\bINTO\s+TEMP",
+    re.IGNORECASE,
+)
 
 
 class Kept:
@@ -27,16 +34,20 @@ class Kept:
     def __init__(self, wrapper: Wrapper) -> None:
         self.wrapper = wrapper
         self._running = 0  # statements
-        self._is_dropped = False
+        self._is_dropped = self._has_state = False
         self._changing = threading.Lock()
 
-    def watch(self, execute: Callable[..., Any], *statement: object) -> Any:
+    def note_set_up(self) -> None:
+        self._has_state = False
+
+    def watch(self, execute: Callable[..., Any], sql: object, *rest: object) -> Any:
+        self._has_state |= bool(_MAY_LEAVE_STATE.search(str(sql)))
         with self._changing:
             if self._is_dropped:
                 raise BusError("This connection belongs to a handler or step that has ended.")
             self._running += 1
         try:
-            return execute(*statement)
+            return execute(sql, *rest)
         finally:
             with self._changing:
                 self._running -= 1
@@ -44,8 +55,8 @@ class Kept:
                 self.drop()
 
     @property
-    def is_in_use(self) -> bool:
-        return self._running > 0 or internals.is_in_atomic(self.wrapper)
+    def is_reusable(self) -> bool:
+        return not (self._has_state or self._running or internals.is_in_atomic(self.wrapper))
 
     def cancel_statement(self) -> None:
         """From any thread."""
@@ -78,11 +89,12 @@ class KeptConnections:
         kept = Kept(wrapper_class(alias)(settings, alias))
         internals.share_between_threads(kept.wrapper)
         internals.always_wrap(kept.wrapper).append(kept.watch)
+        internals.after_connecting(kept.wrapper, kept.note_set_up)
         return kept
 
     def give_back(self, kept: Kept) -> None:
         idle = self._idle[kept.wrapper.alias]
-        if kept.is_in_use or len(idle) >= _MOST_IDLE:
+        if not kept.is_reusable or len(idle) >= _MOST_IDLE:
             kept.drop()
             return
         with suppress(Error):

@@ -11,7 +11,7 @@ from celerybus.django.internals import is_testing
 from celerybus.model.errors import BusError
 from celerybus.runtime import Runtime
 from celerybus.store import migrating, schema
-from celerybus.store.emptying import empty_tables
+from celerybus.store.reused_tables import empty_tables
 
 
 def upgrade_tables(using: str, **_: object) -> None:

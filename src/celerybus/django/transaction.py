@@ -167,8 +167,8 @@ class OnDjango(OnConnection):
         broken = [each for each in wrappers if internals.must_roll_back(each)]
         if (broken or self.blocks.failure) and not any(each.wants_rollback for each in wrappers):
             raise BusError(
-                "The handler caught a database error and went on, but its transaction could only be rolled back. "
-                "Put the statement that may fail in a `with transaction.atomic():` of its own, inside the `try`."
+                "The handler caught an error and went on, but that has left its transaction fit only to roll back. "
+                "Put what may fail in a `with transaction.atomic():` of its own, inside the `try`."
             ) from self.blocks.failure or internals.cause_of_rollback(broken[0])
 
     def commit(self, mark: Callable[[Connection], T]) -> T:

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, Any, NoReturn, Protocol
 
 from django.db.transaction import TransactionManagementError
 
+from celerybus.context import current
 from celerybus.django import internals
 from celerybus.django.blocks import Blocks
 from celerybus.django.databases import as_django_errors
@@ -87,8 +88,13 @@ class InHandler(_Wrapper):
         return False
 
     def set_rollback(self, rollback: bool) -> None:
+        is_of_all = rollback and not internals.has_inner_block(self)
+        if is_of_all and (context := current.get()) and context._part:
+            raise TransactionManagementError(
+                "A step or a page that is rolled back would still count as done. Raise an error, or use an atomic()."
+            )
         super().set_rollback(rollback)
-        self.wants_rollback = rollback and not internals.has_inner_block(self)
+        self.wants_rollback = is_of_all
 
     def on_commit(self, func: Callable[[], object], robust: bool = False) -> None:
         if not callable(func):

@@ -14,9 +14,11 @@ from celerybus.engine.services import Services
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.notifications.notification import Notification
 from celerybus.runtime import Runtime
+from celerybus.store import handlers
 from celerybus.store.backends.borrowed import Lender
 from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import open_database
+from celerybus.store.reused_tables import restart_timetables
 from celerybus.store.sql import clock
 from celerybus.store.tables import Kind
 from celerybus.testing.channels import Recorder
@@ -51,6 +53,9 @@ class Sandbox:
             self.worker = Worker(runtime, wake_up_sender)
             undo.callback(self.worker.host.close)
             self.take_in_handlers()
+            if runtime.framework:
+                with database.transaction() as connection:
+                    restart_timetables(connection)
         except BaseException:
             self.close()
             raise
@@ -99,8 +104,16 @@ class Sandbox:
                     handler.function = self.recorders[handler.name] = recorder = Recorder(handler.function, self.sent)
                     if getattr(recorder.real, "is_safe_in_tests", False):
                         recorder.provider = recorder.real
-            self.runtime.record()
+            if not self._were_migrated(new):
+                self.runtime.record()
             self._known.update(new)
+
+    def _were_migrated(self, new: list[Handler]) -> bool:
+        """A framework has recorded them as it made the test's database. To repeat that takes long, if they are many."""
+        if not self.runtime.framework or any(handler not in self.runtime.recorded for handler in new):
+            return False
+        with self.database.transaction() as connection:
+            return handlers.confirm(connection, {handler.id: handler.patterns for handler in new})
 
     def handler(self, kind: Kind, given: object) -> Handler:
         """By its name or its function."""

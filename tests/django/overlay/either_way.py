@@ -11,10 +11,10 @@ from django.core.management import call_command
 from django.db import IntegrityError, transaction
 from django.test import Client
 
-from celerybus import BusError
+from celerybus import BusError, RunFailed
 from orders.models import Invoice, Order
 from probes.models import Row
-from probes.workflows import between_steps, here_and_now, saga
+from probes.workflows import between_steps, here_and_now, rolls_a_step_back, saga
 from shop.celery import bus
 
 
@@ -98,6 +98,7 @@ def test_an_emit_joins_the_transaction_of_a_request(settle):
         ("unawaited_emits", ["kept"]),
         ("beside_a_block", ["kept", "kept emit"]),
         ("sync_beside_a_block", ["kept", "kept emit"]),
+        ("creates_side_by_side", ["0", "1", "2", "3", "4"]),
         ("only_a_callback", ["callback"]),
         ("rolls_back", []),
         ("untouched", []),
@@ -114,8 +115,8 @@ def test_a_handlers_work_commits_once(settle, name, expected):
 @pytest.mark.parametrize(
     ("name", "error"),
     [
-        ("swallows", "caught a database error"),
-        ("swallows_as_sql", "caught a database error"),
+        ("swallows", "caught an error"),
+        ("swallows_as_sql", "caught an error"),
         ("commits_on_the_driver", "cannot end them itself"),
         ("commits_as_sql", "cannot run COMMIT"),
         ("commits", "forbidden when an 'atomic' block is active"),
@@ -164,6 +165,13 @@ def test_a_cancel_joins_atomic(settle):
 
     assert settle() == []
     assert rows("kept")
+
+
+def test_a_step_cannot_be_done_and_rolled_back(settle):
+    with pytest.raises(RunFailed, match="would still count as done"):
+        bus.run(rolls_a_step_back)
+
+    assert rows()
 
 
 def test_a_workflow_cannot_use_the_orm_between_steps(settle):

@@ -2,6 +2,7 @@
 
 import json
 import re
+from datetime import UTC, datetime
 from io import StringIO
 
 import django
@@ -14,11 +15,14 @@ from django.db.models import Count
 from django.db.models.functions import TruncDate
 from django.test import Client
 from django.urls import include, path
+from sqlalchemy import update
 
 from celerybus import Attachment, BusError
 from celerybus.django.dashboard import dashboard_urls
 from celerybus.django.mail import MailChannel
 from celerybus.django.pager import QuerySetPager
+from celerybus.store import tables
+from celerybus.testing import TestBus
 from probes.models import Row
 from probes.workflows import here_and_now
 from shop.celery import bus
@@ -50,6 +54,16 @@ def test_a_test_that_commits_leaves_nothing_for_the_next(testbus, turn):
     bus.emit("probe.note", {"what": turn})
 
     assert len(testbus.emitted()) == 1
+
+
+def test_jobs_do_not_catch_up_on_the_time_since_the_database_was_made(db):
+    with bus.runtime.database.transaction() as connection:
+        connection.execute(update(tables.handlers).values(timetable_at=datetime(2020, 1, 1, tzinfo=UTC)))
+    Row.objects.create(what="row 1", number=0)
+    with TestBus(bus) as testbus:
+        testbus.advance(0.001)
+
+    assert Row.objects.get().number == 0
 
 
 def test_an_async_test_drains(testbus):

@@ -120,10 +120,10 @@ def test_a_time_limit_ends_a_statement(settle):
 
 @on_postgresql
 def test_a_handler_starts_with_the_connection_as_the_project_sets_it_up(settle):
-    bus.emit_many([("probe.settings", {})] * 5)
+    bus.emit_many([("probe.settings", {}), ("probe.settings_elsewhere", {})] * 5)
 
     assert settle() == []
-    assert rows(*["north 0"] * 5)
+    assert rows(*["north 0", "north"] * 5)
 
 
 @on_postgresql

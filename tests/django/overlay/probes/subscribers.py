@@ -145,6 +145,19 @@ def sync_beside_a_block(event, ctx):
     thread.join()
 
 
+@probe(max_retries=0)
+async def creates_side_by_side(event, ctx):
+    await asyncio.gather(*(asyncio.to_thread(Row.objects.get_or_create, what=number) for number in range(5)))
+
+
+@probe
+def settings_elsewhere(event, ctx):
+    with connections["other"].cursor() as cursor:
+        cursor.execute("SELECT current_setting('app.region')")
+        write(cursor.fetchone()[0])
+        cursor.execute("SET app.region = 'south'")
+
+
 @probe(threads=4)
 def increments(event, ctx):
     row = Row.objects.select_for_update(of=["self"]).get(what="counter")

@@ -1,3 +1,5 @@
+from django.db import transaction
+
 from celerybus import PermanentError
 from probes.models import Row
 from shop.celery import bus
@@ -34,6 +36,16 @@ def here_and_now(run) -> int:
     pk = run.step(first)
     run.step(second)
     return pk
+
+
+def rolled_back(ctx):
+    Row.objects.create(what="lost")
+    transaction.set_rollback(True)
+
+
+@bus.workflow(max_retries=0)
+def rolls_a_step_back(run):
+    run.step(rolled_back)
 
 
 @bus.workflow
