@@ -66,14 +66,14 @@ def test_a_group_of_suspects_shrinks_with_each_death_and_one_that_was_charged_is
     def rows(strikes, crashes=0, number=200):
         return [SimpleNamespace(strikes=strikes, crashes=crashes)] * number
 
-    def sizes(is_async):
-        return [len(first_group(rows(strikes), is_async=is_async)) for strikes in (0, 1, 2, 3, 4, 5, 50)]
+    def sizes(side_by_side):
+        return [len(first_group(rows(strikes), side_by_side=side_by_side)) for strikes in (0, 1, 2, 3, 4, 5, 50)]
 
-    assert sizes(is_async=False) == [200, 64, 8, 1, 1, 1, 1]
-    assert sizes(is_async=True) == [200, 200, 200, 64, 8, 1, 1]
-    assert len(first_group(rows(1, crashes=1), is_async=True)) == 1
+    assert sizes(side_by_side=False) == [200, 64, 8, 1, 1, 1, 1]
+    assert sizes(side_by_side=True) == [200, 200, 200, 64, 8, 1, 1]
+    assert len(first_group(rows(1, crashes=1), side_by_side=True)) == 1
     for first, second in [(rows(1, number=3), rows(0)), (rows(0, number=3), rows(1)), (rows(1, number=3), rows(1, 1))]:
-        assert first_group(first + second, is_async=False) == first
+        assert first_group(first + second, side_by_side=False) == first
 
 
 def test_windows_is_refused_by_name_at_the_import():
