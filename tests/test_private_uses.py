@@ -114,7 +114,7 @@ OF_DJANGO = {
     "autocommit execute_wrappers wrap_database_errors inc_thread_sharing dec_thread_sharing validate_thread_sharing "
     "validate_no_broken_transaction close_if_health_check_failed get_connection_params "
     "close_if_unusable_or_obsolete connect ensure_connection get_autocommit on_commit savepoint savepoint_commit "
-    "savepoint_rollback set_rollback",
+    "savepoint_rollback set_rollback create_cursor",
     "django.db.backends.sqlite3.base": "Database transaction_modes",
     "django.db.utils": "load_backend DatabaseErrorWrapper ConnectionHandler",
     "django.utils.asyncio": "async_unsafe",

@@ -1,7 +1,7 @@
 """All that we use of Django's undocumented parts, under names of our own. Each is here for want of a public way.
 
 Besides, `wrapper.py` subclasses the project's database backend. It overrides connect, ensure_connection,
-close_if_unusable_or_obsolete, get_autocommit, set_rollback, on_commit, savepoint, savepoint_commit and
+create_cursor, close_if_unusable_or_obsolete, get_autocommit, set_rollback, on_commit, savepoint, savepoint_commit and
 savepoint_rollback.
 """
 

@@ -58,8 +58,8 @@ class OnDjango(OnConnection):
         self.blocks = Blocks()
         self._wrappers: dict[int, InHandler] = {}  # by thread, since atomic() keeps its stack on the wrapper
         self._other_databases = TakenConnections(parts.kept)
-        self._lock = threading.RLock()
-        self._released = threading.Condition(self._lock)
+        self.lock = threading.RLock()
+        self._released = threading.Condition(self.lock)
 
     @property
     def user_session(self) -> Any:
@@ -74,7 +74,7 @@ class OnDjango(OnConnection):
 
     def _take_share(self) -> None:
         if self._calls_share is not None and not self._has_share:
-            with self._lock:
+            with self.lock:
                 if not self._has_share:
                     self._calls_share.take()
                     self._has_share = True
@@ -97,7 +97,7 @@ class OnDjango(OnConnection):
     def exclusively(self) -> Iterator[None]:
         """Waits for the end of another thread's block, whose rollback would take this thread's work along."""
         self._take_share()
-        with self._lock:
+        with self.lock:
             while self.blocks.is_in_anothers and not self._is_over:
                 self._released.wait(_WAKE_EVERY)
             try:
@@ -107,7 +107,7 @@ class OnDjango(OnConnection):
 
     def open(self) -> HandlerConnection:
         self._take_share()
-        with self._lock:
+        with self.lock:
             if self._is_over:
                 raise BusError("This connection belongs to a handler or step that has ended.")
             connection = self.connect()
@@ -141,7 +141,7 @@ class OnDjango(OnConnection):
 
     def run(self, work: Callable[[Connection], T]) -> T:
         self._take_share()
-        with self._lock:
+        with self.lock:
             if self._is_marking:
                 return work(self.connect())
             internals.require_unbroken(wrapper := self._wrapper())
@@ -150,7 +150,7 @@ class OnDjango(OnConnection):
 
     def write(self, write: Write[T]) -> T:
         self._take_share()
-        with self._lock:
+        with self.lock:
             if self._is_marking or not self.blocks.is_in_anothers:
                 return super().write(write)
             # It cannot wait for that block: it has the attempt's lock, which an emit inside the block would need.
@@ -178,7 +178,7 @@ class OnDjango(OnConnection):
             return mark(connection)
 
         self._take_share()
-        with self._lock:
+        with self.lock:
             self._end_handlers_part()
             connection = self.connect()
             connection.require_unlost()
@@ -214,7 +214,7 @@ class OnDjango(OnConnection):
                         log.exception("The on_commit callback %r has failed, after its handler's commit.", callback)
 
     def roll_back(self) -> None:
-        with self._lock:
+        with self.lock:
             self.blocks = Blocks()
             for wrapper in list(self._wrappers.values()):
                 wrapper.set_rollback(False)
@@ -232,9 +232,9 @@ class OnDjango(OnConnection):
 
     def close(self) -> None:
         self._is_over = True
-        if not self._lock.acquire(blocking=False):  # a thread that the handler has left behind is in a statement
+        if not self.lock.acquire(blocking=False):  # a thread that the handler has left behind is in a statement
             self.cancel_statement()
-            self._lock.acquire()
+            self.lock.acquire()
         try:
             for wrapper in list(self._wrappers.values()):
                 wrapper.connection = None
@@ -242,6 +242,6 @@ class OnDjango(OnConnection):
             if self.connection is not None:
                 self.connection.release()
         finally:
-            self._lock.release()
+            self.lock.release()
             if self._has_share and self._calls_share is not None:
                 self._calls_share.release()

@@ -1,5 +1,6 @@
 """What a handler finds as Django's connection: the project's own backend, inside an atomic() that the engine ends."""
 
+import threading
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import cache
@@ -25,6 +26,7 @@ class Owner(Protocol):
     """The handler's transaction."""
 
     blocks: Blocks
+    lock: "threading.RLock"
 
     def open(self) -> HandlerConnection: ...
     def exclusively(self) -> AbstractContextManager[object]: ...
@@ -71,12 +73,17 @@ class InHandler(_Wrapper):
 
     @internals.async_unsafe
     def ensure_connection(self) -> None:
-        with as_django_errors(self):
+        with as_django_errors(self), self.owner.exclusively():
             foreign: Any = self.owner.open().connection.dbapi_connection
             if (lent := foreign.lent) is not self._lent:
                 self._lent, self.connection = lent, _Guarded(lent)
+                foreign.kind.use_lock(lent, self.owner.lock)
                 wrappers = internals.always_wrap(self)  # receivers of `connection_created` may have added some
                 wrappers[:0] = [each for each in foreign.wrappers if each not in wrappers]
+
+    def create_cursor(self, name: str | None = None) -> Any:
+        with self.owner.lock:  # the driver sends what is queued, which may be another thread's
+            return super().create_cursor(name)
 
     def _in_transaction(self, execute: Callable[..., Any], sql: object, *rest: object) -> Any:
         with as_django_errors(self):

@@ -99,6 +99,7 @@ def test_an_emit_joins_the_transaction_of_a_request(settle):
         ("beside_a_block", ["kept", "kept emit"]),
         ("sync_beside_a_block", ["kept", "kept emit"]),
         ("creates_side_by_side", ["0", "1", "2", "3", "4"]),
+        ("reads_and_emits_side_by_side", ["a", "b", "c"]),
         ("only_a_callback", ["callback"]),
         ("rolls_back", []),
         ("untouched", []),

@@ -87,6 +87,10 @@ class ForeignKind(ABC):
         """`lent` is newly made and set up."""
         return Foreign(self, lent=lent, **attributes)
 
+    def use_lock(self, lent: Any, lock: object) -> None:
+        """Have the driver take this lock for all that it sends, such as the fetches of a cursor on the server."""
+        return
+
     def visit(self, lent: object) -> Connection:
         """Closing it leaves the driver's connection as it is."""
         connection = self._for_visits.connect()

@@ -150,6 +150,19 @@ async def creates_side_by_side(event, ctx):
     await asyncio.gather(*(asyncio.to_thread(Row.objects.get_or_create, what=number) for number in range(5)))
 
 
+@probe(max_retries=0)
+async def reads_and_emits_side_by_side(event, ctx):
+    def read():
+        for _ in range(10):
+            assert len(list(Row.objects.iterator(chunk_size=1))) == 3
+
+    def emit():
+        bus.emit_many([("probe.unheard", {})])
+
+    await Row.objects.abulk_create(Row(what=what) for what in "abc")
+    await asyncio.gather(*(asyncio.to_thread(work) for work in (read, *[emit] * 20, read, *[emit] * 20)))
+
+
 @probe
 def settings_elsewhere(event, ctx):
     with connections["other"].cursor() as cursor:

@@ -72,6 +72,10 @@ class Kind(ForeignKind):
             return super().for_handlers(lent, **attributes)
         return _OnOwnDriver(self, lent=lent, **attributes)
 
+    def use_lock(self, lent: Any, lock: object) -> None:
+        if isinstance(lent, Driver):  # the bus's own statements go past psycopg's lock
+            vars(lent)["lock"] = lock
+
     def engine(self, database: Database, connect: Callable[[], Foreign], longest_life: float | None) -> Engine:
         made = super().engine(database, connect, longest_life)
 
