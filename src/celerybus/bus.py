@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Coroutine, Iterable, Mapping, Sequence
 from functools import cached_property
-from inspect import isfunction
+from inspect import isfunction, signature
 from typing import TYPE_CHECKING, Any, Concatenate, Protocol, TypeVar, Unpack, overload
 
 from pydantic import BaseModel
@@ -229,12 +229,15 @@ class Bus:
         async def astart(self, workflow, /, *args, session=None, **named):
             return await self._writer.awrite(self._start(workflow, args, named), session)
 
-        def run(self, workflow, /, *args, timeout=DEFAULT_TIMEOUT, **named):
-            """Run a workflow in this process, and return its result. Raises `RunFailed` or `RunPending`."""
-            return self._caller.run(*self._to_run(workflow, args, named, timeout))
+        def run(self, workflow, /, *args, **named):
+            """Run a workflow in this process, and return its result. Raises `RunFailed` or `RunPending`.
 
-        async def arun(self, workflow, /, *args, timeout=DEFAULT_TIMEOUT, **named):
-            return await self._caller.arun(*self._to_run(workflow, args, named, timeout))
+            `timeout=` is how long to wait for it.
+            """
+            return self._caller.run(*self._to_run(workflow, args, named))
+
+        async def arun(self, workflow, /, *args, **named):
+            return await self._caller.arun(*self._to_run(workflow, args, named))
 
     def result(
         self, workflow: Callable[Concatenate[Run, ...], R], run_id: str, /, *, timeout: Duration = DEFAULT_TIMEOUT
@@ -279,9 +282,7 @@ class Bus:
 
         return Caller(self.runtime)
 
-    def _to_run(
-        self, workflow: object, args: Sequence[object], named: Mapping[str, object], timeout: object
-    ) -> tuple[Start, float]:
+    def _to_run(self, workflow: Any, args: Sequence[object], named: dict[str, object]) -> tuple[Start, float]:
         if self._writer.context is not None:
             raise BusError(
                 "bus.run cannot be called in a handler or a step, whose transaction the run might wait for. "
@@ -296,7 +297,14 @@ class Bus:
                 "bus.run cannot be called inside atomic(), since each step commits by itself. Call it after the "
                 "block, in a view with @transaction.non_atomic_requests, or use bus.start."
             )
-        return self._start(workflow, args, named), seconds(timeout, "timeout")
+        if (
+            "timeout" in named
+            and callable(workflow)
+            and "timeout" in [*signature(workflow).parameters][1 + len(args) :]
+        ):
+            raise BusError("timeout= is how long bus.run waits. Give the workflow's own `timeout` by position.")
+        timeout = seconds(named.pop("timeout", DEFAULT_TIMEOUT), "timeout")
+        return self._start(workflow, args, named), timeout
 
     def _to_await(self, workflow: object, run_id: object, timeout: object) -> tuple[Startable, str, float]:
         patience = seconds(timeout, "timeout")

@@ -5,12 +5,15 @@ import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
 
+import httpx
 import pytest
 from sqlalchemy import create_engine, select
 from sqlalchemy.orm import sessionmaker
 
 from celerybus import PermanentError, RunFailed, database_url
 from celerybus.store import tables
+from harness import Process, free_port
+from harness.waiting import LOOPBACK, is_listening
 from tests.support.scenario import first_time, note, wait_at, write
 
 
@@ -139,3 +142,27 @@ def test_workers_take_over_from_a_caller_that_is_killed(site):
     site.worker()
     run_id = site.rows(select(tables.runs.c.id))[0].id
     assert (bus.result(bus.flows["check_out"], run_id, timeout=90), site.effects()) == ("paid", ["packed 1"])
+
+
+SERVERS = {
+    "gunicorn": "--preload --workers=2 --threads=4 --no-control-socket --bind={host}:{port} tests.workflows.web:wsgi",
+    "uvicorn": "--host={host} --port={port} --lifespan=off tests.workflows.web:asgi",
+}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("server", SERVERS)
+def test_requests_run_workflows_with_no_worker(site, server):
+    site.deploy(marketplace)
+    port = free_port()
+    flags = SERVERS[server].format(host=LOOPBACK, port=port).split()
+    web = site.keep(Process([sys.executable, "-m", server, *flags], site.folder, site.env).start())
+    web.wait_until(lambda: is_listening(port), 60)
+    with (
+        httpx.Client(base_url=f"http://{LOOPBACK}:{port}", timeout=60, trust_env=False) as client,
+        ThreadPoolExecutor(6) as clients,
+    ):
+        answers = list(clients.map(lambda n: client.get(f"/{n}").raise_for_status().text, range(1, 25)))
+    web.stop()
+    assert (answers, len(site.effects())) == ([str(2 * n) for n in range(1, 25)], 2 * 25)
+    assert ("Traceback" in web.log, site.deliveries()) == (False, [])

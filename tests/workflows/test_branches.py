@@ -224,6 +224,30 @@ def test_discarding_a_branch_undoes_the_rest(held):
     assert statuses(held) == ["compensated"] * 3 + ["discarded"]
 
 
+def test_the_branches_of_a_run_that_is_locked_are_stopped_only_with_it(inline):
+    if inline.site.is_sqlite:
+        pytest.skip("SQLite has one writer")
+    bus, ship = inline.bus, declare_ship(inline.bus)
+    middle = bus.workflow(name="middle")(lambda run: run.spawn(ship, "a", 600).result() and None)
+    run_id = bus.start(bus.workflow(name="top")(lambda run: run.spawn(middle).result()))
+    inline.drain(waiting=False)
+    with inline.site.engine.begin() as locking:
+        locking.execute(select(tables.deliveries).where(tables.deliveries.c.subject == 2).with_for_update())
+        bus.cancel(run_id)
+    assert statuses(inline) == ["compensating", "running", "running"]
+    inline.drain()
+    assert statuses(inline) == ["compensated"] * 3
+
+
+@pytest.mark.parametrize(("pause", "status"), [(8, "succeeded"), (12, "compensated")])
+def test_a_branchs_deadline_counts_from_when_it_leaves_the_queue(inline, pause, status):
+    ship = declare_ship(inline.bus, deadline=10)
+    order = inline.bus.workflow(name="order")(lambda run: run.map(ship, ["a", "b"], concurrency=1, pause=pause) and 1)
+    inline.bus.start(order)
+    inline.drain()
+    assert statuses(inline) == [status] * 3
+
+
 def test_a_branch_that_skips_skips_the_run(inline):
     def skip(ctx, _):
         raise Skip("sold out")
@@ -264,12 +288,12 @@ def test_branches_share_events_since_the_roots_start_but_not_those_taken_before_
 
     @bus.workflow
     def order(run) -> list[int]:
-        return run.map(approve, [1, 2], concurrency=1) + run.map(approve, [1])
+        return [*run.map(approve, [1, 2], concurrency=1), approve(run, 1), *run.map(approve, [1])]
 
     run_id = bus.start(order)
-    bus.emit_many([("a.approved", {"n": n}) for n in (1, 2)])
+    bus.emit_many([("a.approved", {"n": n}) for n in (1, 2, 3)])
     inline.drain()
-    assert bus.result(order, run_id) == [1, 1, 2]
+    assert bus.result(order, run_id) == [1, 1, 2, 3]
 
 
 def test_the_parent_is_replayed_a_few_times_however_large_its_map(inline):

@@ -172,6 +172,21 @@ def test_an_event_from_before_the_start_cancels_nothing_though_it_is_fanned_out_
     assert inline.run(run_id).status == "succeeded"
 
 
+def test_a_cancel_on_that_is_removed_ends_when_the_run_is_next_resumed(inline):
+    def twice(run):
+        run.sleep(10)
+        run.sleep(100)
+
+    run_id = inline.bus.start(declare_reminder(inline, twice, key="cart_id", cancel_on={"a.b": "id"}), "c_1")
+    inline.drain(waiting=False)
+    inline.redeploy()
+    declare_reminder(inline, twice, key="cart_id")
+    inline.advance(10)
+    inline.bus.emit("a.b", {"id": "c_1"})
+    inline.drain()
+    assert inline.run(run_id).status == "succeeded"
+
+
 @pytest.mark.parametrize("pause", PAUSES)
 def test_a_run_is_undone_at_its_deadline(inline, pause):
     remind = declare_reminder(inline, PAUSES[pause], deadline=60)

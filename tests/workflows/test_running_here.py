@@ -9,7 +9,7 @@ from contextvars import ContextVar
 from decimal import Decimal
 
 import pytest
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 from sqlalchemy import select
 
 from celerybus import BusError, PermanentError, RunFailed, RunPending
@@ -94,6 +94,53 @@ def test_once_succeeded_lets_a_declined_cart_be_tried_again_and_a_paid_one_never
     with pytest.raises(BusError, match="has succeeded, but so long ago that its result has been pruned"):
         bus.run(check_out, "c_1")
     assert inline.site.effects() == ["reserve c_1", "undo reserve c_1", "reserve c_1"]
+
+
+def test_once_succeeded_keeps_the_key_of_a_cart_that_may_have_been_paid(inline):
+    check_out = declare_checkout(inline.bus, raising(TimeoutError()), key="cart_id", once="succeeded", max_retries=0)
+    for _ in range(2):
+        with pytest.raises(RunFailed, match="charge was not undone, and its outcome is unknown"):
+            inline.bus.run(check_out, "c_1")
+    assert inline.site.count(tables.runs) == 1
+
+
+def test_no_step_starts_after_an_event_that_cancels_the_run_has_committed(inline):
+    @inline.bus.workflow(key="cart_id", cancel_on={"cart.emptied": "id"})
+    def flow(run, cart_id, timeout=5):
+        run.step(lambda ctx: ctx.emit("cart.emptied", {"id": cart_id}))
+        run.step(do, "too late")
+
+    with pytest.raises(BusError, match="own `timeout` by position"):
+        inline.bus.run(flow, "c_1", timeout=9)
+    with pytest.raises(RunFailed, match=r"cancelled: by cart\.emptied"):
+        inline.bus.run(flow, "c_1", 9, timeout=30)
+    assert inline.site.effects() == []
+
+
+def test_an_exception_is_stored_without_the_runs_secrets(inline):
+    def charge(ctx, card: SecretStr):
+        raise Declined(code=card.get_secret_value())
+
+    @inline.bus.workflow
+    def flow(run, card: SecretStr):
+        run.step(charge, card)
+
+    run_id = inline.bus.start(flow, SecretStr("hush"))
+    inline.drain()
+    with pytest.raises(RunFailed) as raised:
+        inline.bus.result(flow, run_id)
+    assert (str(raised.value.__cause__), vars(raised.value.__cause__)) == ("the bank says **********", {})
+
+
+@pytest.mark.slow
+def test_a_key_that_the_callers_own_transaction_holds_is_refused(production):
+    bus = production.deploy(lambda bus: None)
+    check_out = declare_checkout(bus, key="cart_id")
+    bus.migrate()
+    with production.session() as session:
+        bus.start(check_out, "c_1", session=session)
+        with pytest.raises(BusError, match="commit it first"):
+            bus.run(check_out, "c_1", timeout=0.1)
 
 
 def test_calls_with_one_key_at_one_time_get_one_runs_result(inline):

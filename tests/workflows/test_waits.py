@@ -8,7 +8,7 @@ import pytest
 from pydantic import BaseModel, SecretStr
 from sqlalchemy import event, select
 
-from celerybus import RunPending
+from celerybus import BusError, RunPending
 from celerybus.store import fan_out, tables
 from celerybus.store.cursors import START
 from celerybus.store.sql import clock
@@ -92,7 +92,10 @@ def test_an_event_that_was_emitted_before_the_start_and_commits_after_it_counts(
     with inline.site.session() as session:
         with session.begin_nested():
             bus.emit("a.b", {field: "o_1", "n": 1}, session=session)
-        bus.emit("a.b", {field: "o_1", "n": 0})
+        for _ in range(3):  # tens of thousands of events come in between
+            with inline.transaction() as connection:
+                connection.exec_driver_sql("SELECT setval('bus_events_seq_seq', nextval('bus_events_seq_seq') + 9000)")
+            bus.emit("a.b", {field: "o_1", "n": 0})
         run_id = bus.start(waiter, "o_1")
         if commits == "during the wait":
             inline.drain(waiting=False)
@@ -145,6 +148,57 @@ def test_a_delayed_event_counts_once_it_is_due_and_never_if_it_is_cancelled(inli
     bus.emit("a.b", {"id": "x", "n": 1})
     inline.drain()
     assert bus.result(waiter, run_id) == [1, 2, None]
+
+
+@pytest.mark.parametrize("is_promoted", [False, True])
+def test_a_delayed_event_goes_by_its_due_time_however_late_a_worker_comes(inline, is_promoted):
+    bus = inline.bus
+    waiter = waiting_for(bus, ("a.b", "id", 50))
+    runs = [bus.start(waiter, delay) for delay in (10, 100)]
+    inline.drain(waiting=False)
+    for delay in (10, 100):
+        bus.emit("a.b", {"id": delay, "n": delay}, delay=delay)
+    clock.offset += 200
+    if is_promoted:
+        skip_ahead(bus.runtime.database, 0)
+    else:
+        with inline.transaction() as connection:
+            connection.execute(tables.deliveries.update().values(state="ready"))
+    inline.drain()
+    assert [bus.result(waiter, each) for each in runs] == [[10], [None]]
+
+
+@pytest.mark.parametrize("field", ["id", "token"])
+def test_an_event_that_was_delayed_before_the_start_counts_if_it_falls_due_after_it(inline, field):
+    bus = inline.bus
+    waiter = waiting_for(bus, *[("a.b", field, 50)] * 2)
+    cancelled = bus.workflow(name="cancelled", key="key", cancel_on={"a.b": field})(lambda run, key: run.sleep(50))
+    bus.emit_many([("a.b", {field: "xy", "n": 0})] * 25, delay=19)
+    for delay in (1, 20):
+        bus.emit("a.b", {field: "x", "n": delay}, delay=delay)
+    inline.advance(2)
+    runs = bus.start(waiter, "x"), bus.start(cancelled, "x")
+    inline.advance(20)
+    assert inline.run(runs[1]).status == "compensated"
+    inline.drain()
+    assert bus.result(waiter, runs[0]) == [20, None]
+
+
+def test_a_run_of_the_first_release_counts_events_from_the_time_of_its_start(inline):
+    bus = inline.bus
+    waiter = waiting_for(bus, *[("a.b", "id", 50)] * 2)
+    bus.emit("a.b", {"id": "x", "n": 0})
+    clock.offset += 1
+    run_id = bus.start(waiter, "x")
+    with inline.transaction() as connection:
+        connection.execute(tables.runs.update().values(last_event=None, snapshot=None))
+    bus.emit("a.b", {"id": "x", "n": 1})
+    inline.drain()
+    assert bus.result(waiter, run_id) == [1, None]
+    with inline.transaction() as connection:
+        connection.execute(tables.runs.update().values(result=None))
+    with pytest.raises(BusError, match="stored no results"):
+        bus.result(waiter, run_id)
 
 
 def test_of_a_list_the_first_to_come_is_taken_each_by_its_own_fields(inline):

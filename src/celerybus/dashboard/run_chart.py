@@ -56,7 +56,7 @@ class RunChart:
     def _step(self, step: Step, depth: int) -> Row:
         is_open = step.status in ("sleeping", "waiting", "started")
         start, end = step.began_at or min(step.at, self._now), self._now if is_open else step.done_at or step.at
-        kind = "wait" if step.name == "(sleep)" or step.name.startswith("(wait for ") else "step"
+        kind = "wait" if step.is_a_pause else "step"
         status = "timed out" if step.has_timed_out else step.status
         return Row(kind, _label(step), status, depth, start, end, step.at if step.status == "compensated" else None)
 

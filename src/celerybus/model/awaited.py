@@ -86,19 +86,28 @@ class Since(NamedTuple):
     """The moment at which a run started, as it tells the events that had committed by then from the rest."""
 
     last_event: int  # the highest `seq` among those that had
-    snapshot: str | None  # see `Spelling.snapshot`
+    snapshot: str | None  # "its own transaction:the lowest open:the next:the open ones", or None with one writer
 
     @property
-    def oldest_open(self) -> int:
-        """No transaction with a lower id was still open."""
-        return int(self.snapshot.split(":")[1]) if self.snapshot else 0
+    def unfinished(self) -> "Unfinished":
+        if self.snapshot is None:
+            return Unfinished(0, 0, range(0), [])
+        own, lowest, following, still_open = self.snapshot.split(":")
+        # The upper bound keeps out the ids of another server, from which the events may have been restored.
+        later = range(int(following), int(following) + 100_000)
+        return Unfinished(int(own), int(lowest), later, [int(each) for each in still_open.split(",") if each])
 
     def counts(self, seq: int, transaction_id: int | None) -> bool:
-        if seq > self.last_event:
-            return True
-        if self.snapshot is None or transaction_id is None:
-            return False
-        own, _, following, still_open = self.snapshot.split(":")
-        # The upper bound keeps out the ids of another server, from which the events may have been restored.
-        was_open = str(transaction_id) in still_open.split(",") or 0 <= transaction_id - int(following) < 100_000
-        return was_open and transaction_id != int(own)
+        return seq > self.last_event or (transaction_id is not None and self.unfinished.has(transaction_id))
+
+
+class Unfinished(NamedTuple):
+    """The transactions that had not committed when a run started."""
+
+    own: int  # what this one emitted before the start does not count
+    lowest: int
+    later: range
+    still_open: list[int]
+
+    def has(self, transaction_id: int) -> bool:
+        return transaction_id != self.own and (transaction_id in self.later or transaction_id in self.still_open)

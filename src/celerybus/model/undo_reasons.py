@@ -16,8 +16,12 @@ def is_a_cancel(reason: str | None) -> bool:
     return reason is not None and (reason == BY_AN_OPERATOR or reason.startswith(("cancelled: ", "cancelled; ")))
 
 
+def branch_was(branch_id: str, what: str) -> str:
+    return f"cancelled: its branch {branch_id} was {what}"
+
+
 def from_branch(branch_id: str, reason: str) -> str:
     """The reason of the runs above a branch that is undone for this one."""
     if is_a_cancel(reason):
-        return f"cancelled: its branch {branch_id} was {reason}"
+        return branch_was(branch_id, reason)
     return f"{reason} (in the branch {branch_id})"

@@ -12,7 +12,7 @@ from celerybus.operations.values import RunRecord, Step
 from celerybus.operations.words import several
 from celerybus.store.operating import families, subjects
 from celerybus.store.operating.paging import AnyRow
-from celerybus.store.runs import IN_DOUBT, StepStatus, is_a_fork
+from celerybus.store.runs import BRANCH_MARK, IN_DOUBT, StepStatus, is_a_fork
 
 _OF_EACH_FORK = 20
 _MOST_BRANCHES = 100  # in all, at any depth
@@ -37,7 +37,7 @@ def runs(directory: Directory, rows: Sequence[AnyRow]) -> list[RunRecord]:
             row.status,
             row.error,
             row.undo_reason,
-            shown(row.arguments),
+            _arguments(row),
             steps[row.seq],
             row.created_at,
             row.finished_at,
@@ -66,6 +66,13 @@ def with_branches(directory: Directory, row: AnyRow) -> RunRecord:
                 pending += zip((each.seq for each in rows), step.branches, strict=True)
                 room -= len(rows)
     return root
+
+
+def _arguments(row: AnyRow) -> object:
+    arguments = shown(row.arguments)
+    if isinstance(arguments, dict):
+        arguments.pop(BRANCH_MARK, None)
+    return arguments
 
 
 def _step(row: AnyRow, branch_counts: dict[str, int]) -> Step:

@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 
 from celerybus.model.durations import LONGEST
 from celerybus.notifications import notification
+from celerybus.store.runs import SLEEP, is_a_wait
 from celerybus.store.tables import Kind
 
 T_co = TypeVar("T_co", covariant=True)
@@ -153,8 +154,12 @@ class Step:
     has_timeout: bool = False
 
     @property
+    def is_a_pause(self) -> bool:
+        return self.name == SLEEP or is_a_wait(self.name)
+
+    @property
     def has_timed_out(self) -> bool:
-        return self.name.startswith("(wait for ") and self.status == "done" and self.result is None
+        return is_a_wait(self.name) and self.status == "done" and self.result is None
 
     @property
     def standing(self) -> str:

@@ -9,16 +9,16 @@ from collections import defaultdict
 from collections.abc import Collection, Sequence
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Connection, Integer, bindparam, insert, select, update
+from sqlalchemy import BigInteger, Connection, Integer, bindparam, insert, select, true, update
 
 from celerybus.model import undo_reasons
 from celerybus.model.priorities import level_of
-from celerybus.store import deliveries, run_signals, tables
+from celerybus.store import deliveries, run_signals
 from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import d
 from celerybus.store.run_signals import FOR_BRANCHES, NEEDS_A_PERSON, OPEN_BRANCH, PARENT, QUEUED
-from celerybus.store.runs import IN_DOUBT, StoredRun
-from celerybus.store.sql import among, now
+from celerybus.store.runs import IN_DOUBT, StoredRun, since_of
+from celerybus.store.sql import among, now, seconds_since
 from celerybus.store.tables import State, runs, steps
 from celerybus.store.wake_ups import Lane
 
@@ -45,7 +45,7 @@ class NewFork(NamedTuple):
     branches: Sequence[NewBranch]
 
 
-class Result(NamedTuple):
+class BranchResult(NamedTuple):
     text: str
     unset: str | None
     held_emits: str | None
@@ -57,9 +57,10 @@ _OPEN = OPEN_BRANCH & (PARENT == _PARENT)
 _OPEN_OF_FORK = _OPEN & (r.fork_position == _POSITION)
 _FORK = (s.run_seq == _PARENT) & (s.position == _POSITION)
 
-_TAKE_TURN = Statement(update(steps).where(_FORK).values(status=s.status))
+_TAKE_TURN = Statement(update(steps).where(_FORK).values(status=s.status).returning(s.is_awaited))
+_AWAIT = Statement(update(steps).where(_FORK).values(is_awaited=true()))
 _NEXT = Statement(
-    select(r.seq, r.handler_id, r.priority)
+    select(r.seq, r.handler_id, r.priority, seconds_since(r.created_at) - seconds_since(r.deadline_at))
     .where(_OPEN_OF_FORK, QUEUED, r.fork_index > bindparam("after"), r.undo_reason.is_not(None) == bindparam("undoing"))
     .order_by(PARENT, r.fork_position, r.fork_index)
     .limit(bindparam("size", type_=Integer))
@@ -79,6 +80,7 @@ _STANDING = Statement(select(r.undo_reason, _WAITS_FOR.scalar_subquery()).where(
 def add(connection: Connection, parent: StoredRun, fork: NewFork) -> set[Lane]:
     if not fork.branches:
         return set()
+    since = since_of(connection, parent)
     shared = {
         "handler_id": fork.handler_id,
         "priority": fork.priority,
@@ -86,8 +88,8 @@ def add(connection: Connection, parent: StoredRun, fork: NewFork) -> set[Lane]:
         "once": False,
         "created_at": now(),
         "deadline_at": None if fork.deadline is None else now(fork.deadline),
-        "last_event": parent.since.last_event,
-        "snapshot": parent.since.snapshot,
+        "last_event": since.last_event,
+        "snapshot": since.snapshot,
         "root_seq": parent.root,
         "parent_seq": parent.seq,
         "fork_position": fork.position,
@@ -97,9 +99,6 @@ def add(connection: Connection, parent: StoredRun, fork: NewFork) -> set[Lane]:
     rows = [{**branch._asdict(), "fork_index": index} for index, branch in enumerate(fork.branches)]
     connection.execute(insert(runs).values(shared), rows)
     this = {"parent": parent.seq, "at_position": fork.position}
-    if fork.deadline is not None:
-        seqs = connection.scalars(select(r.seq).where(_OF_FORK), this).all()
-        run_signals.send_later(connection, seqs, undo_reasons.DEADLINE, fork.deadline)
     return _admit(connection, this, fork.limit or _ALL, undoing=False)
 
 
@@ -108,8 +107,11 @@ def _admit(connection: Connection, fork: dict[str, Any], size: int, *, undoing: 
     rows = _NEXT.rows(connection, **fork, after=after, undoing=undoing, size=size)
     if not rows:
         return set()
-    seqs, (_, handler_id, priority) = [row.seq for row in rows], rows[0]
+    seqs, (_, handler_id, priority, deadline) = [row.seq for row in rows], rows[0]
     _SET_STATUS.send(connection, seqs=seqs, new_status="compensating" if undoing else "running")
+    if deadline is not None and not undoing:  # it counts from now, and not from the spawn
+        connection.execute(update(runs).where(among(r.seq, seqs)).values(deadline_at=now(deadline)))
+        run_signals.send_later(connection, seqs, undo_reasons.DEADLINE, deadline)
     deliveries.add_new(connection, [handler_id], priority, seqs)
     return {Lane(handler_id, level_of(priority))}
 
@@ -117,20 +119,20 @@ def _admit(connection: Connection, fork: dict[str, Any], size: int, *, undoing: 
 def after_end(connection: Connection, branch: StoredRun) -> set[Lane]:
     """In the transaction that ends a branch: the next takes its place, or the last wakes the parent."""
     fork = {"parent": branch.parent_seq, "at_position": branch.fork_position}
-    _TAKE_TURN.send(connection, **fork)
+    is_awaited = _TAKE_TURN.rows_later(connection, **fork)
     reason, waits_for = _STANDING.rows(connection, parent=branch.parent_seq)[0]
     if branch.fork_limit is not None:
         after = branch.fork_index if reason is None else -1
         if lanes := _admit(connection, fork, 1, undoing=reason is not None, after=after):
             return lanes
-    if waits_for != FOR_BRANCHES or _UNDER_WAY.rows(connection, **fork, size=1):
+    if waits_for != FOR_BRANCHES or not is_awaited[0][0] or _UNDER_WAY.rows(connection, **fork, size=1):
         return set()
     return run_signals.wake(connection, [branch.parent_seq or 0])
 
 
 def any_under_way(connection: Connection, parent: int, position: int) -> bool:
-    """If so, the last of them sees what this transaction has done."""
-    _TAKE_TURN.send(connection, parent=parent, at_position=position)
+    """If so, the last of them sees what this transaction has done, and wakes the parent."""
+    _AWAIT.send(connection, parent=parent, at_position=position)
     return bool(_UNDER_WAY.rows(connection, parent=parent, at_position=position, size=1))
 
 
@@ -142,11 +144,11 @@ _RESULTS_FROM = Statement(
 )
 
 
-def results(connection: Connection, parent: int, first_position: int) -> dict[int, list[Result]]:
+def results(connection: Connection, parent: int, first_position: int) -> dict[int, list[BranchResult]]:
     """Of the branches that have succeeded, by fork and in order. One that is undone later keeps its result."""
     found = defaultdict(list)
     for position, *result in _RESULTS_FROM.rows(connection, parent=parent, at_position=first_position):
-        found[position].append(Result._make(result))
+        found[position].append(BranchResult._make(result))
     return dict(found)
 
 
@@ -157,11 +159,11 @@ def _over(status: str, error: str) -> dict[str, Any]:
 def stop_all(connection: Connection, parent: int, positions: Collection[int]) -> set[Lane]:
     """For a run that is being undone: its branches stop at their next step, and the queued ones never begin."""
     for position in positions:
-        _TAKE_TURN.send(connection, parent=parent, at_position=position)
+        _TAKE_TURN.rows_later(connection, parent=parent, at_position=position)
     reason = undo_reasons.WITH_ITS_PARENT
     unbegun = update(runs).where(_OPEN, QUEUED, r.undo_reason.is_(None))
     connection.execute(unbegun.values(undo_reason=reason, **_over("compensated", reason)), {"parent": parent})
-    return run_signals.stop_branches(connection, [parent], reason)
+    return run_signals.stop_branches(connection, parent)
 
 
 def undo_finished(
@@ -169,7 +171,7 @@ def undo_finished(
 ) -> set[Lane]:
     """Have a fork's successful branches undo themselves, as many at a time as they ran."""
     fork, reason = {"parent": parent, "at_position": position}, undo_reasons.WITH_ITS_PARENT
-    _TAKE_TURN.send(connection, **fork)
+    _TAKE_TURN.rows_later(connection, **fork)
     succeeded = update(runs).where(_OF_FORK, r.status.concat("") == "succeeded").values(undo_reason=reason)
     reopened = {"status": "queued", "finished_at": None}
     connection.execute(succeeded.values(reopened if has_work else _over("compensated", reason)), fork)
@@ -181,12 +183,16 @@ def discard_queued(connection: Connection, parent: int, detail: str) -> None:
     connection.execute(update(runs).where(_OPEN, QUEUED).values(_over("discarded", detail)), {"parent": parent})
 
 
-def below(connection: Connection, seq: int) -> list[int]:
-    """A run's branches at any depth, also those that are over."""
+def below(connection: Connection, seq: int, positions: Collection[int] | None = None) -> list[int]:
+    """A run's branches at any depth, also those that are over. With `positions`, only of those forks."""
+    nearest = select(r.seq).where(
+        r.parent_seq == seq, true() if positions is None else among(r.fork_position, positions)
+    )
     found: list[int] = []
-    level: Sequence[int] = [seq]
-    while level := connection.scalars(select(r.seq).where(among(r.parent_seq, level))).all():
+    level = connection.scalars(nearest).all()
+    while level:
         found += level
+        level = connection.scalars(select(r.seq).where(among(r.parent_seq, level))).all()
     return found
 
 
@@ -209,10 +215,9 @@ def reflect_branches(connection: Connection, seq: int) -> None:
     reason, waits_for = _STANDING.rows(connection, parent=seq)[0]
     if waits_for != FOR_BRANCHES:
         return
-    stuck = connection.execute(select(r.status, r.id, r.error).where(_OPEN, NEEDS_A_PERSON), {"parent": seq}).all()
+    first_stuck = select(r.status, r.id, r.error).where(_OPEN, NEEDS_A_PERSON).limit(1)
     status, error = "running" if reason is None else "compensating", None
-    if stuck:
-        status, branch_id, its_error = max(stuck, key=lambda row: row.status == "held")
-        error = f"its branch {branch_id} is {status}: {its_error}"
-    connection.execute(update(tables.runs).where(r.seq == seq).values(status=status, error=error))
+    if stuck := connection.execute(first_stuck, {"parent": seq}).first():
+        status, error = stuck.status, f"its branch {stuck.id} is {stuck.status}: {stuck.error}"
+    connection.execute(update(runs).where(r.seq == seq).values(status=status, error=error))
     reflect_in_parents(connection, [seq])

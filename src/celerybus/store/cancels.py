@@ -25,7 +25,7 @@ def cancel_run(connection: Connection, run_id: str) -> tuple[bool, set[Lane]]:
 def cancel_event(connection: Connection, event_id: str) -> bool:
     """It stays stored, with its idempotency key, and nothing ever receives it."""
     this = e.id == event_id
-    delayed = (outbox.c.event_seq == select(e.seq).where(this).scalar_subquery()) & outbox.c.due_at.is_not(None)
+    delayed = (outbox.c.event_seq == select(e.seq).where(this).scalar_subquery()) & (outbox.c.due_at > now())
     if connection.execute(delete(outbox).where(delayed)).rowcount:
         connection.execute(update(events).where(this).values(cancelled_at=now()))
     return connection.scalar(select(e.cancelled_at).where(this)) is not None

@@ -22,7 +22,7 @@ from sqlalchemy import (
 from celerybus.model.priorities import LEVELS, level_of
 from celerybus.store.backends.statements import Statement, spelt
 from celerybus.store.sql import Numbers, among, constant, construct, now, seconds_since, taken_by
-from celerybus.store.tables import State, deliveries, handlers, outbox, run_signals, wake_ups
+from celerybus.store.tables import State, deliveries, events, handlers, outbox, run_signals, wake_ups
 from celerybus.store.wake_ups import Lane
 
 d = deliveries.c
@@ -77,14 +77,20 @@ def add_many(connection: Connection, handler_id: int, priority: int, keys: dict[
 
 _FALLEN_DUE = select(deliveries).where(SCHEDULED, d.due_at <= now()).order_by(d.due_at).limit(_PROMOTION_BATCH)
 _PROMOTE = update(deliveries).where(taken_by(_FALLEN_DUE)).values(state=State.READY)
-_DELAY_OVER = select(outbox).where(outbox.c.due_at <= now()).order_by(outbox.c.due_at).limit(_PROMOTION_BATCH)
-_PROMOTE_EVENTS = update(outbox).where(taken_by(_DELAY_OVER)).values(due_at=None)
+_DELAY_OVER = (
+    select(outbox.c.event_seq).where(outbox.c.due_at <= now()).order_by(outbox.c.due_at).limit(_PROMOTION_BATCH)
+)
+_DUE_AT = select(outbox.c.due_at).where(outbox.c.event_seq == events.c.seq).scalar_subquery()
+_KEEP_DUE_TIMES = update(events).where(among(events.c.seq, "seqs")).values(due_at=_DUE_AT)
+_PROMOTE_EVENTS = update(outbox).where(among(outbox.c.event_seq, "seqs")).values(due_at=None)
 
 
 def promote(connection: Connection) -> None:
     """Make ready a batch of what has fallen due. Claims thus never meet work that lies in the future."""
     connection.execute(_PROMOTE)
-    connection.execute(_PROMOTE_EVENTS)
+    if seqs := connection.scalars(_DELAY_OVER.with_for_update(skip_locked=True)).all():
+        connection.execute(_KEEP_DUE_TIMES, {"seqs": seqs})
+        connection.execute(_PROMOTE_EVENTS, {"seqs": seqs})
 
 
 class Survey(NamedTuple):

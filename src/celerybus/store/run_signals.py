@@ -31,15 +31,19 @@ _WHILE_LOCKED = 0.05  # seconds until the next try
 
 r, g = runs.c, run_signals.c
 
-# Only the index of unfinished branches has `+ 0`, so the planner can choose no other.
+# Only the index of unfinished branches has `+ 0`, and only that of those under way `* 1`, so
+# the planner can choose no other.
 OPEN_BRANCH = r.parent_seq.is_not(None) & r.finished_at.is_(None)
 PARENT = r.parent_seq + literal_column("0")
 QUEUED = r.status.concat(constant("")) == constant("queued")  # a branch that has no delivery yet
-NEEDS_A_PERSON = r.status.concat(constant("")).in_([constant("held"), constant("failed")])
+STUCK = ("held", "failed")
+NEEDS_A_PERSON = r.status.concat(constant("")).in_([*map(constant, STUCK)])
 
 _HAS_DELIVERY = select(r.handler_id, r.seq, r.undo_reason).where(among(r.seq, "seqs"), r.finished_at.is_(None), ~QUEUED)
 _UNFINISHED = Statement(_HAS_DELIVERY)
-_BELOW = Statement(select(r.seq).where(OPEN_BRANCH, among(PARENT, "seqs"), ~QUEUED))
+_BELOW = Statement(
+    select(r.seq).where(OPEN_BRANCH, r.status != constant("queued"), among(r.parent_seq * literal_column("1"), "seqs"))
+)
 
 
 def _making_ready(condition: Any, *, afresh: bool) -> Statement:
@@ -89,26 +93,39 @@ def wake(connection: Connection, seqs: Sequence[int]) -> set[Lane]:
     return _change(connection, _WAKE, _UNFINISHED.rows(connection, seqs=seqs[:_BATCH]), None)[1]
 
 
+def _open_branches(connection: Connection, seqs: Collection[int]) -> list[int]:
+    return [seq for (seq,) in _BELOW.rows(connection, seqs=list(seqs))] if seqs else []
+
+
 def open_branches_below(connection: Connection, seqs: Collection[int]) -> Iterator[int]:
     """At any depth, each after its parent. Not those that are queued."""
-    while seqs := [seq for (seq,) in _BELOW.rows(connection, seqs=list(seqs))]:
+    while seqs := _open_branches(connection, seqs):
         yield from seqs
 
 
 def stop(connection: Connection, seqs: Collection[int], reason: str, failure: str | None = None) -> set[Lane]:
-    """Have these runs and their branches undo themselves, each after the step that it may be in."""
-    theirs = reason if reason == undo_reasons.BY_AN_OPERATOR else undo_reasons.WITH_ITS_PARENT
-    return _stop(connection, seqs, reason, failure) | stop_branches(connection, seqs, theirs)
+    """Have these runs and their branches undo themselves, each after the step that it may be in.
+
+    The branches of a run that is locked are stopped only with it, so no run finds them undone without knowing why.
+    """
+    lanes: set[Lane] = set()
+    while seqs:
+        stopped, woken = _stop(connection, seqs, reason, failure)
+        lanes, seqs, failure = lanes | woken, _open_branches(connection, stopped), None
+        reason = reason if reason == undo_reasons.BY_AN_OPERATOR else undo_reasons.WITH_ITS_PARENT
+    return lanes
 
 
-def stop_branches(connection: Connection, seqs: Collection[int], reason: str) -> set[Lane]:
-    return _stop(connection, list(open_branches_below(connection, seqs)), reason, None)
+def stop_branches(connection: Connection, seq: int) -> set[Lane]:
+    return stop(connection, _open_branches(connection, [seq]), undo_reasons.WITH_ITS_PARENT)
 
 
-def _stop(connection: Connection, seqs: Collection[int], reason: str, failure: str | None) -> set[Lane]:
+def _stop(
+    connection: Connection, seqs: Collection[int], reason: str, failure: str | None
+) -> tuple[list[int], set[Lane]]:
     """Only an operator's cancel disturbs a run that needs a person, or that is already being undone."""
     is_forced = reason == undo_reasons.BY_AN_OPERATOR
-    unfinished = _UNFINISHED.rows(connection, seqs=list(seqs)) if seqs else ()
+    unfinished = _UNFINISHED.rows(connection, seqs=list(seqs))
     rows = [row for row in unfinished if is_forced or row.undo_reason is None]
     locked, lanes = _change(connection, _FORCE if is_forced else _INTERRUPT, rows, reason)
     if locked:
@@ -119,7 +136,7 @@ def _stop(connection: Connection, seqs: Collection[int], reason: str, failure: s
             "is_forced": is_forced or r.is_forced,
         }
         connection.execute(update(runs).where(among(r.seq, locked)).values(values))
-    return lanes
+    return locked, lanes
 
 
 _LINK = select(r.seq, r.id, r.handler_id, r.parent_seq, QUEUED.label("is_queued"))

@@ -12,8 +12,8 @@ from celerybus.model.awaited import Since
 from celerybus.store import deliveries, run_signals, stand_ins
 from celerybus.store.backends.later import Later
 from celerybus.store.backends.statements import Statement, upserting
-from celerybus.store.sql import among, construct, now, seconds_since
-from celerybus.store.tables import Kind, events, run_keys, runs, steps
+from celerybus.store.sql import among, constant, construct, now, seconds_since
+from celerybus.store.tables import Kind, events, run_keys, runs, steps, waits
 from celerybus.store.wake_ups import Lane
 
 r, s = runs.c, steps.c
@@ -31,6 +31,18 @@ class StepStatus(StrEnum):
 
 IN_DOUBT = (StepStatus.STARTED, StepStatus.UNKNOWN)
 PAUSES = (StepStatus.SLEEPING, StepStatus.WAITING)
+
+
+CANCELS = 0  # the position of what `cancel_on` waits for
+
+SLEEP = "(sleep)"
+
+# Among a branch's stored arguments. The first release, which knows no branches, then refuses to run it.
+BRANCH_MARK = "(branch)"
+
+
+def is_a_wait(step_name: str) -> bool:
+    return step_name.startswith("(wait for ")
 
 
 def is_a_fork(step_name: str) -> bool:
@@ -55,7 +67,7 @@ _AT_THE_START = {
     "status": "running",
     "created_at": now(),
     "deadline_at": now(bindparam("deadline", type_=Float)),
-    "last_event": select(func.max(events.c.seq)).scalar_subquery(),
+    "last_event": select(func.coalesce(func.max(events.c.seq), 0)).scalar_subquery(),
     "snapshot": construct("snapshot")(),
 }
 _INSERT = upserting(
@@ -122,6 +134,7 @@ class StoredRun(NamedTuple):
     failure: str | None
     last_event: int | None
     snapshot: str | None
+    has_cancel_on: bool  # events that cancel it are registered
     # Of a branch:
     root_seq: int | None
     root_handler_id: int | None
@@ -139,13 +152,23 @@ class StoredRun(NamedTuple):
     def root(self) -> int:
         return self.root_seq or self.seq
 
-    @property
-    def since(self) -> Since:
-        return Since(self.last_event or 0, self.snapshot)
+
+_BEFORE_IT = select(events.c.seq).where(events.c.created_at < r.created_at).order_by(events.c.seq.desc()).limit(1)
+_FIND_LAST_EVENT = update(runs).values(last_event=func.coalesce(r.last_event, _BEFORE_IT.scalar_subquery(), 0))
+
+
+def since_of(connection: Connection, run: StoredRun) -> Since:
+    """For a run that the first release started, it is worked out from the time, and kept."""
+    if run.last_event is not None:
+        return Since(run.last_event, run.snapshot)
+    found = connection.execute(_FIND_LAST_EVENT.where(r.seq == run.seq).returning(r.last_event))
+    return Since(found.scalar_one(), None)
 
 
 _other = runs.alias("other").c
-_WORKED_OUT = {
+_CANCELS = select(waits.c.run_seq).where(waits.c.run_seq == r.seq, waits.c.position == CANCELS)
+_WORKED_OUT: dict[str, Any] = {
+    "has_cancel_on": _CANCELS.limit(1).scalar_subquery().is_not(None),
     "past_deadline": seconds_since(r.deadline_at),
     "root_handler_id": select(_other.handler_id).where(_other.seq == r.root_seq).scalar_subquery(),
     "parent_id": select(_other.id).where(_other.seq == r.parent_seq).scalar_subquery(),
@@ -226,7 +249,7 @@ _BEGIN_UNDO = (
 )
 _FORGET_PAUSE = delete(steps).where(s.run_seq == bindparam("this"), s.status.in_(PAUSES))
 _UNLESS_UNDONE = update(runs).where(_THIS, r.undo_reason.is_(None))
-_SUCCEED = Statement(_UNLESS_UNDONE.values(status=r.status))
+_SUCCEED = Statement(_UNLESS_UNDONE.values(result=constant("null")))
 _SUCCEED_WITH = _by_secrecy(
     _UNLESS_UNDONE.values(
         {name: bindparam(f"new_{name}") for name in ("result", "result_unset", "result_problem", "held_emits")}

@@ -1,5 +1,6 @@
 """Spawning branches, waiting for them, and undoing them."""
 
+import json
 from collections.abc import Sequence
 from contextlib import suppress
 
@@ -53,11 +54,15 @@ def _branch(fork: Fork, index: int, origin: Origin, run_id: str) -> NewBranch:
     cause = origin.handed_on(fork.name, index, origin, index).dump()
     if not isinstance(fork.target, Step):
         call = fork.target.pack(fork.calls[index], fork.named)
-        return NewBranch(run_id, cause, call.arguments, call.unset, call.defaults)
+        return NewBranch(run_id, cause, _marked(call.arguments), call.unset, call.defaults)
     shown = "{}"  # a step is given its arguments by a replay of its parent, so these are only for people
     with suppress(BusError):
         shown = payloads.encode(fork.target.by_parameter(fork.calls[index]))
-    return NewBranch(run_id, cause, shown)
+    return NewBranch(run_id, cause, _marked(shown))
+
+
+def _marked(arguments: str) -> str:
+    return json.dumps({runs.BRANCH_MARK: None})[:-1] + ("}" if arguments == "{}" else f",{arguments[1:]}")
 
 
 def park_while_under_way(journal: Journal, entry: Entry) -> None:

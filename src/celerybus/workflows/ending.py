@@ -6,6 +6,7 @@ from typing import Any
 
 from sqlalchemy import Connection
 
+from celerybus.engine import verdicts
 from celerybus.engine.attempt import Attempt, ClaimLost
 from celerybus.engine.wake_up_sender import NEW_EVENTS
 from celerybus.events.emit import Emits
@@ -23,7 +24,7 @@ from celerybus.workflows.signals import for_a_fix
 from celerybus.workflows.start import Startable
 
 
-class Ending:
+class RunEnding:
     def __init__(self, attempt: Attempt, journal: Journal, workflow: Startable) -> None:
         self._attempt, self._journal, self._workflow, self._run = attempt, journal, workflow, journal.run
 
@@ -48,7 +49,7 @@ class Ending:
         try:
             self._journal.finish(last)
         except ClaimLost:  # or else it has been cancelled, which fails the transaction in the same way
-            self._journal.note(lambda connection: None, progressed=False)
+            self._journal.look_for_cancel()
             self._journal.stop_if_undoing()
             raise
         witness.saw_result(self._run.id, value, result.result_problem if result else None)
@@ -60,7 +61,7 @@ class Ending:
         try:
             stored, value = typed.round_trip(annotated, typed.RETURN, value)
         except BusError as error:
-            return runs.Result(result_problem=str(error)), value
+            return runs.Result(result_problem=verdicts.describe(self._attempt, error).removeprefix("BusError: ")), value
         return runs.Result(*stored), value
 
     def _for_the_parent(
@@ -89,7 +90,7 @@ class Ending:
                 attempt.traceback = payloads.decode(record.result)
 
         def last(connection: Connection) -> None:
-            if self._workflow.frees_key_when_undone and run.key is not None:
+            if self._workflow.frees_key_when_undone and run.key is not None and not in_doubt:  # it may have been paid
                 runs.free_key(connection, run.id)
             self._tidy_up(connection)
 
@@ -97,7 +98,7 @@ class Ending:
 
     def _tidy_up(self, connection: Connection) -> None:
         run = self._run
-        if self._workflow.cancel_on and run.key is not None:
+        if run.has_cancel_on or (self._workflow.cancel_on and run.key is not None):
             waits.end_all(connection, [run.seq])
         if run.past_deadline is not None:
             run_signals.forget(connection, [run.seq])

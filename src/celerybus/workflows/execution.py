@@ -14,7 +14,7 @@ from celerybus.model.outcomes import RetryLater
 from celerybus.store import runs
 from celerybus.store.runs import StepStatus
 from celerybus.workflows import branching, typed, waiting
-from celerybus.workflows.ending import Ending
+from celerybus.workflows.ending import RunEnding
 from celerybus.workflows.failures import RunError
 from celerybus.workflows.fork import Fork
 from celerybus.workflows.history import Entry
@@ -34,7 +34,7 @@ class Execution(Replay):
         self._attempt, self._journal = attempt, journal
         self._body = BodyContext(attempt, declared)
         self._triggers = Triggers(journal, workflow)
-        self._ending = Ending(attempt, journal, workflow)
+        self._ending = RunEnding(attempt, journal, workflow)
         self._emits: list[Emits] = []
 
     def run(self, workflow: Callable[[], object], annotated: Callable[..., Any]) -> None:
@@ -80,7 +80,7 @@ class Execution(Replay):
 
     def _take_step(self, step: Step, entry: Entry) -> tuple[Entry, Any]:
         if self._journal.has_progressed:
-            self._triggers.check_deadline()
+            self._triggers.check()
             self._journal.stop_if_undoing()
             self._attempt.give_way(to_urgent_work=True)
         self._attempt.continue_where(is_async=is_async(step.function))
@@ -125,7 +125,7 @@ class Execution(Replay):
         raise RetryLater(left, "sleeping")
 
     def _wait(self, wait: Wait, entry: Entry) -> Entry:
-        return waiting.decide(self._journal, wait, entry)
+        return waiting.decide(self._journal, wait, entry, self._joined)
 
     def _spawn(self, fork: Fork, entry: Entry) -> Entry:
         return branching.spawn(self._attempt, self.declared, self._journal, fork, entry)
@@ -135,7 +135,7 @@ class Execution(Replay):
         branching.park_while_under_way(self._journal, entry)
         self._journal.stop_if_undoing()
         if not self._has_results(fork, entry):
-            self._journal.note(lambda connection: None, progressed=False)
+            self._journal.look_for_cancel()
             self._journal.stop_if_undoing()
             raise NeedsAFix(f"A branch of {fork.name} has ended without a result. Cancel the run, to undo it.")
 

@@ -80,7 +80,9 @@ class RunError:
 
     def _begin_undo(self, connection: Connection, reason: str) -> None:
         journal = self._journal
-        journal.failure = stored_errors.dump(self._error)
+        journal.failure = stored_errors.dump(
+            self._error, self._described, self._attempt.handler.stored_texts(journal.run)
+        )
         witness.saw_error(journal.failure, self._error)
         runs.begin_undo(connection, journal.run.seq, reason, journal.failure)
 

@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import cached_property, partial
+from functools import cached_property, lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from celerybus.model.payloads import identity
 from celerybus.workflows.typed import name_of
 
 _SCRIPT = ("__main__", "__mp_main__")  # a script's name in its own process, and in one that it has spawned
+_PLAIN = frozenset({str, int, bool, type(None)})
 
 
 class Arguments:
@@ -42,6 +43,8 @@ class Arguments:
         return digest(*(_text(argument, form) for argument in (*self._bound, *args)))
 
     def _identities(self, args: tuple[Any, ...]) -> list[str]:
+        if args is self._args and all(type(argument) in _PLAIN for argument in (*self._bound, *args)):
+            return [self.exact[:16]]  # every form of these is the same
         forms = (partial(identity.as_given, keep_made=False), identity.without_defaults, identity.in_full)
         return sorted({self._digest(args, form)[:16] for form in forms})
 
@@ -89,7 +92,11 @@ def sources(function: Callable[..., Any]) -> list[str]:
     """
     function = function.func if isinstance(function, partial) else function
     calls = function.__code__.co_names if name_of(function) == "<lambda>" else ()
-    module = getattr(function, "__module__", None)
+    return _sources(getattr(function, "__module__", None), calls)
+
+
+@lru_cache(maxsize=4096)
+def _sources(module: Any, calls: tuple[str, ...]) -> list[str]:
     modules = [*_SCRIPT, _imported_as(module)] if module in _SCRIPT else [module, *_SCRIPT]
     return [digest(each, calls)[:8] for each in modules]
 

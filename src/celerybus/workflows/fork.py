@@ -8,7 +8,7 @@ from typing import Any
 
 from celerybus.model import payloads
 from celerybus.model.errors import BusError
-from celerybus.store.branches import Result
+from celerybus.store.branches import BranchResult
 from celerybus.workflows import typed
 from celerybus.workflows.added_fields import AddedFields
 from celerybus.workflows.fingerprints import Arguments
@@ -50,7 +50,7 @@ class Fork:
     def step_at(self, index: int) -> Step | None:
         return replace(self.target, args=self.calls[index]) if isinstance(self.target, Step) else None
 
-    def result_of(self, result: Result, label: str, added: AddedFields) -> Any:
+    def result_of(self, result: BranchResult, label: str, added: AddedFields) -> Any:
         restore = partial(typed.restore, self.function, typed.RETURN)
         with for_a_fix():
             text, unset = added.fill(label, typed.Stored(result.text, result.unset), restore)

@@ -15,9 +15,9 @@ from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.errors import BusError
 from celerybus.model.priorities import level_of
-from celerybus.store import fan_out, run_results, run_signals, waits
+from celerybus.store import deliveries, fan_out, run_results, run_signals, waits
 from celerybus.store.database import Database
-from celerybus.store.outages import brief, is_outage
+from celerybus.store.outages import Trouble, brief, classify, is_outage
 from celerybus.store.run_results import Standing
 from celerybus.store.run_signals import FOR_AN_EVENT, FOR_BRANCHES
 from celerybus.workflows import results, witness
@@ -75,6 +75,11 @@ class InlineRun:
         except exc.SQLAlchemyError as error:
             if not is_outage(error):
                 raise
+            if self.id is None and Trouble.LOST_A_LOCK in classify(error):
+                raise BusError(
+                    "bus.run cannot begin, because an open transaction has started a run with the same key. "
+                    "If it is this code's, commit it first. Nothing was started."
+                ) from error
             if self.id is None:
                 raise BusError(f"The database ({self._database}) is not available: {brief(error)}.") from error
             return left()
@@ -127,14 +132,16 @@ class InlineRun:
         """There may be none, to fan out the events that the run waits for and to see to its deadline."""
         waiting = [row.seq for row in work if row.waits_for == FOR_AN_EVENT]
         is_signalled = any(row.signal_in is not None and row.signal_in <= 0 for row in work)
-        seqs = []
+        seqs, has_fallen_due = [], is_signalled
         if waiting:
             with self._database.transaction(writes=False) as connection:
                 seqs = fan_out.overtaken(connection, sorted(waits.names_awaited(connection, waiting)), _ANY_EVENT)
-        if not seqs and not is_signalled:
+                has_fallen_due |= (deliveries.survey(connection).next_due_in or 1) <= 0  # perhaps a delayed event
+        if not seqs and not has_fallen_due:
             return False
         with self._database.transaction() as connection:
             lanes = fan_out.these(connection, seqs)
+            deliveries.promote(connection)
             run_signals.act_on_due(connection)
         for lane in lanes:
             self._sender.later(lane)

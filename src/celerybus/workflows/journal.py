@@ -62,8 +62,11 @@ class Journal(History):
         """Roll the open transaction back, and commit `write`."""
         self._learn(self._attempt.commit_alone(self._then_look(write), progressed=progressed))
 
+    def look_for_cancel(self) -> None:
+        self.note(lambda connection: None, progressed=False)
+
     def coordinate(self, write: Write) -> None:
-        """The same, for a write to other runs of its family."""
+        """As `note`, for a write to rows that other runs or a fan-out change too."""
         with _again_after_a_conflict():
             self.note(write, progressed=False)
 

@@ -13,7 +13,7 @@ from celerybus.model.errors import BusError, did_you_mean
 from celerybus.model.names import checked_key
 from celerybus.model.outcomes import PermanentError
 from celerybus.model.payloads.unset import mark_unset, unset_in
-from celerybus.store.runs import StoredRun
+from celerybus.store.runs import BRANCH_MARK, StoredRun
 from celerybus.workflows import typed
 from celerybus.workflows.added_fields import AddedFields
 from celerybus.workflows.calls import Call
@@ -93,6 +93,7 @@ class Parameters:
             return self._signature.bind(*bound.args, **bound.kwargs)
 
     def _read(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
+        arguments = {name: value for name, value in arguments.items() if name != BRANCH_MARK}
         with self._as_started():
             if unknown := [name for name in arguments if name not in self._signature.parameters]:
                 raise TypeError(f"it has no parameter {unknown[0]!r}")

@@ -13,7 +13,8 @@ from celerybus.model.events import Event
 from celerybus.model.options import Retry
 from celerybus.model.outcomes import PermanentError, RetryLater, Skip
 from celerybus.store import branches
-from celerybus.store.branches import Result
+from celerybus.store.branches import BranchResult
+from celerybus.store.runs import SLEEP
 from celerybus.workflows.fork import Fork
 from celerybus.workflows.history import Entry, History
 from celerybus.workflows.signals import MustUndo, NeedsAFix
@@ -21,8 +22,6 @@ from celerybus.workflows.step import ReplayContext, Step
 from celerybus.workflows.wait import Wait
 
 Read = Callable[[Callable[[Connection], Any]], Any]
-
-_SLEEP = "(sleep)"
 
 
 class _Leave(BaseException):
@@ -38,8 +37,9 @@ class Replay:
         self._history, self.declared, self.retry, self._read = history, declared, retry, read
         self.run_id = history.run.id
         self.finished: list[tuple[Step | Fork, Entry]] = []
+        self._joined: set[int] = set()  # the positions of the forks whose results the workflow has been given
         self._last_position: int | None = None
-        self._results: dict[int, list[Result]] = {}  # of each fork's branches
+        self._results: dict[int, list[BranchResult]] = {}  # of each fork's branches
         self._patches: dict[str, bool] = dict.fromkeys(json.loads(history.run.patches or "[]"), True)
         self._left_with: BaseException | None = None
 
@@ -87,7 +87,7 @@ class Replay:
         return result
 
     def sleep(self, length: float) -> None:
-        entry = self._history.next(_SLEEP)
+        entry = self._history.next(SLEEP)
         if not entry.is_finished:
             self._sleep(entry, length)
 
@@ -108,12 +108,13 @@ class Replay:
 
     def join(self, fork: Fork, entry: Entry) -> list[Any]:
         added = self._history.added
+        self._joined.add(entry.position)
         return [
             fork.result_of(result, f"{entry.position}/{index}", added)
             for index, result in enumerate(self._stored_results(fork, entry))
         ]
 
-    def _stored_results(self, fork: Fork, entry: Entry) -> list[Result]:
+    def _stored_results(self, fork: Fork, entry: Entry) -> list[BranchResult]:
         if not self._has_results(fork, entry):
             if unreached := self._history.unreached:  # if it were undone from here, that step would stay in force
                 raise self._history.changed(f"it now waits for {fork.name} before the step {unreached}")

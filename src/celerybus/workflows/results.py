@@ -5,15 +5,14 @@ from typing import Any
 from celerybus.model import payloads, undo_reasons
 from celerybus.model.errors import BusError, RunFailed, RunPending
 from celerybus.store.run_results import Standing
+from celerybus.store.run_signals import STUCK
 from celerybus.workflows import stored_errors, typed
 from celerybus.workflows.start import Startable
-
-_NEEDS_A_PERSON = ("held", "failed")
 
 
 def is_settled(standing: Standing) -> bool:
     """Whether waiting longer is of no use."""
-    return standing.is_over or standing.status in _NEEDS_A_PERSON
+    return standing.is_over or standing.status in STUCK
 
 
 def result_of(workflow: Startable, run_id: str, standing: Standing, cause: BaseException | None = None) -> Any:
@@ -40,6 +39,7 @@ def _restored(workflow: Startable, run: str, standing: Standing) -> Any:
         raise BusError(f"{run} has succeeded, but so long ago that its result has been pruned.")
     if standing.result_problem:
         raise BusError(f"{run} has succeeded, but its result could not be stored. {standing.result_problem}")
-    if standing.result is None:
-        return None
-    return typed.restore(workflow.function, typed.RETURN, payloads.decode(standing.result), standing.result_unset)
+    if standing.result is None and workflow.function.__annotations__.get(typed.RETURN, "") not in (None, "None"):
+        raise BusError(f"{run} has succeeded, but under a release of celerybus that stored no results.")
+    decoded = payloads.decode(standing.result or "null")
+    return None if decoded is None else typed.restore(workflow.function, typed.RETURN, decoded, standing.result_unset)

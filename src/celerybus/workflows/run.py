@@ -1,6 +1,7 @@
 """What a workflow is given."""
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from inspect import isfunction
 from typing import Any, Concatenate, Generic, Literal, ParamSpec, TypeVar, TypeVarTuple, Unpack, get_args, overload
 
 from pydantic import BaseModel
@@ -103,10 +104,9 @@ class Run:
             raise BusError(f"on_unknown must be 'compensate' or 'hold', not {on_unknown!r}.")
         given_name = options.get("name")
         name = storable(str(given_name or name_of(function)))
-        numbered = (f"argument {number}" for number in range(1, len(args) + 1))
-        check_signature(function, f"step {name}", "ctx", *numbered, inside_wrappers=False)
+        _check(function, f"step {name}", *(f"argument {number}" for number in range(1, len(args) + 1)))
         if compensate is not None:  # found now, and not on the day that it is needed
-            check_signature(compensate, f"compensation of {name}", "ctx", "the step's result", inside_wrappers=False)
+            _check(compensate, f"compensation of {name}", "the step's result")
         retry = self._execution.retry.overridden(options)
         holds, minds_doubt = on_unknown == "hold", compensate is not None or "on_unknown" in options
         return Step(name, function, args, compensate, retry, holds, bool(given_name), minds_doubt=minds_doubt)
@@ -231,6 +231,20 @@ class Run:
         """Emit when the run succeeds, and never if it does not."""
         with self._execution.called(), for_a_fix():
             self._execution.emit_on_success(event, data, options)
+
+
+def _check(function: object, what: str, *parameters: str) -> None:
+    """Reading a signature is a tenth of the time of a short step, so it is done once for each function's code."""
+    shape = None
+    if isfunction(function) and not function.__dict__:
+        shape = function.__code__, len(function.__defaults__ or ()), *(function.__kwdefaults__ or ()), parameters
+    if shape not in _checked_shapes:
+        check_signature(function, what, "ctx", *parameters, inside_wrappers=False)
+        if shape:
+            _checked_shapes.add(shape)
+
+
+_checked_shapes: set[object] = set()
 
 
 def _takes_a_run(function: object) -> bool:

@@ -9,8 +9,8 @@ import time
 from sqlalchemy import Connection
 
 from celerybus.model import undo_reasons
-from celerybus.store import runs, waits
-from celerybus.store.waits import CANCELS
+from celerybus.store import awaited_events, runs, waits
+from celerybus.store.runs import CANCELS
 from celerybus.workflows.journal import Journal
 from celerybus.workflows.start import Startable
 
@@ -23,8 +23,8 @@ class Triggers:
         self._deadline = math.inf if late is None else time.monotonic() - late
 
     def check(self) -> None:
-        self.check_deadline()
-        if not self._cancelling or self._journal.undo_reason is not None:
+        self._check_deadline()
+        if not (self._cancelling or self._run.has_cancel_on) or self._journal.undo_reason is not None:
             return
         is_registered, found = self._journal.read(self._look)
         if not is_registered:
@@ -33,14 +33,14 @@ class Triggers:
         if found is not None:
             self._cancel(undo_reasons.by_event(found.name, found.id))
 
-    def check_deadline(self) -> None:
+    def _check_deadline(self) -> None:
         if self._journal.undo_reason is None and time.monotonic() >= self._deadline:
             self._cancel(undo_reasons.DEADLINE)
 
-    def _look(self, connection: Connection) -> tuple[bool, waits.Found | None]:
+    def _look(self, connection: Connection) -> tuple[bool, awaited_events.Found | None]:
         if not waits.are_registered(connection, self._run.seq, CANCELS, self._cancelling):
             return False, None
-        return True, waits.oldest(connection, self._run, CANCELS, self._cancelling)
+        return True, awaited_events.oldest(connection, self._run, CANCELS, self._cancelling)
 
     def _register(self, connection: Connection) -> None:
         waits.end(connection, self._run.seq, CANCELS)

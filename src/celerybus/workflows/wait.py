@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Mapping
+from datetime import UTC
 from enum import Enum
 from typing import Any
 from uuid import UUID
@@ -45,7 +46,7 @@ def awaited(catalog: Catalog, name: str, match: Mapping[Any, Any]) -> Awaited:
         if "." not in field and (type(value) is int or isinstance(value, str | UUID))
         if not (field in fields and _hides_ids(fields[field].annotation))
     }
-    reference = min(references_in(ids), default=None)
+    reference = max(sorted(references_in(ids)), key=len, default=None)  # the longest is likely to be the rarest
     return Awaited(name, values, reference, next(filter(_VERBATIM.fullmatch, values.values()), None))
 
 
@@ -98,7 +99,7 @@ class Wait:
             "id": row.id,
             "name": row.name,
             "priority": row.priority,
-            "emitted_at": row.created_at,
+            "emitted_at": row.created_at.astimezone(UTC),
             "correlation_id": row.correlation_id or row.id,
             "causation_id": row.causation_id,
         }

@@ -1,43 +1,49 @@
 """Waits for an event, and records the one decision: that event, or the timeout."""
 
+from collections.abc import Collection
 from typing import Any
 
 from sqlalchemy import Connection
 
-from celerybus.store import run_signals, waits
+from celerybus.store import awaited_events, branches, loading, run_signals, waits
+from celerybus.store.awaited_events import Found
 from celerybus.store.runs import StepStatus
 from celerybus.workflows.history import Entry
 from celerybus.workflows.journal import Journal
 from celerybus.workflows.wait import TIMED_OUT, Wait
 
 
-def decide(journal: Journal, wait: Wait, entry: Entry) -> Entry:
-    """Returns the finished entry, unless the run is parked."""
+def decide(journal: Journal, wait: Wait, entry: Entry, joined: Collection[int]) -> Entry:
+    """Returns the finished entry, unless the run is parked. `joined` are the forks whose results it has been given."""
     run, position = journal.run, entry.position
-    if not entry.record.status:
-        entry = entry.having(StepStatus.WAITING, wait.shown, ago=-wait.timeout)
-        journal.commit_alone(entry, also=lambda connection: waits.register(connection, run, position, wait.wanted))
 
-    def oldest(connection: Connection) -> waits.Found | None:
-        return waits.oldest(connection, run, position, wait.wanted)
+    def begin(connection: Connection) -> None:
+        waits.register(connection, run, position, wait.wanted)
+        if joined:
+            awaited_events.inherit_taken(connection, run, branches.below(connection, run.seq, joined))
+
+    def oldest(connection: Connection) -> Found | None:
+        return awaited_events.oldest(connection, run, position, wait.wanted)
 
     def look(connection: Connection) -> tuple[float, Any]:
-        left = waits.seconds_left(connection, run.seq, position)  # first, so that an event that was in time is seen
+        left = awaited_events.seconds_left(connection, run.seq, position)  # first, so an event that was in time is seen
         found = oldest(connection)
-        return left, found and waits.read_event(connection, found.seq)
+        return left[0][0], found and next(iter(loading.load_events(connection, [found.seq])), None)
 
+    def end(connection: Connection) -> None:
+        waits.end(connection, run.seq, position)
+        if event is not None:
+            awaited_events.take(connection, run, event.seq)
+
+    if not entry.record.status:
+        entry = entry.having(StepStatus.WAITING, wait.shown, ago=-wait.timeout)
+        journal.commit_alone(entry, also=begin)
     while True:
         journal.stop_if_undoing()
         left, event = journal.read(look)
         if event is not None or left <= 0:
             break
         journal.park(run_signals.FOR_AN_EVENT, left, lambda connection: oldest(connection) is None)
-
-    def end(connection: Connection) -> None:
-        waits.end(connection, run.seq, position)
-        if event is not None:
-            waits.take(connection, run, event.seq)
-
     entry = entry.having(StepStatus.DONE, TIMED_OUT if event is None else wait.record_of(event))
     journal.commit_alone(entry, also=end)
     return entry

@@ -6,6 +6,7 @@ from datetime import datetime
 
 from sqlalchemy import Connection, case, delete, false, func, or_, select, update
 
+from celerybus.model import undo_reasons
 from celerybus.model.outcomes import Outcome
 from celerybus.store import branches, keys, locks, progress, run_signals, settling, waits
 from celerybus.store.deliveries import FAILED, UNCLAIMED, d
@@ -81,7 +82,7 @@ def _discard_runs(connection: Connection, handler_id: int, seqs: Collection[int]
     ended = _end_runs(connection, handler_id, chosen)
     query = select(runs.c.seq).where(among(runs.c.seq, chosen), runs.c.parent_seq.is_not(None))
     for branch in list(load(connection, list(connection.scalars(query.where(runs.c.status == "discarded"))))):
-        reason = f"cancelled: its branch {branch.id} was discarded"
+        reason = undo_reasons.branch_was(branch.id, "discarded")
         run_signals.cancel(connection, branch.parent_seq or 0, reason)
         branches.after_end(connection, branch)
         branches.reflect_in_parents(connection, [branch.seq])

@@ -15,10 +15,12 @@ events = subject_table(
     Column("circling_from", Word),
     Column("unset", Text),  # which of the payload's fields were left to their defaults
     Column("lineage", Word),  # of a handler's emit: the same when a replay emits it again
+    Column("due_at", Moment),  # of a delayed event, once its delay is over
     Column("cancelled_at", Moment),  # of a delayed event, which is then never delivered
     Column("transaction_id", BigInteger, server_default=construct("transaction_id", BigInteger())()),
     partial_index("bus_events_lineage", "lineage", where="lineage IS NOT NULL"),
     partial_index("bus_events_of_first_release", "causation_id", where="lineage IS NULL AND causation_id IS NOT NULL"),
+    partial_index("bus_events_due", "name", "due_at", where="due_at IS NOT NULL"),
     Index("bus_events_name", "name", "seq"),
     partial_index("bus_events_key", "name", "idempotency_key", where="idempotency_key IS NOT NULL", unique=True),
     partial_index("bus_events_circling", "circling_from", where="circling_from IS NOT NULL"),

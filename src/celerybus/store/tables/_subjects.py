@@ -73,7 +73,7 @@ runs = subject_table(
     # first release, which has no rows in `bus_run_keys`.
     Column("defaults", Text),
     Column("added_fields", Text),  # the values of those that its arguments and results have gained by a deploy
-    Column("result", Text),  # null for None, except in a branch
+    Column("result", Text),  # null if the first release finished it
     Column("result_unset", Text),
     Column("result_problem", Text),  # why the result could not be stored
     Column("failure", Text),  # the exception that it is undone for, so that another process can raise it
@@ -97,6 +97,11 @@ runs = subject_table(
         "fork_position",
         "fork_index",
         where="parent_seq IS NOT NULL AND finished_at IS NULL",
+    ),
+    partial_index(
+        "bus_runs_branches_under_way",
+        text("(parent_seq * 1)"),
+        where="parent_seq IS NOT NULL AND finished_at IS NULL AND status != 'queued'",
     ),
     partial_index("bus_runs_without_keys", "handler_id", LINEAGE_OF_RUN, where="defaults IS NULL"),
     partial_index("bus_runs_of_first_release", FIRST_EVENT, "id", where="defaults IS NULL"),
@@ -142,4 +147,5 @@ steps = Table(
     Column("identities", Text),  # fingerprints of its arguments that compatible changes to their models leave alone
     Column("began_at", Moment),
     Column("done_at", Moment),
+    Column("is_awaited", Boolean),  # of a spawn or map: its run has come to wait for it
 )
