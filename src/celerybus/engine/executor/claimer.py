@@ -65,13 +65,13 @@ class Claimer:
 
     def decline(self, wake_up: WakeUp) -> None:
         """Answer a wake-up without claiming, so that another can be sent."""
-        with self._database.transaction() as connection:
+        with self._slices.connection_turn, self._database.transaction() as connection:
             backend_of(connection).commit_lazily(connection)
             wake_ups.answer(connection, wake_up)
 
     def _fill(self, made: Slice, owner: int, answering: WakeUp | None, size: int | None) -> None:
         handler = self.handler
-        with self._database.transaction() as connection:
+        with self._slices.connection_turn, self._database.transaction() as connection:
             if handler.flow.exclusive:  # before the wake-up's row, which is the order of those who add work
                 locks.lock(connection, handler.id)
             elif handler.kind is not Kind.JOB:  # no promise rests on this claim until a later commit makes it last
@@ -92,7 +92,7 @@ class Claimer:
             )
         self._sender.publish([*successors] * max(found.more, 1))
         if found.overtaken:
-            with self._database.transaction() as connection:
+            with self._slices.connection_turn, self._database.transaction() as connection:
                 woken = wake_ups.reserve(connection, fan_out.these(connection, found.overtaken))
             self._sender.publish(woken)
         if found.retry_in is not None:

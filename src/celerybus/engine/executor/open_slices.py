@@ -1,5 +1,6 @@
 """The slices that a process is working on. A claim in its name that is not among them is a stray."""
 
+import threading
 import time
 from collections.abc import Callable, Iterator
 
@@ -10,6 +11,7 @@ from celerybus.engine.executor.slice import Slice
 from celerybus.store import processes, settling
 from celerybus.store.database import Database
 
+_CONNECTIONS = 3
 _WAIT_FOR_OTHERS = 1.0
 _AFTER_WAITING_IN_VAIN = 10.0  # or a long call would cost each of many suspects that wait
 
@@ -21,6 +23,8 @@ class OpenSlices:
         self.quarantine = quarantine
         self.on_added: Callable[[Slice], None] = lambda added: None
         self.on_abandoned: Callable[[], None] = lambda: None
+        # Taken to claim or record slices, so that many handlers or threads do not open a connection each.
+        self.connection_turn = threading.Semaphore(_CONNECTIONS)
         self._slices: set[Slice] = set()
         self._waited_in_vain_at = -_AFTER_WAITING_IN_VAIN
 

@@ -85,7 +85,7 @@ class Recorder:
         began = time.monotonic()
         while True:
             try:
-                with self._database.transaction() as connection:
+                with self._slices.connection_turn, self._database.transaction() as connection:
                     return work(connection)
             except exc.SQLAlchemyError as error:
                 waited = time.monotonic() - began
