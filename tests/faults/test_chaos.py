@@ -79,7 +79,15 @@ def test_nothing_is_lost_or_doubled_under_one_fault_of_every_kind(request, tmp_p
     assert figures["releases that did work"] == 2
     assert all(
         figures[name]
-        for name in ("orders rolled back", "large payloads", "runs finished", "runs undone", "ticks", "mails")
+        for name in (
+            "orders rolled back",
+            "large payloads",
+            "runs finished",
+            "runs undone",
+            "branches",
+            "ticks",
+            "mails",
+        )
     )
 
 

@@ -11,7 +11,7 @@ from pydantic import BaseModel
 
 from celerybus import Bus, Context, Event, JobContext, PermanentError, Priority, Run
 from celerybus.channels import SmtpChannel
-from chaos import books, rogues, sabotage
+from chaos import books, rogues, sabotage, splitting
 from chaos.releases import Growing, renamed
 from chaos.traces import call_out, effect
 
@@ -27,6 +27,7 @@ bus.add_channel(
     ),
 )
 rogues.subscribe(bus)
+split = splitting.declare(bus)
 if os.environ.get("CHAOS_BREAK_FENCE"):
     sabotage.break_fence()
 if os.environ.get("CHAOS_BREAK_RETRIES"):
@@ -70,7 +71,7 @@ def _fail_as_planned(ctx: Context, order: int) -> None:
         raise PlannedFailure
 
 
-@bus.subscriber(OrderPlaced, **renamed("take_payment"))
+@bus.subscriber(OrderPlaced, threads=4, **renamed("take_payment"))
 def take_payment(event: Event[OrderPlaced], ctx: Context) -> None:
     order = _begin("sync", event, ctx.idempotency_key)
     ctx.session.execute(*effect("sync", order))
@@ -89,7 +90,7 @@ async def call_partner(event: Event[OrderPlaced], ctx: Context) -> None:
     _fail_as_planned(ctx, order)
 
 
-@bus.subscriber(OrderPlaced, key="customer", **renamed("post_to_ledger"))
+@bus.subscriber(OrderPlaced, key="customer", threads=4, **renamed("post_to_ledger"))
 def post_to_ledger(event: Event[OrderPlaced], ctx: Context) -> None:
     order = _begin("keyed", event, ctx.idempotency_key)
     ctx.session.execute(*effect("keyed", order))
@@ -101,12 +102,13 @@ def index_orders(events: Sequence[Event[OrderPlaced]], ctx: Context) -> None:
     ctx.session.execute(*effect("batch", *(_begin("batch", event, event.id) for event in events)))
 
 
-@bus.subscriber(OrderPaid, **renamed("confirm"))
+@bus.subscriber(OrderPaid, threads=4, **renamed("confirm"))
 def confirm(event: Event[OrderPaid], ctx: Context) -> None:
     order = event.data.id
     call_out("confirm", order, event.id, ctx.idempotency_key)
     ctx.notify(to="ann@example.com", channel="email", template="receipt", data={"order": order}, resource_id=str(order))
     ctx.start(fulfil, Order(id=order))
+    ctx.start(split, order)
 
 
 @bus.subscriber(OrderFulfilled, **renamed("close_order"))
@@ -147,7 +149,7 @@ def ship(ctx: Context, order: Order) -> None:
         raise PermanentError("The order cannot be shipped.")
 
 
-@bus.workflow(once=True, **renamed("fulfil"))
+@bus.workflow(once=True, threads=4, **renamed("fulfil"))
 def fulfil(run: Run, order: Order) -> None:
     reserved = run.step(reserve, order, compensate=release)
     run.step(charge, reserved, compensate=refund)

@@ -42,7 +42,11 @@ class Audit:
         self._notifications = stage.rows(select(tables.notifications))
         self._remembered = [mail for mail in stage.mail.messages if not strikes.was_forgotten(mail.arrived_at)]
         self._mails = Counter(map(_order_of, self._remembered))
-        self._runs = Counter(row[0] for row in stage.rows(select(tables.runs.c.status)))
+        r, h = tables.runs.c, tables.handlers.c
+        self._all_runs = stage.rows(
+            select(h.name, r.status, r["key"], r.result, r.parent_seq).where(h.id == r.handler_id)
+        )
+        self._runs = Counter(row.status for row in self._all_runs if row.name.startswith("fulfil"))
 
     def figures(self) -> dict[str, int]:
         with self._stage.engine.connect() as connection:
@@ -60,6 +64,8 @@ class Audit:
             "releases that did work": len(self._releases),
             "runs finished": self._runs["succeeded"],
             "runs undone": self._runs["compensated"],
+            "branches": sum(row.parent_seq is not None for row in self._all_runs),
+            "runs cancelled": sum(books.fate_of_split(order).startswith("is ") for order in self._paid),
             "ticks": len(self._ticks),
             "mails": len(self._notifications),
             "mails marked doubtful": sum(row.doubtful for row in self._notifications),
@@ -75,6 +81,7 @@ class Audit:
             Check("no effect exists twice", [each for each, times in Counter(self._effects).items() if times > 1]),
             Check("each key's events ran in order", list(self._out_of_order())),
             Check("each run finished or was wholly undone", self._broken_runs()),
+            Check("each run with branches finished, or was undone after them all", list(self._broken_splits())),
             Check("each tick ran once", self._broken_ticks()),
             Check("each mail arrived once, but for doubtful resends", list(self._broken_mails())),
             Check("no good handler's delivery failed, and none is left over", self._left_over()),
@@ -110,6 +117,25 @@ class Audit:
         ]
         statuses = ["compensated" if order in undone else "succeeded" for order in self._paid]
         return _differences(steps, self._found({*books.FINISHED, *books.UNDONE})) + _differences(statuses, self._runs)
+
+    def _broken_splits(self) -> Iterator[Any]:
+        effects = defaultdict(list)
+        for what, order in self._effects:
+            if what.removeprefix("undo ") in books.SPLIT_STEPS:
+                effects[order].append(what)
+        ended = {row.key: (row.status, row.result) for row in self._all_runs if row.name.startswith("split")}
+        yield from (("surplus", order) for order in effects.keys() - self._paid)
+        for order in self._paid:
+            found, ending = effects[order], ended.get(str(order))
+            done = sorted(what for what in found if what in books.SPLIT_STEPS)
+            undone = sorted(what.removeprefix("undo ") for what in found if what not in books.SPLIT_STEPS)
+            if books.fate_of_split(order) == "succeeds":
+                is_right = (ending, done, undone) == (("succeeded", str(order)), sorted(books.SPLIT_STEPS), [])
+            else:
+                is_right = (ending, done, found[-1:]) == (("compensated", None), undone, ["undo opened"])
+            if not is_right:
+                yield order, ending, found
+        yield from (row for row in self._all_runs if row.status not in ("succeeded", "compensated"))
 
     def _broken_ticks(self) -> list[Any]:
         seconds = range(self._ticks[0], self._ticks[-1] + 1)

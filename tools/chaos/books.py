@@ -32,6 +32,8 @@ EMITTERS = 2
 SUBSCRIBERS = ("sync", "async", "keyed", "batch")
 FINISHED = ("reserved", "charged", "shipped", "fulfilled")
 UNDONE = ("reserved", "charged", "refunded", "released")
+PARCELS = 3
+SPLIT_STEPS = ("opened", "received", *(f"packed {number}" for number in range(PARCELS)))
 
 
 @dataclass(frozen=True)
@@ -66,6 +68,7 @@ ROGUES = {
     "raises_cancelled": _FAILS_TWICE,
     "sets_a_local_schema": _DONE,
     "raises_no_exception": _FAILS_TWICE,
+    "hangs_on_a_thread": _FAILS_TWICE,
 }
 OUTLAST_A_TIMEOUT = ("idles_in_a_transaction", "runs_a_slow_statement")
 END_THEIR_PROCESS = ("hangs_in_c", "ends_its_process")
@@ -82,6 +85,15 @@ def is_paid(order: int) -> bool:
 
 
 def cannot_ship(order: int) -> bool:
+    return order % 75 == 0
+
+
+def fate_of_split(order: int) -> str:
+    return ("succeeds", "fails", "succeeds", "is withdrawn", "is cancelled")[order // 25 % 5]
+
+
+def is_run_by_its_emitter(order: int) -> bool:
+    """With `bus.run`, which races with the subscriber that starts the same run."""
     return order % 75 == 0
 
 

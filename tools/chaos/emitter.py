@@ -2,6 +2,7 @@
 
 import os
 import random
+import signal
 import sys
 import time
 from contextlib import suppress
@@ -9,8 +10,9 @@ from contextlib import suppress
 from sqlalchemy import exc, func, insert, select
 from sqlalchemy.orm import Session
 
-from chaos.app import OrderPlaced, bus
-from chaos.books import EMITTERS, ROGUES, connect, notes_on, orders
+from celerybus import BusError, RunFailed, RunPending
+from chaos.app import OrderPlaced, bus, split
+from chaos.books import EMITTERS, ROGUES, connect, is_run_by_its_emitter, notes_on, orders
 from chaos.releases import NEW_FIELDS
 
 _CUSTOMERS = 100
@@ -49,11 +51,15 @@ def transact(session: Session, number: int, rate: float, chance: random.Random) 
         print("rolled back", len(ids))
     place(session, ids, rate)
     session.commit()
+    for order in filter(is_run_by_its_emitter, ids):
+        with suppress(RunFailed, RunPending, BusError):
+            bus.run(split, order, timeout=0.05)
     return len(ids)
 
 
 def main(number: int, rate: float, seed: int) -> None:
     engine, chance = connect(os.environ["CHAOS_DATABASE_URL"]), random.Random(f"{seed} {number}")
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as a web server does, so that a step under way may end
     while True:
         began, placed = time.monotonic(), _LARGEST_BURST
         with suppress(exc.DBAPIError), Session(engine) as session:  # the next transaction reads how far it came

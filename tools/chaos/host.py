@@ -32,7 +32,7 @@ class Urls(NamedTuple):
 
 
 def server(*, managed: bool) -> Postgres:
-    return Postgres(wal_level="logical") if managed else Postgres()
+    return Postgres(max_connections=300, wal_level="logical" if managed else "replica")
 
 
 def create_database(postgres: Postgres, *, managed: bool) -> Urls:

@@ -59,6 +59,11 @@ def hangs_in_c(ctx: Context, write: Write) -> None:
         _LIBC_WITH_THE_GIL.pthread_mutex_lock(mutex)
 
 
+def hangs_on_a_thread(ctx: Context, write: Write) -> None:
+    time.sleep(6)  # which nothing interrupts on a thread, so it is given up, and must then commit nothing
+    write()
+
+
 def ends_its_process(ctx: Context, write: Write) -> None:
     write()
     os._exit(3)
@@ -159,7 +164,9 @@ async def runs_a_slow_statement(ctx: Context, write: Write) -> None:
 
 def subscribe(bus: Bus) -> None:
     for name in books.ROGUES:
-        options: dict[str, Any] = {"time_limit": 2} if name == "hangs_in_c" else {}
+        options: dict[str, Any] = {"time_limit": 2} if name.startswith("hangs_") else {}
+        if name == "hangs_on_a_thread":
+            options["threads"] = 2
         if books.fate_of(name, managed=True).ending == "failed":
             options["max_retries"] = 1
         bus.subscriber(f"rogue.{name}", name=name, **options)(_as_subscriber(name, globals()[name]))
