@@ -56,7 +56,8 @@ def _transaction_step() -> Callable[[int, int], None]:
     return insert_row
 
 
-def _work() -> None:
+def launch() -> Callable[[int], None]:
+    """Returns the workflow."""
     DBOS(
         config={
             "name": "benchmark",
@@ -76,6 +77,11 @@ def _work() -> None:
         record(0, number)
 
     DBOS.launch()
+    return insert_rows
+
+
+def _work() -> None:
+    launch()
     DBOS.register_queue(QUEUE, worker_concurrency=config.threads, polling_interval_sec=0.01)
     threading.Event().wait()
 
