@@ -112,3 +112,12 @@ def test_a_migration_hook_runs_in_the_migrations_transaction(site):
     assert inspect(site.engine).get_table_names() == ["effects"]
     bus.migrate()
     assert site.rows(text("SELECT name FROM ours")) == [("listen",)]
+
+
+def test_a_publication_can_name_the_rows_of_every_table(production):
+    production.deploy(listening)
+    unnamed = text(
+        "SELECT relname FROM pg_class c WHERE relname = ANY(:names) AND relreplident != 'f' "
+        "AND NOT EXISTS (SELECT FROM pg_index WHERE indrelid = c.oid AND indisprimary)"
+    )
+    assert production.rows(unnamed.bindparams(names=list(tables.metadata.tables))) == []
