@@ -2,6 +2,7 @@
 
 import os
 import signal
+import time
 from collections import Counter
 
 import pytest
@@ -75,3 +76,20 @@ def test_the_supervisor_of_the_threads_pool_records_what_its_dead_worker_had_don
     site.worker()
     site.settle()
     assert len(site.notes("called")) == 1001
+
+
+def crashing_first(bus):
+    @bus.subscriber("work.came")
+    def work(event, ctx):
+        if event.data["n"] == 0 and first_time("kill"):
+            os.kill(os.getpid(), signal.SIGKILL)
+        note("ran", n=event.data["n"])
+        time.sleep(0.01)
+
+
+def test_a_delivery_that_is_charged_its_first_crash_does_not_go_behind_the_backlog(production):
+    site, bus = production, production.deploy(crashing_first)
+    bus.emit_many([("work.came", {"n": n}) for n in range(3000)])
+    site.worker(concurrency=1)
+    site.wait_until(lambda: 0 in [each["n"] for each in site.notes("ran")])
+    assert len(site.notes("ran")) < 2000

@@ -320,3 +320,27 @@ def test_the_wait_for_a_small_pool_or_for_sqlites_lock_is_not_part_of_the_time_l
     site.worker(concurrency=1)
     site.settle()
     assert site.outcomes() == ["done"] * 12
+
+
+def beside_urgent_work(bus):
+    @bus.subscriber("call.made", threads=2)
+    def call(event, ctx):
+        note("began")
+        wait_at("calls")
+        time.sleep(0.01)
+
+    @bus.subscriber("order.paid")
+    def urgent(event, ctx):
+        note("urgent")
+        wait_at("urgent")
+
+
+def test_threads_that_wait_go_on_while_urgent_work_fills_the_pool(production):
+    site, bus = production, production.deploy(beside_urgent_work)
+    site.worker(concurrency=1)
+    bus.emit_many([("call.made", {})] * 30, priority=Priority.LOW)
+    site.wait_for_notes("began", 2)
+    bus.emit("order.paid", priority=Priority.CRITICAL)
+    site.wait_for_notes("urgent")
+    site.open("calls")
+    site.wait_until(lambda: site.outcomes() == ["done"] * 30)

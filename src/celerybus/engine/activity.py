@@ -127,7 +127,7 @@ class Activity:
         return had
 
     def note_suspect(self, token: int) -> None:
-        """This claim is quarantined: nothing else is claimed while it runs."""
+        """This claim is quarantined: no other call starts while it runs."""
         self._cells[_SUSPECT] = token
 
     def note_responsive(self) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import NamedTuple, Protocol
 
-from sqlalchemy import ColumnElement, Connection, Float, bindparam, delete, select, update
+from sqlalchemy import Boolean, ColumnElement, Connection, Float, bindparam, case, delete, select, update
 
 from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import attempts, keys, locks, progress
@@ -46,7 +46,7 @@ _DEFER = Statement(
     update(deliveries)
     .where(_ONE)
     .values(
-        due_at=now(bindparam("delay", type_=Float)),
+        due_at=case((bindparam("at_once", type_=Boolean), d.due_at), else_=now(bindparam("delay", type_=Float))),
         failures=d.failures + bindparam("failed"),
         crashes=d.crashes + bindparam("crashed"),
         strikes=0,  # this attempt ended without killing its process
@@ -118,6 +118,7 @@ def _defer(connection: Connection, claim: Claim, ending: Ending) -> None:
         this=ending.subject,
         new_state=(State.FAILED if outcome is Outcome.FAILED else waits).value,
         delay=float(ending.delay),
+        at_once=outcome is Outcome.CRASHED and not ending.delay,  # so it does not wait behind a backlog again
         failed=int(outcome in (Outcome.RETRYING, Outcome.FAILED)),
         crashed=int(outcome is Outcome.CRASHED),
         new_error=ending.detail,

@@ -5,6 +5,7 @@ from collections.abc import Callable
 
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.executor.host import ProcessHost
+from celerybus.engine.executor.quarantine import Quarantine
 from celerybus.engine.executor.slice import Slice
 from celerybus.store.sqlalchemy_internals import greenlet_spawn
 
@@ -13,8 +14,8 @@ BATCHES_AT_ONCE = 2
 
 
 class Calls(ABC):
-    def __init__(self, host: ProcessHost, limit: int) -> None:
-        self._host, self.limit = host, limit
+    def __init__(self, host: ProcessHost, quarantine: Quarantine, limit: int) -> None:
+        self._host, self._quarantine, self.limit = host, quarantine, limit
         self.slices: list[Slice] = []  # most urgent first. It is replaced and never changed, since others read it
         self.running: set[Attempt] = set()
         self.on_end: Callable[[], None] = lambda: None
@@ -26,8 +27,9 @@ class Calls(ABC):
 
     def _next(self) -> tuple[Slice, Attempt] | None:
         if len(self.running) < self.limit and not self._host.stopping:
+            only_suspects = self._quarantine.holds_others_off
             for each in self.slices:
-                if each.waiting and (attempt := each.start_next()):
+                if each.waiting and (each.is_quarantined or not only_suspects) and (attempt := each.start_next()):
                     self.running.add(attempt)
                     return each, attempt
         return None

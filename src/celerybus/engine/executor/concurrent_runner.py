@@ -117,6 +117,8 @@ class ConcurrentRunner:
                 self._claim(max(self._levels))
                 return 0
             if self.calls.slices:
+                if not self.calls.running:  # a quarantine may have held them back
+                    self.calls.start_what_fits()
                 return TASK_SECONDS
             self.idle.set()
             return None
@@ -146,7 +148,11 @@ class ConcurrentRunner:
                 each.more = False
 
     def _should_give_way(self) -> bool:
-        """After urgent work is announced, the next claim waits for a wake-up, which queues behind that work."""
+        """After urgent work is announced, the next claim waits for a wake-up, which queues behind that work.
+
+        Threads that wait are in nobody's way, and would stand idle for as long as the pool is busy.
+        """
         overtaken_at = self._preemption.overtaken_at[LEVELS.index(min(self._levels))]
         announced, self._gave_way_at = overtaken_at > self._gave_way_at, time.monotonic()
-        return announced or self._host.stopping
+        waits = not self._handler.is_async and (self._claimer.sizer.seconds_each or _QUICK_CALL) >= _QUICK_CALL
+        return (announced and not waits) or self._host.stopping

@@ -130,11 +130,12 @@ class Executor:
         return ConcurrentRunner(calls, claimer, self.recorder, self.host, sender, preemption, self._slices.quarantine)
 
     def _calls_side_by_side(self, handler: Handler) -> Calls | None:
-        flow = handler.flow
+        flow, quarantine = handler.flow, self._slices.quarantine
         if handler.is_async:
-            return LoopCalls(self.host, flow.concurrency or (BATCHES_AT_ONCE if flow.batch_size else CALLS_AT_ONCE))
+            limit = flow.concurrency or (BATCHES_AT_ONCE if flow.batch_size else CALLS_AT_ONCE)
+            return LoopCalls(self.host, quarantine, limit)
         if (threads := handler.threads(self._threads)) > 1:
-            return ThreadCalls(self.host, threads, self.activity, str(handler))
+            return ThreadCalls(self.host, quarantine, threads, self.activity, str(handler))
         return None
 
     def _replace_thread(self, of: Slice, stuck: Attempt) -> None:

@@ -7,6 +7,7 @@ from celerybus.engine.attempt import Attempt
 from celerybus.engine.background import log
 from celerybus.engine.executor.calls import Calls
 from celerybus.engine.executor.host import ProcessHost
+from celerybus.engine.executor.quarantine import Quarantine
 from celerybus.engine.executor.slice import Slice
 from celerybus.engine.isolation import bare_context, clean_contexts
 from celerybus.store.outages import brief
@@ -20,8 +21,8 @@ _IDLE_LIFE = 60.0
 class ThreadCalls(Calls):
     """Threads are made as they are needed, and end after a minute without work."""
 
-    def __init__(self, host: ProcessHost, limit: int, activity: Activity, name: str) -> None:
-        super().__init__(host, limit)
+    def __init__(self, host: ProcessHost, quarantine: Quarantine, limit: int, activity: Activity, name: str) -> None:
+        super().__init__(host, quarantine, limit)
         self._activity, self._name = activity, name
         self._context = bare_context()
         self._asked_for = limit
