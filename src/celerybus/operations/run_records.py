@@ -78,7 +78,7 @@ def _arguments(row: AnyRow) -> object:
 def _step(row: AnyRow, branch_counts: dict[str, int]) -> Step:
     stored = shown(row.result)
     step = Step(row.position, row.name, row.status, None, None, row.at, row.began_at, row.done_at, branch_counts)
-    if row.status in (StepStatus.FAILED, *IN_DOUBT):
+    if row.status in (StepStatus.FAILED, *IN_DOUBT) and isinstance(stored, str):
         return replace(step, traceback=stored)
     if row.status == StepStatus.WAITING:
         return replace(step, match=stored, has_timeout=_is_in_sight(row.at, row.began_at))
