@@ -1,0 +1,8 @@
+"""Reserves the revision for partitions."""
+
+revision = "0008"
+down_revision = "0007"
+
+
+def upgrade() -> None:
+    pass

@@ -1,0 +1,8 @@
+"""Reserves the revision for schedules."""
+
+revision = "0009"
+down_revision = "0008"
+
+
+def upgrade() -> None:
+    pass
