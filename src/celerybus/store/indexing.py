@@ -30,7 +30,7 @@ _REST = 9  # the pause after a batch, in multiples of its time, so that handlers
 # The columns in which terms are sought. The first is the one that may be large.
 COLUMNS = {
     Kind.SUBSCRIBER: ("payload", "metadata", "correlation_id", "idempotency_key"),
-    Kind.CHANNEL: ("data", "recipient", "resource_id", "provider_id"),
+    Kind.CHANNEL: ("data", "recipient", "resource_id", "provider_id", "tenant", "envelope"),
     Kind.WORKFLOW: ("arguments", "key"),
 }
 
@@ -52,6 +52,7 @@ def terms_of(kind: Kind, row: AnyRow, *, whole: bool = False) -> list[Term]:
         return terms.of_field("key", row.key) + terms.of_stored(row.arguments, arguments=True, whole=whole)
     if kind is Kind.CHANNEL:
         own = terms.of_field("to", row.recipient, phone=True) + terms.of_field("resource_id", row.resource_id)
+        own += terms.of_field("tenant", row.tenant) + within("envelope", row.envelope)
         return own + terms.of_field("provider_id", row.provider_id) + within("data", row.data)
     found = terms.of_stored(row.payload, whole=whole)
     if row.metadata:

@@ -37,7 +37,7 @@ _PAYLOADS_AT_ONCE = 2_000_000  # characters
 # A row with a `once` key is emptied and not deleted, because only that key stops a repeat.
 _KEEPS_A_KEY = {Kind.CHANNEL: HOLDS_ONCE, Kind.WORKFLOW: runs.c.once}
 _EMPTIED: dict[Kind, dict[str, Any]] = {
-    Kind.CHANNEL: {"data": "{}", "cause": None},
+    Kind.CHANNEL: {"data": "{}", "cause": None, "envelope": None},
     Kind.WORKFLOW: {
         "arguments": None,
         "cause": None,

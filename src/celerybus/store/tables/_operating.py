@@ -1,6 +1,6 @@
 """What is kept only for operators."""
 
-from sqlalchemy import BigInteger, Column, Double, Index, Integer, SmallInteger, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Double, Index, Integer, SmallInteger, Table, Text
 
 from celerybus.store.sql import Moment
 from celerybus.store.tables._columns import Word, metadata, partial_index, required
@@ -36,6 +36,18 @@ requests = Table(
     Column("id", Word, primary_key=True),
     required("created_at", Moment),
     Column("content", Text),  # null while the change is being made
+)
+
+# The records that an erasure has found only by way of others, and has yet to erase. Once those others are erased,
+# nothing else would lead the next erasure to them.
+erasure_marks = Table(
+    "bus_erasure_marks",
+    metadata,
+    Column("kind", Word, primary_key=True),
+    Column("subject", BigInteger, primary_key=True),
+    Column("digest", Word, primary_key=True),  # of the record's id with one of the person's ids or addresses
+    required("is_shared", Boolean),  # it is about other people too
+    required("fields", Text),  # a JSON list of those that have held the person's id on the way here
 )
 
 partial_index(

@@ -37,6 +37,9 @@ notifications = subject_table(
     Column("once_key", Word),
     Column("once_until", Moment),  # null: for ever
     Column("ordinal_key", Word),  # like the replay key, but the same even if the events on its way had other payloads
+    Column("locale", Text),
+    Column("tenant", Text),
+    Column("envelope", Text),  # a mail's own sender, reply-to, cc, bcc and headers, and the addresses that were refused
     partial_index("notification_log_ordinal_key", "ordinal_key", where="ordinal_key IS NOT NULL", unique=True),
     partial_index(
         "notification_log_of_first_release", FIRST_EVENT, "id", where="ordinal_key IS NULL AND replay_key IS NOT NULL"
