@@ -3,13 +3,16 @@
 import json
 
 import pytest
+from sqlalchemy import update
 
 from celerybus.engine.activity import Activity
 from celerybus.engine.shared_memory import Layout, SharedMemory
 from celerybus.model.options import Retry
-from celerybus.store.crashes import LastActivity
+from celerybus.store import fan_out
+from celerybus.store.crashes import LastActivity, rescue
+from celerybus.store.cursors import START
 from celerybus.store.settling import Claim
-from celerybus.store.tables import Kind
+from celerybus.store.tables import Kind, deliveries
 
 PAST, FUTURE = 1e-9, 1e12
 
@@ -62,6 +65,26 @@ def test_a_quarantined_call_is_blamed_though_older_async_calls_wait_beside_it():
     activity = process(sync=FUTURE, waiting=FUTURE, async_calls=90)
     activity.note_suspect(2**52 - 1)
     assert blamed(activity) == 1
+
+
+@pytest.mark.parametrize(("rivals_strikes", "is_charged"), [(0, True), (1, True), (2, False)])
+def test_a_quarantined_call_is_charged_beside_a_running_one_that_was_at_fewer_deaths(
+    embedded, rivals_strikes, is_charged
+):
+    embedded.deploy(one_subscriber).emit_many([("work", {})] * 2)
+    activity = process(sync=FUTURE, on_loop=FUTURE, async_calls=1)
+    activity.note_suspect(2**52 - 1)
+    with embedded.engine.begin() as connection:
+        fan_out.next_batch(connection, START)
+        for subject, strikes in (1, 2), (2, rivals_strikes):
+            claimed = {"claim": 2**52 - subject, "process_id": 7, "strikes": strikes}
+            connection.execute(update(deliveries).where(deliveries.c.subject == subject).values(claimed))
+        freed, charged = rescue(connection, 7, activity.last())
+    assert (freed, charged and charged.subject) == (2, 1 if is_charged else None)
+
+
+def one_subscriber(bus):
+    bus.subscriber("work", name="one")(lambda event, ctx: None)
 
 
 def test_a_kill_is_charged_to_the_call_that_was_overdue_with_its_own_retry_options():

@@ -191,10 +191,10 @@ class Activity:
             return LastActivity(overdue.call, timed_out=True) if overdue and is_clear else LastActivity()
         executing = self._executing()
         suspects = [each for each in executing if each.call.token == self._cells[_SUSPECT]]
-        if suspects and not self.event_loop.read():
-            executing = suspects
-        waiting = 0 if suspects or self.event_loop.read() else self._cells[_ASYNC_CALLS]
+        if len(suspects) == 1 and not self._cells[_OTHER_TASKS]:
+            return LastActivity(suspects[0].call, under_way=[each.call for each in executing])
+        waiting = 0 if self.event_loop.read() else self._cells[_ASYNC_CALLS]
         if len(executing) + waiting + self._cells[_OTHER_TASKS] != 1:
-            return LastActivity(under_way=[each.call for each in self._executing()])
+            return LastActivity(under_way=[each.call for each in executing])
         alone = executing[0] if executing else self.first_due.read()
         return LastActivity(alone.call if alone else None)

@@ -43,9 +43,9 @@ class Call(NamedTuple):
 class LastActivity(NamedTuple):
     """What a process was seen to be doing when it died."""
 
-    call: Call | None = None  # the one that was past its time limit, or else the only thing that was running
+    call: Call | None = None  # the one that was past its time limit, or quarantined, or the only thing that was running
     timed_out: bool = False
-    under_way: Sequence[Call] = ()  # if several things ran: the sync calls, whose slices' others had not started
+    under_way: Sequence[Call] = ()  # those whose code was running. The others of their slices had not started
 
     @classmethod
     def load(cls, text: str) -> "LastActivity":
@@ -113,7 +113,7 @@ def rescue(connection: Connection, process_id: int, last: LastActivity | None = 
     """Free a dead process's deliveries. Returns their number, and the one that is charged, if it is known."""
     locks.lock(connection, locks.RESCUE)
     claimed = connection.execute(_CLAIMED, {"process": process_id}).all()
-    seen = [row for row in claimed if last and last.call and _is_in(last.call, row)]
+    seen = _seen_to_be_the_cause(claimed, last) if last else []
     guilty = seen if len(seen) == 1 else _guilty_by_elimination(claimed, was_watched=last is not None)
     crash = _charge(connection, guilty[0], last if guilty is seen else None) if guilty else None
 
@@ -129,6 +129,14 @@ def rescue(connection: Connection, process_id: int, last: LastActivity | None = 
         settling.set_strikes(connection, handler_id, these, strikes)
     leave(connection, [process_id])
     return len(claimed), crash
+
+
+def _seen_to_be_the_cause(claimed: Sequence[Any], last: LastActivity) -> list[Any]:
+    """A slow call may still be running beside a quarantined one, which is blamed only if it was at more deaths."""
+    named = [row for row in claimed if last.call and _is_in(last.call, row)]
+    others = [call for call in last.under_way if call != last.call]
+    rivals = [row.strikes for row in claimed if any(_is_in(call, row) for call in others)]
+    return named if all(row.strikes > max(rivals, default=-1) for row in named) else []
 
 
 def _is_in(call: Call, row: Any) -> bool:

@@ -1,5 +1,6 @@
 """The slices that a process is working on. A claim in its name that is not among them is a stray."""
 
+import math
 import threading
 import time
 from collections.abc import Callable, Iterator
@@ -12,7 +13,7 @@ from celerybus.store import processes, settling
 from celerybus.store.database import Database
 
 _CONNECTIONS = 3
-_WAIT_FOR_OTHERS = 1.0
+_WAIT_FOR_ONE, _WAIT_FOR_ALL = 1.0, 5.0
 _AFTER_WAITING_IN_VAIN = 10.0  # or a long call would cost each of many suspects that wait
 
 
@@ -51,13 +52,17 @@ class OpenSlices:
             self.on_abandoned()
 
     def await_calls(self) -> None:
-        """Before a quarantined delivery starts: let the calls that are under way end, if they are quick."""
-        began = time.monotonic()
+        """Before a quarantined delivery starts: wait for the calls under way, for as long as they keep ending."""
+        began = ended_at = time.monotonic()
         if began - self._waited_in_vain_at < _AFTER_WAITING_IN_VAIN:
             return
+        fewest = math.inf
         while not all(each.is_spent for each in self):
-            if time.monotonic() - began > _WAIT_FOR_OTHERS:
-                self._waited_in_vain_at = time.monotonic()
+            moment = time.monotonic()
+            if (left := len(self.running())) < fewest:
+                fewest, ended_at = left, moment
+            if moment - ended_at > _WAIT_FOR_ONE or moment - began > _WAIT_FOR_ALL:
+                self._waited_in_vain_at = moment
                 return
             time.sleep(0.005)
 
