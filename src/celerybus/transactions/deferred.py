@@ -1,5 +1,7 @@
 """The emits, notifications and starts that an async handler has not awaited. They wait here for the commit."""
 
+from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from sqlalchemy import event
@@ -20,7 +22,7 @@ class DeferredWrites:
 
     def __init__(self, session: Session) -> None:
         self._session = session
-        self._waiting: list[_Waiting] = []
+        self._waiting: deque[_Waiting] = deque()
         self._added = 0
         self._committed = 0  # how many had been added at the connection's last commit
         self._savepoints: list[tuple[str, int]] = []  # and at each open savepoint
@@ -37,7 +39,7 @@ class DeferredWrites:
         self._added += 1
 
     def take_first(self) -> Write[object]:
-        return self._waiting.pop(0).write
+        return self._waiting.popleft().write
 
     def clear(self) -> None:
         self._waiting.clear()
@@ -49,9 +51,7 @@ class DeferredWrites:
     def after_rollback(self) -> None:
         """The session may have committed without the connection, so its earlier transactions are spared."""
         current = self._session.get_transaction()
-        self._waiting = [
-            each for each in self._waiting if each.number < self._committed or not _is_in(each.within, current)
-        ]
+        self._keep(lambda each: each.number < self._committed or not _is_in(each.within, current))
         self._savepoints.clear()
 
     def after_savepoint(self, command: SavepointCommand) -> None:
@@ -61,12 +61,15 @@ class DeferredWrites:
         elif command.name in names:
             latest = len(names) - 1 - names[::-1].index(command.name)
             if command.verb == "ROLLBACK":
-                self._waiting = [each for each in self._waiting if each.number < self._savepoints[latest][1]]
+                self._keep(lambda each: each.number < self._savepoints[latest][1])
                 latest += 1  # the savepoint itself stays open
             del self._savepoints[latest:]
 
     def _after_session_rollback(self, _session: object, undone: SessionTransaction) -> None:
-        self._waiting = [each for each in self._waiting if not _is_in(each.within, undone)]
+        self._keep(lambda each: not _is_in(each.within, undone))
+
+    def _keep(self, survives: Callable[[_Waiting], bool]) -> None:
+        self._waiting = deque(filter(survives, self._waiting))
 
 
 def _is_in(inner: SessionTransaction | None, outer: SessionTransaction | None) -> bool:

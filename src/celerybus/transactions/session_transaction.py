@@ -10,6 +10,7 @@ from sqlalchemy.orm import Session, SessionTransaction
 
 from celerybus.model.errors import BusError
 from celerybus.store.backends.handler_connection import HandlerConnection
+from celerybus.store.backends.scanning import SavepointCommand
 from celerybus.store.callers import Callers
 from celerybus.store.keyset import Keyset, Position
 from celerybus.transactions.base import ConnectionShare, HandlerTransaction, Pager, WakeUps, Write
@@ -78,7 +79,21 @@ class OnSession(OnConnection):
         return super().touched or self.session.in_transaction()
 
     def _on_connected(self, connection: HandlerConnection) -> None:
-        connection.observer, connection.before_rollback = self._deferred, self._note_rollback
+        connection.observer = self
+
+    def after_commit(self) -> None:
+        if self._deferred is not None:
+            self._deferred.after_commit()
+
+    def after_rollback(self, *, only_on_driver: bool) -> None:
+        if not only_on_driver:
+            self._rolled_back_in = self.session.get_transaction()
+        if self._deferred is not None:
+            self._deferred.after_rollback()
+
+    def after_savepoint(self, command: SavepointCommand) -> None:
+        if self._deferred is not None:
+            self._deferred.after_savepoint(command)
 
     def pager(self, query: object, key: object) -> Pager:
         return _SessionPager(Keyset(query, key), self.session)
@@ -109,9 +124,6 @@ class OnSession(OnConnection):
         assert self._deferred is not None
         self._deferred.add(write)
         self._wrote_in = self.session.get_transaction()
-
-    def _note_rollback(self) -> None:
-        self._rolled_back_in = self.session.get_transaction()
 
     def _require_session_in_step(self) -> None:
         """The session would refuse to commit, but only after the mark, which may carry the COMMIT."""

@@ -26,7 +26,7 @@ class Observer(Protocol):
     """Hears of commits, rollbacks and savepoints as the handler sees them, however it made them."""
 
     def after_commit(self) -> None: ...
-    def after_rollback(self) -> None: ...
+    def after_rollback(self, *, only_on_driver: bool) -> None: ...
     def after_savepoint(self, command: SavepointCommand) -> None: ...
 
 
@@ -44,7 +44,6 @@ class HandlerConnection(InterceptedConnection):
     trouble: BaseException | None = None  # an error that may have come from an outage
     lost: str | None = None  # why the transaction has gone, with whatever was written
     observer: Observer | None = None
-    before_rollback: Callable[[], None] | None = None  # of SQLAlchemy's transaction, and not just the driver's
 
     _is_watching = False  # set up, and handed to the handler
     _is_beginning = False
@@ -130,7 +129,7 @@ class HandlerConnection(InterceptedConnection):
 
     def _rollback_on_driver(self) -> None:
         if self.observer is not None:
-            self.observer.after_rollback()
+            self.observer.after_rollback(only_on_driver=True)
         if self._has_savepoint:
             self._roll_back()
         else:
@@ -245,10 +244,8 @@ class HandlerConnection(InterceptedConnection):
             self.observer.after_commit()
 
     def on_rollback(self) -> None:
-        if self.before_rollback is not None:
-            self.before_rollback()
         if self.observer is not None:
-            self.observer.after_rollback()
+            self.observer.after_rollback(only_on_driver=False)
         self._roll_back()
 
     def _roll_back(self) -> None:
@@ -301,7 +298,7 @@ class HandlerConnection(InterceptedConnection):
             await_(asyncio.to_thread(self.cancel_statement))
         with self._exclusively():
             self._is_over = True
-            self.observer = self.before_rollback = None
+            self.observer = None
             is_clean = False
             try:
                 with suppress(exc.SQLAlchemyError):
