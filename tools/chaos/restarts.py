@@ -18,6 +18,11 @@ Claim = tuple[int, int, int]  # its handler, subject and token
 
 _POLL = 0.2
 _GIVE_UP_AFTER = 120.0
+_READY = (
+    select(d.handler_id, d.subject, d.claim, d.strikes, handlers.c.name)
+    .join_from(deliveries, handlers, handlers.c.id == d.handler_id)
+    .where(d.state == "ready")
+)
 
 
 @dataclass(frozen=True)
@@ -25,7 +30,8 @@ class Restart:
     victim: str
     killed_at: float
     took: float
-    last: tuple[int, int] | None = None  # the handler and subject that took longest
+    freed_after: float | None = None  # the rest of the time was spent in the queue
+    last: str | None = None  # the delivery that took longest
 
 
 def claims_by_pid(stage: Stage, pids: Collection[int], handler: str | None = None) -> dict[Claim, int]:
@@ -47,14 +53,14 @@ def all_claims(stage: Stage) -> list[Claim]:
 def time_restart(stage: Stage, victim: str, killed_at: float, held: Collection[Claim]) -> Restart | None:
     """Waits until the last of these deliveries is claimed anew or over."""
     waiting = {(handler, subject): token for handler, subject, token in held}
-    last = None
+    freed_after = last = None
     while waiting and time.time() - killed_at < _GIVE_UP_AFTER:
-        last = next(iter(waiting))
         time.sleep(_POLL)
-        these = tuple_(d.handler_id, d.subject).in_(list(waiting))
         with suppress(exc.DBAPIError):
-            rows = stage.rows(select(d.handler_id, d.subject, d.claim).where(these, d.state == "ready"))
-            waiting = {
-                (row[0], row[1]): waiting[row[0], row[1]] for row in rows if row[2] in (None, waiting[row[0], row[1]])
-            }
-    return Restart(victim, killed_at, time.time() - killed_at, last) if held else None
+            rows = stage.rows(_READY.where(tuple_(d.handler_id, d.subject).in_(list(waiting))))
+            rows = [row for row in rows if row.claim in (None, waiting[row.handler_id, row.subject])]
+            waiting = {(row.handler_id, row.subject): waiting[row.handler_id, row.subject] for row in rows}
+            if freed_after is None and not any(row.claim for row in rows):
+                freed_after = time.time() - killed_at
+            last = f"{rows[0].name} {rows[0].subject}, with {rows[0].strikes} strikes" if rows else last
+    return Restart(victim, killed_at, time.time() - killed_at, freed_after, last) if held else None
