@@ -80,7 +80,8 @@ def test_tables_the_broker_and_worker_memory_level_off(site):
             emit_numbers(bus, "work", range(start, start + 20))
         site.settle()
         site.wait_until(lambda: not any(map(site.count, HISTORY)), what="finished work to be pruned")
-        rows = sum(site.count(table) for table in tables.metadata.sorted_tables if table is not tables.statistics)
+        assert site.count(tables.processes) <= len(worker.family())  # spare processes come and go
+        rows = sum(map(site.count, set(tables.metadata.sorted_tables) - {tables.statistics, tables.processes}))
         samples.append((rows, broker_size(site), memory_of(worker)))
 
     assert sum(map(int, site.effects())) == ROUNDS * EVENTS
