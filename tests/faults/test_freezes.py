@@ -1,12 +1,13 @@
 """What stands still holds nothing up, and changes nothing when it moves again."""
 
 import sqlite3
-from contextlib import closing
+from contextlib import closing, suppress
 
 import pytest
-from sqlalchemy import text
+from sqlalchemy import exc, text
 
-from celerybus.store import tables
+from celerybus.store import tables, wake_ups
+from celerybus.store.wake_ups import Lane
 from tests.faults.workload import assert_effects, claimed, emit_numbers, pass_gate
 from tests.support.scenario import first_time, note, wait_at, write
 
@@ -108,3 +109,13 @@ def test_a_slice_gives_back_the_rest_while_one_of_its_handlers_hangs(site):
     site.open("go")
     site.settle()
     assert [(each.outcome, each.number) for each in site.attempts()] == [("done", 1)] * 400
+
+
+def test_a_process_that_stands_still_in_a_claim_soon_loses_its_locks(production):
+    database = production.deploy(quick_but_for_one).runtime.database
+    lane = [Lane(1, 100)]
+    with suppress(exc.DBAPIError), database.contended(lazily=True) as frozen:
+        assert list(wake_ups.reserve(frozen, lane))
+        with database.contended() as other:  # it would give up after 5 s
+            wake_ups.reserve(other, lane)
+    assert production.count(tables.wake_ups) == 1

@@ -11,7 +11,6 @@ from sqlalchemy import Connection, RootTransaction, event
 from celerybus.engine.background import BackgroundLoop
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.store import handlers, wake_ups
-from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane, WakeUp
 
@@ -62,8 +61,7 @@ class WakeUpSender:
         if levels := [lane.level for lane in lanes if lane.handler_id == NEW_EVENTS]:
             self.publisher.announce_events(max(levels))
         if lanes := [lane for lane in lanes if lane.handler_id != NEW_EVENTS]:
-            with self._database.transaction() as connection:
-                backend_of(connection).commit_lazily(connection)
+            with self._database.contended(lazily=True) as connection:
                 reserved = wake_ups.reserve(connection, lanes)
             self.publish(reserved)
 

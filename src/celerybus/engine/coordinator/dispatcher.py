@@ -36,7 +36,7 @@ class Dispatcher:
         survey, unwoken, on_their_way = self._look()
         looking_took = time.monotonic() - began
         if survey.next_due_in is not None and survey.next_due_in <= 0:
-            with self._database.transaction() as connection:
+            with self._database.contended() as connection:
                 deliveries.promote(connection)
                 run_signals.act_on_due(connection)
             survey, unwoken, on_their_way = self._look()
@@ -72,6 +72,6 @@ class Dispatcher:
             elif waiting < expected[level]:
                 short.add(level)
         if lost := [lane for lane in overdue if lane.level in short]:
-            with self._database.transaction() as connection:
+            with self._database.contended() as connection:
                 fresh = wake_ups.replace(connection, lost)
             self._wake_up_sender.publish(fresh)

@@ -7,7 +7,6 @@ from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import Priority
 from celerybus.store import fan_out, wake_ups
-from celerybus.store.backends.registry import backend_of
 from celerybus.store.cursors import START, Position, ScanCursor
 from celerybus.store.database import Database
 
@@ -81,8 +80,7 @@ class FanOut:
         return 3 * min(took, self._batch_seconds) if making_way else 0.0
 
     def _fan_out(self, after: Position, up_to: int, size: int) -> fan_out.Fanned:
-        with self._database.transaction() as connection:
-            backend_of(connection).commit_lazily(connection)  # what a crash undoes is done again
+        with self._database.contended(lazily=True) as connection:  # what a crash undoes is done again
             fanned = fan_out.next_batch(connection, after, up_to, size)
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._wake_up_sender.publish(reserved)

@@ -102,7 +102,7 @@ class Rescuer:
         with self._database.transaction(writes=False) as connection:
             stranded = keys.stranded(connection)
         for handler_id, lines in stranded.items():
-            with self._database.transaction() as connection:
+            with self._database.contended() as connection:
                 locks.lock(connection, handler_id)
                 keys.unblock(connection, handler_id, lines)
 
@@ -113,7 +113,7 @@ class Rescuer:
             self._rescue(process_id)
 
     def _record_successes(self, process_id: int, activity: Activity) -> None:
-        with self._database.transaction() as connection:
+        with self._database.contended() as connection:
             backend_of(connection).end_transactions(connection, process_id)
             done = crashes.record_successes(connection, process_id, activity.successes.read())
         self._report(done)
@@ -121,7 +121,7 @@ class Rescuer:
     def _rescue(self, process_id: int, last: LastActivity | None = None) -> None:
         with self._database.transaction(writes=False) as connection:
             backend_of(connection).end_transactions(connection, process_id)
-        with self._database.transaction() as connection:
+        with self._database.contended() as connection:
             freed, crash = crashes.rescue(connection, process_id, last)
         if freed:
             log.warning("Freed %d deliveries of a process that died or froze.", freed)

@@ -14,7 +14,6 @@ from celerybus.engine.executor.slice_record import SliceRecord
 from celerybus.engine.reporting import Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.store import settling, wake_ups
-from celerybus.store.backends.registry import backend_of
 from celerybus.store.database import Database
 from celerybus.store.outages import is_outage
 from celerybus.store.wake_ups import WakeUp
@@ -66,8 +65,9 @@ class Recorder:
 
     def _store_what_is_ours(self, records: list[SliceRecord]) -> Sequence[WakeUp]:
         while True:
+            lazily = not any(record.unrecorded for record in records)  # a claim that a crash brings back is a stray
             try:
-                return self._persistently(records[0].of, partial(self._store, records))
+                return self._persistently(records[0].of, partial(self._store, records), lazily=lazily)
             except Exception as error:
                 if not settling.is_lost_claim(error):
                     raise
@@ -75,17 +75,15 @@ class Recorder:
                 self._persistently(record.of, record.drop_superseded)
 
     def _store(self, records: list[SliceRecord], connection: Connection) -> Sequence[WakeUp]:
-        if not any(record.unrecorded for record in records):  # a claim that a crash brings back is a stray
-            backend_of(connection).commit_lazily(connection)
         for record in records:
             record.store(connection, self._process_id)
         return wake_ups.reserve(connection, {lane for record in records for lane in record.lanes})
 
-    def _persistently(self, of: Slice, work: Callable[[Connection], T]) -> T:
+    def _persistently(self, of: Slice, work: Callable[[Connection], T], *, lazily: bool = False) -> T:
         began = time.monotonic()
         while True:
             try:
-                with self._slices.connection_turn, self._database.transaction() as connection:
+                with self._slices.connection_turn, self._database.contended(lazily=lazily) as connection:
                     return work(connection)
             except exc.SQLAlchemyError as error:
                 waited = time.monotonic() - began

@@ -42,7 +42,7 @@ class BorrowedDatabase(Database):
         with self.engine.begin() as connection, self.as_the_bus(connection, located=False):
             yield connection
 
-    unhurried = transaction
+    contended = unhurried = transaction
 
     def emit_at_once(self, *_: Any, **__: Any) -> bool:
         return False  # nothing may commit by itself, or go past the lender to the driver

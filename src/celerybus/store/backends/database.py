@@ -65,6 +65,13 @@ class Database(ABC):
     def transaction(self, *, writes: bool = True, patience: float = PATIENCE) -> AbstractContextManager[Connection]:
         """A short transaction of the engine's own, in which no statement waits for long."""
 
+    def contended(self, *, lazily: bool = False) -> AbstractContextManager[Connection]:
+        """One whose locks other workers wait for, so it is ended soon if its process stands still.
+
+        If it commits `lazily`, it does not wait for the disk. A later commit that waits makes it last too.
+        """
+        return self.transaction()
+
     @abstractmethod
     def unhurried(self, *, writes: bool = True) -> AbstractContextManager[Connection]:
         """A transaction for an operator's request or a migration, which may scan and may take its time."""

@@ -55,9 +55,6 @@ class PostgresBackend(Backend):
     def lock(self, connection: Connection, what: int, *, shared: bool) -> None:
         locks.lock(connection, what, shared=shared)
 
-    def commit_lazily(self, connection: Connection) -> None:
-        tuning.COMMIT_LAZILY.send(connection)
-
     def end_transactions(self, connection: Connection, process_id: int, server_pid: int | None = None) -> None:
         terminating.end_transactions(connection, process_id, server_pid)
 

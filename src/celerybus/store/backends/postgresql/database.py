@@ -72,6 +72,9 @@ class PostgresDatabase(Database):
     def transaction(self, *, writes: bool = True, patience: float = PATIENCE) -> AbstractContextManager[Connection]:
         return self._begin(tuning.OWN_TRANSACTION, patience)
 
+    def contended(self, *, lazily: bool = False) -> AbstractContextManager[Connection]:
+        return self._begin(tuning.LAZY if lazily else tuning.CONTENDED, PATIENCE)
+
     def unhurried(self, *, writes: bool = True) -> AbstractContextManager[Connection]:
         return self._begin(tuning.UNHURRIED, None)
 

@@ -1,9 +1,5 @@
 """PostgreSQL's settings that the engine changes, each for one transaction only, so that poolers are safe."""
 
-from sqlalchemy import text
-
-from celerybus.store.backends.statements import Statement
-
 
 def _set_local(**settings: str) -> str:
     return "SELECT " + ", ".join(f"set_config('{name}', '{value}', true)" for name, value in settings.items())
@@ -17,16 +13,13 @@ _NO_TIMEOUTS = {"statement_timeout": "0", "lock_timeout": "0"}
 
 IN_HANDLER = _NO_SCANS | _NO_TIMEOUTS
 
-# These timeouts keep a frozen process from holding up the others.
-OWN_TRANSACTION = _set_local(
-    **_NO_SCANS,
-    enable_bitmapscan="off",
-    enable_sort="off",
-    TimeZone="UTC",
-    statement_timeout="0",
-    lock_timeout="5s",
-    idle_in_transaction_session_timeout="8s",
-).encode()
+_OWN = _NO_SCANS | {"enable_bitmapscan": "off", "enable_sort": "off", "TimeZone": "UTC", "statement_timeout": "0"}
+
+# These timeouts keep a process that is frozen, or whose GIL a handler keeps, from holding up the others.
+OWN_TRANSACTION = _set_local(**_OWN, lock_timeout="5s", idle_in_transaction_session_timeout="8s").encode()
+_CONTENDED = _OWN | {"lock_timeout": "5s", "idle_in_transaction_session_timeout": "3s"}
+CONTENDED = _set_local(**_CONTENDED).encode()
+LAZY = _set_local(**_CONTENDED, synchronous_commit="off").encode()
 
 UNHURRIED = (
     _set_local(**_NO_TIMEOUTS, idle_in_transaction_session_timeout="0", TimeZone="UTC")
@@ -36,5 +29,3 @@ UNHURRIED = (
 ).encode()
 
 PREFER_INDEXES = _set_local(**_NO_SCANS, enable_bitmapscan="off")
-
-COMMIT_LAZILY = Statement(text(_set_local(synchronous_commit="off")))
