@@ -44,6 +44,9 @@ def test_every_kind_of_change_fails_the_run_clearly_and_restoring_the_code_finis
         "was reserve, and is now (sleep)": (usual, lambda run: None),
         "now has other arguments": (usual, lambda run: run.step(reserve, "b")),
         "has other arguments": tuple(lambda run, sku=sku: run.step(partial(reserve, sku=sku)) for sku in "ab"),
+        "has other arguments (make": tuple(
+            lambda run, sku=sku: run.step(lambda ctx, sku=sku: reserve(ctx, sku), sku) for sku in "ab"
+        ),
         "is now another reserve": (usual, lambda run: run.step(namesake, "a")),
         "is now another <lambda>": (
             lambda run: run.step(lambda ctx: reserve(ctx, "a")),

@@ -117,3 +117,57 @@ def test_the_check_has_no_effects_even_of_a_workflow_that_misbehaves(inline, mis
     assert problem.message.startswith(run_id)
     assert ("only in a step" if mistake == "emits" else "would raise KeyError, in") in problem.message
     assert ("hush" in problem.message, inline.emitted()) == (False, [])
+
+
+def with_a_branch(inline, items, **names):
+    bus = inline.redeploy()
+    branch = bus.workflow(**names)(lambda run, what: run.step(do, what))
+
+    @bus.workflow
+    def parent(run):
+        first = run.spawn(branch, "a")
+        rest = run.map(branch, items)
+        run.sleep(100)
+        return [first.result(), *rest]
+
+    return parent
+
+
+@pytest.mark.parametrize("items", [[], ["b", "c"]])
+def test_old_code_resumes_a_run_whose_branches_newer_code_has_started_under_a_new_name(inline, items):
+    with_a_branch(inline, items, name="old")
+    inline.deploy()
+    parent = with_a_branch(inline, items, name="new", aliases="old")
+    run_id = inline.bus.start(parent)
+    inline.drain(waiting=False)
+
+    with_a_branch(inline, items, name="another")
+    assert "step 1 was (spawn new), and is now (spawn another)" in check(inline, code=1)
+
+    parent = with_a_branch(inline, items, name="old")
+    inline.drain()
+    assert inline.bus.result(parent, run_id, timeout=0) == sorted(inline.site.effects()) == ["a", *items]
+
+
+def test_old_code_resumes_and_undoes_steps_that_newer_code_has_moved_and_given_a_parameter(inline):
+    def moved(ctx, what, note=""):
+        return do(ctx, what)
+
+    moved.__module__ = "elsewhere"
+
+    def newer(run):
+        run.step(moved, "a", "", name="do", compensate=lambda ctx, what: 1 / 0)
+        run.spawn(moved, "b", "", name="do", compensate=lambda ctx, what: 1 / 0).result()
+        run.sleep(100)
+
+    def older(run):
+        run.step(do, "a", compensate=undo)
+        run.spawn(do, "b", compensate=undo).result()
+        run.sleep(100)
+        run.step(do, "bad")
+
+    run_id = release(inline, newer)()
+    inline.drain(waiting=False)
+    release(inline, older)
+    inline.drain()
+    assert (inline.run(run_id).status, inline.site.effects()) == ("compensated", ["a", "b", "undo b", "undo a"])

@@ -17,7 +17,7 @@ from celerybus.store import deliveries, run_signals
 from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import d
 from celerybus.store.run_signals import FOR_BRANCHES, NEEDS_A_PERSON, OPEN_BRANCH, PARENT, QUEUED
-from celerybus.store.runs import IN_DOUBT, StoredRun, since_of
+from celerybus.store.runs import IN_DOUBT, IS_OF_NAMED_WORKFLOW, StoredRun, since_of
 from celerybus.store.sql import among, now, seconds_since
 from celerybus.store.tables import State, runs, steps
 from celerybus.store.wake_ups import Lane
@@ -150,6 +150,15 @@ def results(connection: Connection, parent: int, first_position: int) -> dict[in
     for position, *result in _RESULTS_FROM.rows(connection, parent=parent, at_position=first_position):
         found[position].append(BranchResult._make(result))
     return dict(found)
+
+
+_IS_OF_WORKFLOW = Statement(select(r.step_name.is_(None) & IS_OF_NAMED_WORKFLOW).where(_OF_FORK, r.fork_index == 0))
+
+
+def are_of_workflow(connection: Connection, parent: int, position: int, workflow_names: Sequence[str]) -> bool:
+    """Whether a fork's branches, if it has any, are runs of the workflow that has or had one of these names."""
+    rows = _IS_OF_WORKFLOW.rows(connection, parent=parent, at_position=position, names=list(workflow_names))
+    return all(is_of_it for (is_of_it,) in rows)
 
 
 def _over(status: str, error: str) -> dict[str, Any]:

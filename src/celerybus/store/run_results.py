@@ -10,8 +10,9 @@ from celerybus.store.backends.statements import Statement
 from celerybus.store.crashes import SUSPECT
 from celerybus.store.deliveries import UNCLAIMED, d
 from celerybus.store.run_signals import g
-from celerybus.store.sql import among, constant, now, one_of, seconds_since
-from celerybus.store.tables import Kind, State, deliveries, handlers, names, runs
+from celerybus.store.runs import IS_OF_NAMED_WORKFLOW
+from celerybus.store.sql import among, constant, now, seconds_since
+from celerybus.store.tables import State, deliveries, handlers, runs
 
 r = runs.c
 
@@ -34,14 +35,13 @@ class Standing(NamedTuple):
 
 
 _NAME = select(handlers.c.name).where(handlers.c.id == r.handler_id).scalar_subquery()
-_NAMED = select(names.c.handler_id).where(names.c.kind == constant(Kind.WORKFLOW), one_of(names.c.name, "names"))
 _STANDING = Statement(
     select(
         r.seq,
         r.handler_id,
         _NAME,
         *(r[name] for name in Standing._fields[3:-3]),
-        r.handler_id.in_(_NAMED),
+        IS_OF_NAMED_WORKFLOW,
         r.finished_at.is_not(None),
         r.cause.is_(None),
     ).where(r.id == bindparam("run_id"))

@@ -12,11 +12,15 @@ from celerybus.model.awaited import Since
 from celerybus.store import deliveries, run_signals, stand_ins
 from celerybus.store.backends.later import Later
 from celerybus.store.backends.statements import Statement, upserting
-from celerybus.store.sql import among, constant, construct, now, seconds_since
-from celerybus.store.tables import Kind, events, run_keys, runs, steps, waits
+from celerybus.store.sql import among, constant, construct, now, one_of, seconds_since
+from celerybus.store.tables import Kind, events, names, run_keys, runs, steps, waits
 from celerybus.store.wake_ups import Lane
 
 r, s = runs.c, steps.c
+
+IS_OF_NAMED_WORKFLOW = r.handler_id.in_(
+    select(names.c.handler_id).where(names.c.kind == constant(Kind.WORKFLOW), one_of(names.c.name, "names"))
+)
 
 
 class StepStatus(StrEnum):

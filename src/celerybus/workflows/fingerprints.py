@@ -15,6 +15,7 @@ from celerybus.workflows.typed import name_of
 
 _SCRIPT = ("__main__", "__mp_main__")  # a script's name in its own process, and in one that it has spawned
 _PLAIN = frozenset({str, int, bool, type(None)})
+_SHORTER = "-"  # marks an identity that leaves out last arguments which equal their defaults
 
 
 class Arguments:
@@ -27,14 +28,17 @@ class Arguments:
 
     @cached_property
     def identities(self) -> list[str]:
-        """Digests that outlast changes to the arguments' models."""
-        return self._identities(self._args) if self.function else []
+        """Digests that outlast changes to the arguments' models, also of the call as older code may make it."""
+        if self.function is None:
+            return []
+        whole, *shorter = map(self._identities, self._without_added_parameters())
+        return whole + [_SHORTER + each for identities in shorter for each in identities]
 
     def match(self, exact: str, identities: str | None) -> bool:
         if exact == self.exact:
             return True
         recorded = set((identities or "").split())
-        return any(
+        return any(_SHORTER + each in recorded for each in self._identities(self._args)) or any(
             not recorded.isdisjoint(self._identities(args)) or exact in self._earlier_digests(args)
             for args in self._without_added_parameters()
         )
@@ -63,13 +67,19 @@ class Arguments:
         """To pass a new parameter its default is to make the same call as before."""
         args = self._args
         yield args
-        parameters = list(inspect.signature(self.function).parameters.values())[1:] if self.function else []
+        if self.function is None or _has_no_defaults(self.function):  # which saves reading its signature
+            return
+        parameters = list(inspect.signature(self.function).parameters.values())[1:]
         while 0 < len(args) <= len(parameters):
             default = parameters[len(args) - 1].default
             if default is inspect.Parameter.empty or _text(args[-1], _as_it_is) != _text(default, _as_it_is):
                 return
             args = args[:-1]
             yield args
+
+
+def _has_no_defaults(function: object) -> bool:
+    return inspect.isfunction(function) and not function.__defaults__ and not function.__dict__
 
 
 def _as_it_is(value: object) -> object:

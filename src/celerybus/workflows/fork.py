@@ -39,13 +39,19 @@ class Fork:
     def function(self) -> Callable[..., Any]:
         return self.target.function
 
-    def next_in(self, history: History) -> Entry:
+    def next_in(self, history: History, has_started: Callable[[int, tuple[str, ...]], bool]) -> Entry:
+        """`has_started` says whether the fork at a position has started the workflow that has one of these names."""
         given = [argument for call in self.calls for argument in call] + [dict(self.named)] * bool(self.named)
         # The size comes first, or a last item that equals a parameter's default could pass for one that was added.
         arguments = Arguments(self.function, (len(given), *given) if self.verb == "map" else tuple(given))
         if isinstance(target := self.target, Step):
             return history.next(self.name, arguments, target.source(), any_source=target.is_named)
-        return history.next(self.name, arguments, former_names=[*map(self._called, target.options.aliases)])
+        names, recorded = (target.name, *target.options.aliases), history.unreached or self.name
+        # In a rolling deploy, newer code may have recorded a name that this code has never heard of.
+        is_same = recorded in map(self._called, names) or (
+            recorded.startswith(f"({self.verb} ") and has_started(history.next_position, names)
+        )
+        return history.next(self.name, arguments, any_name=is_same)
 
     def step_at(self, index: int) -> Step | None:
         return replace(self.target, args=self.calls[index]) if isinstance(self.target, Step) else None

@@ -1,7 +1,7 @@
 """A run's recorded steps, and the matching of each call of the workflow's function with its record."""
 
 from collections import Counter
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 from celerybus.model import undo_reasons
@@ -13,6 +13,9 @@ from celerybus.workflows.signals import MustUndo, NeedsAFix
 from celerybus.workflows.typed import Stored
 
 _NO_ARGUMENTS = Arguments()
+
+# Among the identities of a step that had `name=`, so that code from before its function moved knows it too.
+_NAMED = "named"
 
 
 class Entry(NamedTuple):
@@ -44,24 +47,24 @@ class History:
         sources: Sequence[str] = ("",),
         *,
         any_source: bool = False,
-        former_names: Collection[str] = (),
+        any_name: bool = False,
         holds: bool = False,
     ) -> Entry:
         """`holds` says that the run may not be undone while this step's outcome is unknown."""
         self._position += 1
         self._calls[name] += 1
         position = self._position
-        record = self.run.steps.get(position) or StoredStep(
-            name, f"{arguments.exact}:{sources[0]}", "", identities=" ".join(arguments.identities)
-        )
+        if (record := self.run.steps.get(position)) is None:
+            identities = [*arguments.identities, _NAMED] if any_source else arguments.identities
+            record = StoredStep(name, f"{arguments.exact}:{sources[0]}", "", identities=" ".join(identities))
         had_arguments, _, had_source = record.fingerprint.partition(":")
-        if record.name != name and record.name not in former_names:
+        if record.name != name and not any_name:
             raise self.changed(f"step {position} was {record.name}, and is now {name}")
         if not arguments.match(had_arguments, record.identities):
             raise self.changed(
                 f"step {position}, {name}, now has other arguments (make times and random values in a step)"
             )
-        if had_source not in sources and not any_source:
+        if had_source not in sources and not any_source and _NAMED not in (record.identities or ""):
             raise self.changed(f"step {position} is now another {name} (if it has only moved, pass name={name!r})")
         entry = Entry(position, digest(name, self._calls[name])[:16], record)
         if not entry.is_finished and not (holds and record.status in IN_DOUBT and not self.is_forced):
@@ -86,9 +89,13 @@ class History:
             raise MustUndo
 
     @property
+    def next_position(self) -> int:
+        return self._position + 1
+
+    @property
     def unreached(self) -> str | None:
         """A recorded step that the function has not come to, and whose compensation is therefore unknown."""
-        record = self.run.steps.get(self._position + 1)
+        record = self.run.steps.get(self.next_position)
         return record.name if record else None
 
     def require_all_reached(self) -> None:

@@ -98,13 +98,17 @@ class Replay:
         return wait.event_in(self._history.with_added_fields(entry, wait.read).record)
 
     def fork(self, fork: Fork) -> Entry:
-        entry = fork.next_in(self._history)
+        entry = fork.next_in(self._history, self._has_started)
         if not entry.is_finished:
             entry = self._spawn(fork, entry)
         self.finished.append((fork, entry))
         if entry.position == self._last_position:
             raise _EndOfHistory
         return entry
+
+    def _has_started(self, position: int, names: tuple[str, ...]) -> bool:
+        seq = self._history.run.seq
+        return bool(self._read(lambda connection: branches.are_of_workflow(connection, seq, position, names)))
 
     def join(self, fork: Fork, entry: Entry) -> list[Any]:
         added = self._history.added
