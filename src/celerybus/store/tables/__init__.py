@@ -9,7 +9,7 @@ from celerybus.store.tables._columns import metadata
 from celerybus.store.tables._deliveries import State, attempts, deliveries, packs, processes, slots, wake_ups
 from celerybus.store.tables._events import events, outbox, unwanted
 from celerybus.store.tables._handlers import Kind, handlers, names, subscriptions
-from celerybus.store.tables._operating import indexed, references, requests, statistics, terms
+from celerybus.store.tables._operating import erasure_marks, indexed, references, requests, statistics, terms
 from celerybus.store.tables._subjects import notifications, run_keys, runs, steps, ticks
 from celerybus.store.tables._waiting import run_signals, taken_events, waits, watches
 
@@ -19,6 +19,7 @@ __all__ = [
     "State",
     "attempts",
     "deliveries",
+    "erasure_marks",
     "events",
     "handlers",
     "indexed",
