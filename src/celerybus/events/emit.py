@@ -1,8 +1,10 @@
 """Events on their way into the outbox."""
 
 import random
+import time
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
+from datetime import datetime
 from operator import attrgetter
 from typing import Any, TypedDict, TypeVar
 
@@ -14,7 +16,7 @@ from celerybus.events import replayed
 from celerybus.model import payloads, tracing
 from celerybus.model.causes import MAX_CIRCLING, UNHURRIED_DELAY
 from celerybus.model.checking import refuse_unknown
-from celerybus.model.durations import Duration, seconds
+from celerybus.model.durations import LONGEST, Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.events import Catalog
 from celerybus.model.names import Key, checked_key, digest, new_id, references_in
@@ -22,6 +24,7 @@ from celerybus.model.priorities import checked_priority, level_of
 from celerybus.origins import Origin
 from celerybus.store import earlier, events
 from celerybus.store.events import NewEvent
+from celerybus.store.sql import clock
 from celerybus.store.wake_ups import Lane
 
 T = TypeVar("T")
@@ -39,6 +42,7 @@ _PRIORITY = attrgetter("priority")
 class EmitManyOptions(TypedDict, total=False):
     priority: int | None
     delay: Duration | None
+    at: datetime | None
     metadata: Mapping[str, Any] | None
     correlation_id: Key | None
 
@@ -63,12 +67,15 @@ class Emits:
         origin: Origin | None,
     ) -> None:
         self._origin = origin
-        priority = delay = metadata = key = correlation_id = None
+        priority = delay = at = metadata = key = correlation_id = None
         if options:
             refuse_unknown(options, EmitOptions.__annotations__, "an option of emit")
             priority = _optional(options, "priority", lambda value, _: checked_priority(value))
             delay = _optional(options, "delay", seconds) or None
-            metadata = _optional(options, "metadata", _metadata)
+            at = _optional(options, "at", _timestamp)
+            if at is not None and options.get("delay") is not None:
+                raise BusError("An emit takes either delay= or at=, not both.")
+            metadata = _optional(options, "metadata", stored_metadata)
             key = _optional(options, "idempotency_key", checked_key)
             correlation_id = _optional(options, "correlation_id", checked_key)
 
@@ -88,6 +95,7 @@ class Emits:
                     key,
                     correlation_id,
                     unset=unset,
+                    at=at,
                 )
             )
         if self.new and tracing.is_on():
@@ -119,7 +127,7 @@ class Emits:
 
     @property
     def lane(self) -> Lane | None:
-        return None if self.new[0].delay else Lane(NEW_EVENTS, level_of(max(map(_PRIORITY, self.new))))
+        return None if _wait_of(self.new[0]) > 0 else Lane(NEW_EVENTS, level_of(max(map(_PRIORITY, self.new))))
 
     def _stop_wide_loops(self, connection: Connection, origin: Origin) -> None:
         for event in self.new:
@@ -135,7 +143,7 @@ def _caused(event: NewEvent, origin: Origin) -> NewEvent:
     content, keyed_by = digest(event.name, event.payload), origin.keyed_by(event.references)
     turn = (event.name, keyed_by.ordinal(event.name, event.id))
     cause = origin.handed_on(content, origin.ordinal(content, event.id), keyed_by, turn)
-    if (event.delay or 0) >= UNHURRIED_DELAY:
+    if _wait_of(event) >= UNHURRIED_DELAY:
         cause = replace(cause, chain=[])
     return event._replace(
         correlation_id=event.correlation_id or cause.correlation_id,
@@ -151,7 +159,26 @@ def _optional(options: Mapping[str, Any], name: str, check: Callable[[Any, str],
     return None if value is None else check(value, name)
 
 
-def _metadata(value: object, what: str) -> str:
+def _wait_of(event: NewEvent) -> float:
+    """About how many seconds it is held back. The database's clock decides exactly."""
+    return (event.delay or 0.0) if event.at is None else _seconds_until(event.at)
+
+
+def _seconds_until(timestamp: float) -> float:
+    return timestamp - time.time() - clock.offset
+
+
+def _timestamp(value: object, what: str) -> float:
+    if not isinstance(value, datetime):
+        raise BusError(f"{what} must be a datetime with a time zone, not {value!r:.80}. For a duration use delay=.")
+    if value.utcoffset() is None:
+        raise BusError(f"{what} needs a time zone, which {value} lacks. Give it one, as in tzinfo=ZoneInfo('UTC').")
+    if _seconds_until(value.timestamp()) > LONGEST:
+        raise BusError(f"{what} must be at most 100 years from now, not {value}.")
+    return max(value.timestamp(), 0.0)
+
+
+def stored_metadata(value: object, what: str) -> str:
     if not isinstance(value, Mapping):
         raise BusError(f"{what} must be a mapping, not {type(value).__name__}.")
     return payloads.encode(value, "The metadata", limit=MAX_METADATA_BYTES, exact=True)

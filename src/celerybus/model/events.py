@@ -19,6 +19,9 @@ Data_co = TypeVar("Data_co", covariant=True)
 
 _DEFAULT_PRIORITY = Priority.DEFAULT.value
 
+# What a schedule adds to the metadata of its events: its own name, and the tick's time.
+SCHEDULE, SCHEDULED_FOR = "schedule", "scheduled_for"
+
 
 @dataclass(slots=True)
 class Event(Generic[Data_co]):
@@ -30,6 +33,12 @@ class Event(Generic[Data_co]):
     metadata: Mapping[str, Any]
     correlation_id: str  # the id of the first event in its chain, unless the emit gave one
     causation_id: str | None  # the id of the event or tick whose handler emitted it
+
+    @property
+    def scheduled_for(self) -> datetime | None:
+        """If a schedule emitted it: the tick's time in UTC, however late that was."""
+        tick = self.metadata.get(SCHEDULED_FOR) if SCHEDULE in self.metadata else None
+        return tick if isinstance(tick, datetime) else None
 
 
 class Packed(NamedTuple):

@@ -1,1 +1,1 @@
-"""Jobs: functions that run at each tick of a timetable."""
+"""What happens at each tick of a timetable: a job runs, or a schedule emits its event."""

@@ -3,9 +3,8 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from datetime import tzinfo
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any
 
-from pydantic import Field
 from pydantic_core import to_json
 from sqlalchemy import Connection
 
@@ -14,17 +13,16 @@ from celerybus.engine.declarations import Declarations
 from celerybus.engine.functions import check_signature
 from celerybus.engine.handler import Handler
 from celerybus.model import payloads
-from celerybus.model.checking import Checked, Flag, Number, whole_number
+from celerybus.model.checking import Flag, Number, whole_number
 from celerybus.model.durations import Duration
 from celerybus.model.options import Common, NamedOptions, Retry
 from celerybus.model.priorities import Priority
+from celerybus.schedules.catch_up import CatchUp, CatchUpOption
 from celerybus.schedules.context import JobContext
 from celerybus.schedules.timetable import timetable
 from celerybus.store import ticks
 from celerybus.store.handlers import Description
 from celerybus.store.tables import Kind
-
-CatchUp = Literal["latest", "all", "none"]
 
 TIME_LIMIT = 3600.0
 
@@ -37,8 +35,7 @@ class JobOptions(NamedOptions, total=False):
     max_runs: int | None
 
 
-class _Ticking(Checked):
-    catch_up: CatchUp = Field(default="latest", description="'latest', 'all' or 'none'")
+class _Ticking(CatchUpOption):
     overlap: Flag = False
     max_runs: Annotated[Number | None, whole_number(1)] = None
 

@@ -1,7 +1,7 @@
-"""In a beat: makes each tick's delivery, once however many beats are up."""
+"""In a beat: makes the delivery of each job's tick, once however many beats are up."""
 
 from collections.abc import Callable, Iterable
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from sqlalchemy import Connection
 
@@ -9,13 +9,13 @@ from celerybus.engine.background import BackgroundLoop, log
 from celerybus.engine.handler import Handler
 from celerybus.engine.heartbeat import Heartbeat, this_process
 from celerybus.engine.wake_up_sender import WakeUpSender
+from celerybus.schedules.catch_up import counted_from, due_ticks
+from celerybus.schedules.emitter import ScheduleEmitter
 from celerybus.schedules.job import Job
 from celerybus.store import ticks, wake_ups
 from celerybus.store.database import Database
 from celerybus.store.wake_ups import Lane
 
-_ON_TIME = timedelta(seconds=60)
-_MOST_AT_ONCE = 200
 _LONGEST_SLEEP = 5.0
 
 
@@ -23,10 +23,14 @@ def start_ticking(database: Database, handlers: Iterable[Handler], wake_up_sende
     """Returns how to stop."""
     heartbeat = Heartbeat(database, this_process("beat"))
     heartbeat.background.start()
-    background = BackgroundLoop("ticker", Ticker(database, handlers, wake_up_sender).tick).start()
+    loops = [
+        BackgroundLoop("ticker", Ticker(database, handlers, wake_up_sender).tick).start(),
+        BackgroundLoop("schedule emitter", ScheduleEmitter(database, wake_up_sender).tick).start(),
+    ]
 
     def stop() -> None:
-        background.stop()
+        for loop in loops:
+            loop.stop()
         heartbeat.leave()
 
     return stop
@@ -48,8 +52,8 @@ class Ticker:
             self._began = self._began or now
             if job.max_runs is not None and made >= job.max_runs:
                 continue
-            if last_tick is not None and job.catch_up == "none":
-                last_tick = max(last_tick, self._began)  # an earlier tick is for a beat that was up at the time
+            if last_tick is not None:
+                last_tick = counted_from(job.catch_up, last_tick, self._began)
             due_in = 0.0 if last_tick is None else (job.timetable.after(last_tick) - now).total_seconds()
             if due_in <= 0:
                 with self._database.transaction() as connection:
@@ -63,14 +67,12 @@ class Ticker:
         if last_tick is None:  # a new job, or a new timetable, begins with the next tick
             ticks.advance(connection, job.id, now, 0)
             return set()
-        due = _due(job, last_tick, now)
-        if not due or (job.max_runs is not None and made >= job.max_runs):
+        due, latest = due_ticks(job.timetable, job.catch_up, last_tick, now)
+        if latest == last_tick or (job.max_runs is not None and made >= job.max_runs):
             return set()
 
-        latest, superseded = due[-1], 0
-        if job.catch_up == "none" and latest < now - _ON_TIME:
-            due = []
-        elif job.catch_up != "all":
+        superseded = 0
+        if due and job.catch_up != "all":
             superseded = ticks.supersede_unstarted(connection, job.id)
         if job.catch_up == "none" and not job.overlap and ticks.has_unfinished(connection, job.id):
             due = []
@@ -80,13 +82,3 @@ class Ticker:
         for moment in due:
             log.info("Tick of job %s for %s.", job.name, moment.isoformat())
         return {ticks.add(connection, job.id, moment, job.priority, overlap=job.overlap)[1] for moment in due}
-
-
-def _due(job: Job, last_tick: datetime, now: datetime) -> list[datetime]:
-    if job.catch_up != "all":
-        latest = job.timetable.latest(now)
-        return [latest] if latest > last_tick else []
-    due: list[datetime] = []
-    while len(due) < _MOST_AT_ONCE and (last_tick := job.timetable.after(last_tick)) <= now:
-        due.append(last_tick)
-    return due

@@ -1,4 +1,4 @@
-"""When a job's ticks fall: by a cron line in a time zone, or at a fixed interval."""
+"""When the ticks of a job or a schedule fall: by a cron line in a time zone, or at a fixed interval."""
 
 import re
 from abc import ABC, abstractmethod
@@ -113,10 +113,12 @@ class Cron(Timetable):
         return [first] if at_set_times else [first, second]
 
 
-def timetable(cron: str | None, every: Duration | None, timezone: str | tzinfo = "UTC") -> Timetable:
+def timetable(
+    cron: str | None, every: Duration | None, timezone: str | tzinfo = "UTC", *, of: str = "job"
+) -> Timetable:
     if (cron is None) == (every is None):
         given = "neither" if cron is None else "both"
-        raise BusError(f"A job needs either a cron line or every=, and was given {given}.")
+        raise BusError(f"A {of} needs either a cron line or every=, and was given {given}.")
     zone = _zone(timezone)
     if cron is not None:
         return _cron(cron, zone)

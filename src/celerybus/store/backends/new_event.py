@@ -19,12 +19,12 @@ class NewEvent(NamedTuple):
     circling_from: str | None = None
     unset: str | None = None
     lineage: str | None = None
+    at: float | None = None  # in place of a delay: seconds since 1970. If that has passed, the event is not delayed
 
 
 # The fields that are columns of bus_events, each with its index in the tuple.
-COLUMNS = {
-    name: at for at, name in enumerate(NewEvent._fields) if name not in ("priority_given", "delay", "references")
-}
+_ELSEWHERE = ("priority_given", "delay", "at", "references")
+COLUMNS = {name: index for index, name in enumerate(NewEvent._fields) if name not in _ELSEWHERE}
 
 INTO_EVENTS = f"INSERT INTO bus_events ({', '.join(COLUMNS)}, created_at)"
 INTO_OUTBOX = "INSERT INTO bus_outbox (event_seq, name, priority, priority_given, due_at)"

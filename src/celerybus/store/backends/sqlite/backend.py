@@ -17,7 +17,10 @@ from celerybus.store.backends.sqlite.database import SqliteDatabase
 from celerybus.store.backends.sqlite.spelling import SPELLING
 
 _ADD_EVENT = f"{INTO_EVENTS} VALUES ({'?, ' * len(COLUMNS)}{SPELLING.time_in.format('?')}) ON CONFLICT DO NOTHING"
-_ADD_TO_OUTBOX = f"{INTO_OUTBOX} SELECT seq, name, priority, ?, created_at + ? FROM bus_events WHERE id = ?"
+_ADD_TO_OUTBOX = (
+    f"{INTO_OUTBOX} SELECT seq, name, priority, ?, coalesce(created_at + ?, nullif(max(?, created_at), created_at)) "
+    "FROM bus_events WHERE id = ?"
+)
 _ADD_REFERENCE = "INSERT INTO bus_references SELECT ?, seq FROM bus_events WHERE id = ?"
 _HAS_TABLE = text("SELECT 1 FROM sqlite_master WHERE name = :name")
 _columns_of = itemgetter(*COLUMNS.values())
@@ -55,7 +58,8 @@ class SqliteBackend(Backend):
             run(_ADD_EVENT, [(*_columns_of(event), clock.offset) for event in new])
             if found := [(reference, event.id) for event in new for reference in event.references]:
                 run(_ADD_REFERENCE, found)
-            stored = run(_ADD_TO_OUTBOX, [(event.priority_given, event.delay, event.id) for event in new]).rowcount
+            waiting = [(event.priority_given, event.delay, event.at, event.id) for event in new]
+            stored = run(_ADD_TO_OUTBOX, waiting).rowcount
             if wraps:
                 run("COMMIT")
         finally:
