@@ -15,6 +15,7 @@ from celerybus.model.events import Catalog, Event
 from celerybus.model.names import checked_name, references_in
 from celerybus.model.payloads.unset import mark_unset, unset_in
 from celerybus.store.runs import StoredStep
+from celerybus.workflows.field_types import UNFIT, as_stored
 from celerybus.workflows.fingerprints import Arguments
 from celerybus.workflows.signals import for_a_fix
 from celerybus.workflows.typed import Stored
@@ -38,6 +39,9 @@ def awaited(catalog: Catalog, name: str, match: Mapping[Any, Any]) -> Awaited:
         is_known = field.partition(".")[0] in fields
         if declaration and not is_known and declaration.model.model_config.get("extra") != "allow":
             raise BusError(f"{name!r} has no field {field!r} to match.{did_you_mean(field, fields)}")
+    if declaration:
+        stored = {field: as_stored(declaration.model, field, value) for field, value in match.items()}
+        match = {field: match[field] if value is UNFIT else value for field, value in stored.items()}
     values = {field: comparable(value) for field, value in match.items()}
     # Events are indexed by their top-level ids, if those are text, integers or UUIDs.
     ids = {
@@ -86,7 +90,25 @@ class Wait:
         return by_name
 
     def arguments(self) -> Arguments:
-        return Arguments(_matching, tuple(each.match for each in self.wanted))
+        """As they were given, so that a deploy may change the fields' types."""
+        given = (
+            Awaited(name, {field: comparable(value) for field, value in match.items()})
+            for name, match in sorted(self._matches.items())
+        )
+        return Arguments(_matching, tuple(each.match for each in given))
+
+    def refuse_if_hopeless(self) -> None:
+        """If each of its events has a field that cannot hold the value to match."""
+        unfit = [self._unfit_field(name) for name in self._matches]
+        if all(unfit):
+            raise BusError(f"No event can match: the value for {unfit[0]} does not fit that field's type.")
+
+    def _unfit_field(self, name: str) -> str | None:
+        declaration = self._catalog.by_name.get(name)
+        for field, value in self._matches[name].items():
+            if declaration and as_stored(declaration.model, field, value) is UNFIT:
+                return f"{field!r} of {name!r}"
+        return None
 
     @property
     def shown(self) -> str:

@@ -10,6 +10,7 @@ from celerybus.store.awaited_events import Found
 from celerybus.store.runs import StepStatus
 from celerybus.workflows.history import Entry
 from celerybus.workflows.journal import Journal
+from celerybus.workflows.signals import for_a_fix
 from celerybus.workflows.wait import TIMED_OUT, Wait
 
 
@@ -36,6 +37,8 @@ def decide(journal: Journal, wait: Wait, entry: Entry, joined: Collection[int]) 
             awaited_events.take(connection, run, event.seq)
 
     if not entry.record.status:
+        with for_a_fix():
+            wait.refuse_if_hopeless()
         entry = entry.having(StepStatus.WAITING, wait.shown, ago=-wait.timeout)
         journal.commit_alone(entry, also=begin)
     while True:
