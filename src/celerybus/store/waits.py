@@ -23,6 +23,8 @@ from celerybus.store.wake_ups import Lane
 
 e, r, w, t = events.c, runs.c, waits.c, taken_events.c
 
+_DECLARED = "cancels "  # before the shape of a watch that says what a workflow's `cancel_on` is
+
 _WATCH = upserting(watches, lambda adding: adding.on_conflict_do_nothing(), watches.c.keys())
 _WAIT = upserting(waits, lambda adding: adding.on_conflict_do_nothing(), waits.c.keys())
 _AT = (w.run_seq == bindparam("run")) & (w.position == bindparam("at_position"))
@@ -35,6 +37,13 @@ def expect(connection: Connection, handler_id: int, names: Iterable[str]) -> Non
     """Keep these events for the workflow's unfinished runs, which may come to wait for them."""
     for name in sorted(names):
         _WATCH.send(connection, name=name, shape=shape_of(name, None), handler_id=handler_id, fields=None)
+
+
+def declare_cancels(connection: Connection, handler_id: int, wanted: Iterable[Awaited]) -> None:
+    """What the workflow's `cancel_on` is now. Its runs may have registered another before a deploy."""
+    connection.execute(delete(watches).where(watches.c.handler_id == handler_id, watches.c.shape.startswith(_DECLARED)))
+    for each in wanted:
+        _WATCH.send(connection, name=each.name, shape=_DECLARED + each.shape, handler_id=handler_id, fields=None)
 
 
 def register(connection: Connection, run: StoredRun, position: int, wanted: Iterable[Awaited]) -> None:

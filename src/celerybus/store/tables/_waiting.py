@@ -10,7 +10,7 @@ watches = Table(
     "bus_watches",
     metadata,
     Column("name", Word, primary_key=True),
-    Column("shape", Word, primary_key=True),  # a digest of the name and the fields
+    Column("shape", Word, primary_key=True),  # a digest of the name and the fields; see also `waits.declare_cancels`
     Column("handler_id", Integer, primary_key=True),
     Column("fields", Text),  # a JSON list; null if the name was only seen in the workflow's code
 )
