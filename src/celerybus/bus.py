@@ -20,7 +20,7 @@ from celerybus.events.subscriber import Subscriber
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.events import Event
-from celerybus.model.names import checked_key, checked_name
+from celerybus.model.names import Key, checked_key, checked_name
 from celerybus.model.options import LimitedOptions
 from celerybus.model.priorities import Priority
 from celerybus.notifications import notify as notices
@@ -30,6 +30,7 @@ from celerybus.notifications.send import Sender
 from celerybus.runtime import Runtime
 from celerybus.schedules.context import JobContext
 from celerybus.schedules.job import Job, JobOptions
+from celerybus.schedules.schedule import Schedule, ScheduleOptions, Unschedule
 from celerybus.workflows.cancel import Cancel
 from celerybus.workflows.run import Run
 from celerybus.workflows.run_types import AsyncRuns, Runs
@@ -208,6 +209,36 @@ class Bus:
         **options: Unpack[EmitManyOptions],
     ) -> list[str]:
         return await self._writer.awrite(self._emits(pairs(events, options), options), session)
+
+    def schedule(
+        self,
+        name: Key,
+        event: BaseModel | str,
+        data: Data | None = None,
+        *,
+        session: SyncSession = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None:
+        """Have the event emitted at each tick of `cron=` or `every=`. It replaces any schedule of that name."""
+        self._writer.write(Schedule(self._declared.catalog, name, event, data, options), session)
+
+    async def aschedule(
+        self,
+        name: Key,
+        event: BaseModel | str,
+        data: Data | None = None,
+        *,
+        session: AnyAsyncSession = None,
+        **options: Unpack[ScheduleOptions],
+    ) -> None:
+        await self._writer.awrite(Schedule(self._declared.catalog, name, event, data, options), session)
+
+    def unschedule(self, name: Key, *, session: SyncSession = None) -> bool:
+        """Returns whether there was such a schedule."""
+        return self._writer.write(Unschedule(name), session)
+
+    async def aunschedule(self, name: Key, *, session: AnyAsyncSession = None) -> bool:
+        return await self._writer.awrite(Unschedule(name), session)
 
     def notify(self, *, session: SyncSession = None, **options: Unpack[NotifyOptions]) -> None:
         self._writer.write(self._notice(options), session)

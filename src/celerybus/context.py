@@ -15,10 +15,12 @@ from celerybus.events.emit import Data, EmitManyOptions, EmitOptions, Emits, Emi
 from celerybus.model import tracing
 from celerybus.model.causes import Cause
 from celerybus.model.errors import BusError
+from celerybus.model.names import Key
 from celerybus.notifications import notify as notices
 from celerybus.notifications.notification import Notification
 from celerybus.notifications.notify import Notice, NotificationFilters, NotifyOptions
 from celerybus.origins import Origin
+from celerybus.schedules.schedule import Schedule, ScheduleOptions, Unschedule
 from celerybus.store.sqlalchemy_internals import greenlet_spawn
 from celerybus.transactions.base import HandlerTransaction, Write
 from celerybus.workflows.cancel import Cancel
@@ -107,6 +109,26 @@ class Context:
 
     async def aemit_many(self, events: Iterable[Emitted], **options: Unpack[EmitManyOptions]) -> list[str]:
         return await self._awrite(Emits(self._declared.catalog, pairs(events, options), options, self._origin))
+
+    def schedule(
+        self, name: Key, event: BaseModel | str, data: Data | None = None, **options: Unpack[ScheduleOptions]
+    ) -> None:
+        """Have the event emitted at each tick of `cron=` or `every=`. It replaces any schedule of that name."""
+        with self._attempt.lock:
+            self._write(Schedule(self._declared.catalog, name, event, data, options))
+
+    async def aschedule(
+        self, name: Key, event: BaseModel | str, data: Data | None = None, **options: Unpack[ScheduleOptions]
+    ) -> None:
+        await self._awrite(Schedule(self._declared.catalog, name, event, data, options))
+
+    def unschedule(self, name: Key) -> bool:
+        """Returns whether there was such a schedule."""
+        with self._attempt.lock:
+            return self._write(Unschedule(name))
+
+    async def aunschedule(self, name: Key) -> bool:
+        return await self._awrite(Unschedule(name))
 
     def notify(self, **options: Unpack[NotifyOptions]) -> None:
         with self._attempt.lock:

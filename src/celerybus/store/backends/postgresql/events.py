@@ -24,11 +24,12 @@ def inserting(
         given["events"] = to_json(new).decode()
     if references := {event.id: event.references for event in new if event.references}:
         given["references"] = to_json(references).decode()
-    return _statement(as_json=as_json, may_repeat=may_repeat, has_references=bool(references)), given
+    has_at = new[0].at is not None
+    return _statement(as_json=as_json, may_repeat=may_repeat, has_references=bool(references), has_at=has_at), given
 
 
 @cache
-def _statement(*, as_json: bool, may_repeat: bool, has_references: bool) -> Statement:
+def _statement(*, as_json: bool, may_repeat: bool, has_references: bool, has_at: bool) -> Statement:
     """Each part that is left out saves a tenth of the time."""
     if as_json:
         values = ", ".join(f"(e->>{at})" + "::int" * (name == "priority") for name, at in COLUMNS.items())
@@ -39,8 +40,11 @@ def _statement(*, as_json: bool, may_repeat: bool, has_references: bool) -> Stat
         ", indexed AS (INSERT INTO bus_references "
         "SELECT jsonb_array_elements_text(CAST(:references AS jsonb) -> id), seq FROM stored)"
     )
+    due_at = "created_at + make_interval(secs => :delay)"
+    if has_at:
+        due_at = "nullif(greatest(to_timestamp(CAST(:at AS float)), created_at), created_at)"
     return spelt(
         f"WITH stored AS ({INTO_EVENTS} {source} {'ON CONFLICT DO NOTHING' * may_repeat} "
         f"RETURNING seq, id, name, priority, created_at){indexed * has_references} {INTO_OUTBOX} "
-        "SELECT seq, name, priority, :priority_given, created_at + make_interval(secs => :delay) FROM stored"
+        f"SELECT seq, name, priority, :priority_given, {due_at} FROM stored"
     )
