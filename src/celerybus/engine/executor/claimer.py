@@ -18,7 +18,6 @@ from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.store import claims, deliveries, fan_out, keys, limits, loading, locks, settling, wake_ups
-from celerybus.store.backends.registry import backend_of
 from celerybus.store.cursors import ScanCursor
 from celerybus.store.database import Database
 from celerybus.store.tables import Kind
@@ -65,17 +64,16 @@ class Claimer:
 
     def decline(self, wake_up: WakeUp) -> None:
         """Answer a wake-up without claiming, so that another can be sent."""
-        with self._slices.connection_turn, self._database.transaction() as connection:
-            backend_of(connection).commit_lazily(connection)
+        with self._slices.connection_turn, self._database.contended(lazily=True) as connection:
             wake_ups.answer(connection, wake_up)
 
     def _fill(self, made: Slice, owner: int, answering: WakeUp | None, size: int | None) -> None:
         handler = self.handler
-        with self._slices.connection_turn, self._database.transaction() as connection:
+        # No promise rests on a plain claim until a later commit makes it last.
+        lazily = not handler.flow.exclusive and handler.kind is not Kind.JOB
+        with self._slices.connection_turn, self._database.contended(lazily=lazily) as connection:
             if handler.flow.exclusive:  # before the wake-up's row, which is the order of those who add work
                 locks.lock(connection, handler.id)
-            elif handler.kind is not Kind.JOB:  # no promise rests on this claim until a later commit makes it last
-                backend_of(connection).commit_lazily(connection)
             if freed := self._carried.freed_keys:
                 keys.unblock(connection, handler.id, [freed.popleft() for _ in range(len(freed))])
             if answering:
@@ -92,7 +90,7 @@ class Claimer:
             )
         self._sender.publish([*successors] * max(found.more, 1))
         if found.overtaken:
-            with self._slices.connection_turn, self._database.transaction() as connection:
+            with self._slices.connection_turn, self._database.contended() as connection:
                 woken = wake_ups.reserve(connection, fan_out.these(connection, found.overtaken))
             self._sender.publish(woken)
         if found.retry_in is not None:
