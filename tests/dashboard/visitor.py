@@ -10,7 +10,18 @@ from starlette.testclient import TestClient
 from celerybus.dashboard import dashboard
 
 PREFIX = "/admin/bus"
-SECTIONS = ["/", "/subscribers", "/events", "/deliveries", "/failures", "/notifications", "/runs", "/jobs", "/search"]
+SECTIONS = [
+    "/",
+    "/subscribers",
+    "/events",
+    "/deliveries",
+    "/failures",
+    "/notifications",
+    "/runs",
+    "/jobs",
+    "/schedules",
+    "/search",
+]
 
 
 class Page(HTMLParser):

@@ -112,18 +112,27 @@ def discard(operations: Operations, /, yes: bool, dry_run: bool, **options: Any)
     """Give up on deliveries, so that they never run.
 
     An ID is that of a delivery, event, notification, run or tick, or of a group that `failures` lists.
-    A delivery that is running is left alone.
+    A delivery that is running is left alone. A delayed event, which has no deliveries yet, is cancelled.
     """
-    count = operations.count_discard(_selection(**options))
+    selection = _selection(**options)
+    count = operations.count_discard(selection)
+    is_narrowed = selection.handler or selection.states or selection.since  # a cancel holds for every subscriber
+    delayed = {} if is_narrowed else operations.delayed_events(selection.ids)
     _warn_of_held(count)
-    if not count.deliveries:
+    if not count.deliveries and not delayed:
         output.say("Nothing to discard.")
         return
     _warn_of_half_done(count)
-    confirm(f"This will discard {_in_words(count)}.", yes, dry_run, _details(count))
-    with output.progress("Discarding", count.deliveries) as advance:
-        done = operations.discard(count, advance)
-    output.say(changed("Discarded", done, count.deliveries))
+    plans = [f"cancel {several(len(delayed), 'delayed event')}"] if delayed else []
+    plans += [f"discard {_in_words(count)}"] if count.deliveries else []
+    confirm(f"This will {' and '.join(plans)}.", yes, dry_run, [*delayed.values(), *_details(count)])
+    for event_id in delayed:
+        operations.cancel_event(event_id)
+        output.say(f"Cancelled {event_id}.")
+    if count.deliveries:
+        with output.progress("Discarding", count.deliveries) as advance:
+            done = operations.discard(count, advance)
+        output.say(changed("Discarded", done, count.deliveries))
 
 
 @click.command()

@@ -9,7 +9,7 @@ from celerybus.cli import output
 from celerybus.cli.application import command_line, pass_operations, quiet_imports
 from celerybus.cli.confirming import confirm
 from celerybus.cli.event_data import payload_of
-from celerybus.cli.parameters import length, priority_option
+from celerybus.cli.parameters import length, moment, priority_option
 from celerybus.model.errors import did_you_mean
 from celerybus.model.names import matches
 from celerybus.operations import Kind, Operations
@@ -21,7 +21,10 @@ from celerybus.operations.words import several
 @click.argument("name")
 @pass_operations
 def pause(operations: Operations, name: str) -> None:
-    """Hold back a subscriber, channel, job or workflow. Its deliveries collect until it is resumed."""
+    """Hold back a subscriber, channel, job, workflow or schedule, until it is resumed."""
+    if schedule := operations.schedule_meant_by(name):
+        output.say(f"The schedule {schedule} is {'now' if operations.pause_schedule(schedule) else 'already'} paused.")
+        return
     changed, handler = operations.pause(name), operations.handler(name)
     output.say(f"The {handler.kind} {handler.name} is {'now' if changed else 'already'} paused.")
     if handler.backlog.running:
@@ -32,7 +35,11 @@ def pause(operations: Operations, name: str) -> None:
 @click.argument("name")
 @pass_operations
 def resume(operations: Operations, name: str) -> None:
-    """Let a paused subscriber, channel, job or workflow go on."""
+    """Let a paused subscriber, channel, job, workflow or schedule go on."""
+    if schedule := operations.schedule_meant_by(name):
+        told = "goes on" if operations.resume_schedule(schedule) else "was not paused"
+        output.say(f"The schedule {schedule} {told}.")
+        return
     handler = operations.handler(name)
     due = several(handler.backlog.waiting, "delivery", at_least=handler.backlog.capped)
     told = f"goes on, with {due} due" if operations.resume(name) else "was not paused"
@@ -40,22 +47,32 @@ def resume(operations: Operations, name: str) -> None:
 
 
 @click.command()
-@click.argument("job")
+@click.argument("name")
 @pass_operations
-def trigger(operations: Operations, job: str) -> None:
-    """Run a job now, apart from its timetable. Prints the tick's id."""
-    tick_id = operations.trigger(job)
-    output.say(tick_id)
-    _say_if_held_up(operations.handler(job, Kind.JOB))
-    output.note(f"See how it went: {command_line('show', tick_id)}")
+def trigger(operations: Operations, name: str) -> None:
+    """Run a job or emit a schedule's event now, apart from its timetable. Prints the tick's or the event's id."""
+    if schedule := operations.schedule_meant_by(name):
+        output.say(made := operations.trigger_schedule(schedule))
+    else:
+        output.say(made := operations.trigger(name))
+        _say_if_held_up(operations.handler(name, Kind.JOB))
+    output.note(f"See how it went: {command_line('show', made)}")
 
 
 @click.command()
-@click.argument("run")
+@click.argument("any_id", metavar="ID")
 @click.option("-y", "--yes", is_flag=True, help="Do not ask first if a step is in doubt.")
 @pass_operations
-def cancel(operations: Operations, run: str, yes: bool) -> None:
-    """Stop a workflow's run, and undo the steps that it has finished."""
+def cancel(operations: Operations, any_id: str, yes: bool) -> None:
+    """Stop a workflow's run and undo its finished steps, or have a delayed event never be delivered."""
+    if any_id.startswith("evt_"):
+        operations.cancel_event(any_id)
+        output.say("The event is cancelled, and will not be delivered.")
+    else:
+        _cancel_run(operations, any_id, yes)
+
+
+def _cancel_run(operations: Operations, run: str, yes: bool) -> None:
     preview = operations.preview_cancel(run)
     if preview.doubts:
         confirm(" ".join([*preview.doubts, "Cancelling does not undo that step."]), yes)
@@ -76,6 +93,7 @@ def _say_if_held_up(handler: HandlerStatus) -> None:
 @click.argument("data", metavar="[JSON | FIELD=TEXT | FIELD:=JSON]...", nargs=-1)
 @priority_option
 @click.option("--delay", type=length, help="Such as 90s or 1h.")
+@click.option("--at", type=moment, metavar="TIME", help="Such as '2030-01-31 14:00', local unless it says otherwise.")
 @click.option("--idempotency-key", metavar="KEY", help="A repeat with this key emits nothing new.")
 @click.option("--correlation-id", metavar="ID")
 @pass_operations

@@ -22,7 +22,7 @@ _UNWRAPPED = 100_000  # for a pipe, where each row must be one line
 _NARROWEST = 20  # that a column of errors or data can be read in
 _COLOURS = {
     **dict.fromkeys(["done", "sent", "succeeded", "live"], "green"),
-    **dict.fromkeys(["failed", "held", "crashed", "error", "no worker"], "bold red"),
+    **dict.fromkeys(["failed", "failing", "held", "crashed", "error", "no worker"], "bold red"),
     **dict.fromkeys(["retrying", "paused", "warning", "unknown", "compensating", "compensated", "undone"], "yellow"),
     **dict.fromkeys(["running", "sending"], "cyan"),
 }
@@ -110,6 +110,12 @@ def relative(moment: datetime | None) -> str:
         return ""
     ago = (datetime.now(UTC) - moment).total_seconds()
     return "now" if abs(ago) < 1 else f"{span(ago)} ago" if ago > 0 else f"in {span(-ago)}"
+
+
+def coming(moment: datetime | None) -> str:
+    """For what should still lie ahead, and is overdue if it does not."""
+    when = relative(moment) or "never"
+    return f"due {when}" if when.endswith("ago") else when
 
 
 def timestamp(moment: datetime) -> str:

@@ -30,12 +30,25 @@ def age(text: str) -> float:
     return seconds
 
 
-def time(text: str) -> float | datetime:
-    """How long ago, or a date and time, which is local unless it says otherwise."""
-    text = text.strip()
+def _date_and_time(text: str) -> datetime | None:
+    """It is local unless it says otherwise."""
     with suppress(ValueError, OverflowError):
         if not re.fullmatch(r"[0-9]{9,}", text):  # a Unix time, whose first digits could pass for a date
             return datetime.fromisoformat(re.sub(r" ?UTC$", "Z", text)).astimezone()
+    return None
+
+
+def moment(text: str) -> datetime:
+    if (found := _date_and_time(text.strip())) is None:
+        raise ValueError("Give a time such as '2030-01-31 14:00', which is local, or '2030-01-31 14:00 UTC'.")
+    return found
+
+
+def time(text: str) -> float | datetime:
+    """How long ago, or a date and time."""
+    text = text.strip()
+    if (found := _date_and_time(text)) is not None:
+        return found
     try:
         return age(text.removesuffix("ago"))
     except ValueError as error:

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from celerybus.cli.output import joined, relative, state, styled, table
+from celerybus.cli.output import coming, joined, relative, state, styled, table
 from celerybus.cli.text import clipped, compact
 from celerybus.operations import values
 from celerybus.operations.words import one_line
@@ -103,11 +103,6 @@ def ticks(items: Sequence[values.TickRecord]) -> None:
     )
 
 
-def _next_tick(job: values.JobStatus) -> str:
-    due = relative(job.next_tick) or "never"
-    return "paused" if job.paused else f"due {due}" if due.endswith("ago") else due
-
-
 def jobs(items: Sequence[values.JobStatus]) -> None:
     table(
         ["Job", "Timetable", "Next tick", "Running>", "Waiting>", "Last tick", "Status", "Result"],
@@ -115,7 +110,7 @@ def jobs(items: Sequence[values.JobStatus]) -> None:
             [
                 j.name,
                 j.timetable,
-                state(_next_tick(j)),
+                state("paused" if j.paused else coming(j.next_tick)),
                 number(j.backlog.running),
                 number(j.backlog.waiting + j.backlog.blocked),
                 *(

@@ -93,6 +93,21 @@ def cancel(operations: Operations, form: Form) -> Result:
     return Question(f"Cancel {preview.run}?", consequence, "Cancel the run", answer, True, warnings)
 
 
+def cancel_event(operations: Operations, form: Form) -> Result:
+    event_id = form.get("id", "")
+
+    def make() -> str:
+        operations.cancel_event(event_id)
+        return "Cancelled. The event will not be delivered."
+
+    if "confirmed" in form:
+        return make
+    if not (event := operations.delayed_events([event_id]).get(event_id)):
+        return "Nothing was changed: the event is no longer delayed."
+    consequence = "No subscriber or run will ever receive it."
+    return Question(f"Cancel {event}?", consequence, "Cancel the event", {"id": event_id, "confirmed": "yes"}, True)
+
+
 def pause(operations: Operations, form: Form) -> Result:
     def make() -> str:
         operations.pause(form.get("name", ""), form.get("kind"))
@@ -123,8 +138,37 @@ def trigger(operations: Operations, form: Form) -> Result:
     return lambda: operations.requests.once(f"trigger {name}", make, within=_DOUBLE_CLICK)
 
 
+def pause_schedule(operations: Operations, form: Form) -> Result:
+    def make() -> str:
+        operations.pause_schedule(form.get("name", ""))
+        return f"Paused {form['name']}. It emits nothing until it is resumed."
+
+    return make
+
+
+def resume_schedule(operations: Operations, form: Form) -> Result:
+    def make() -> str:
+        operations.resume_schedule(form.get("name", ""))
+        return f"Resumed {form['name']}."
+
+    return make
+
+
+def trigger_schedule(operations: Operations, form: Form) -> Result:
+    name = form.get("name", "")
+
+    def make() -> str:
+        return f"Emitted {operations.trigger_schedule(name)} for {name}."
+
+    return lambda: operations.requests.once(f"trigger_schedule {name}", make, within=_DOUBLE_CLICK)
+
+
 ACTIONS: dict[str, Callable[[Operations, Form], Result]] = {
-    action.__name__: action for action in (retry, discard, replay, cancel, pause, resume, trigger)
+    action.__name__: action
+    for action in (
+        *(retry, discard, replay, cancel, cancel_event),
+        *(pause, resume, trigger, pause_schedule, resume_schedule, trigger_schedule),
+    )
 }
 
 

@@ -8,7 +8,7 @@ from celerybus.dashboard.run_chart import RunChart
 from celerybus.model.errors import BusError
 from celerybus.operations import Kind, Unavailable, Views
 from celerybus.operations.search import WHAT_IS_SEARCHED
-from celerybus.operations.values import EVENT_STATES, NOTIFICATION_STATUSES, RUN_STATUSES, STATES
+from celerybus.operations.values import EVENT_STATES, NOTIFICATION_STATUSES, RUN_STATUSES, SCHEDULE_STATES, STATES
 
 Asked = Mapping[str, str]  # the parameters of the path and the query, without the blank ones
 Values = dict[str, Any]
@@ -86,6 +86,11 @@ def jobs(views: Views, asked: Asked) -> Values:
     return {"jobs": views.jobs()} | _listing(views.ticks, asked, limit=20)
 
 
+def schedules(views: Views, asked: Asked) -> Values:
+    filters = {name: asked.get(name) for name in ("prefix", "state")}
+    return _listing(views.schedules, asked, **filters) | {"states": SCHEDULE_STATES}
+
+
 def show(views: Views, asked: Asked) -> Values:
     number = _page_number(asked)
     story = views.story(asked.get("id", ""), number)
@@ -122,6 +127,6 @@ PAGES: dict[str, Page] = {
     "/show/{id}": show,
     **{
         f"/{page.__name__}": page
-        for page in (subscribers, events, deliveries, failures, notifications, runs, jobs, search)
+        for page in (subscribers, events, deliveries, failures, notifications, runs, jobs, schedules, search)
     },
 }

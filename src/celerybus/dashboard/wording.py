@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 _UNITS = ((86_400, "d"), (3_600, "h"), (60, "min"), (1, "s"), (0.001, "ms"))
 _TONES = {
     "good": {"done", "sent", "succeeded", "live"},
-    "bad": {"failed", "crashed", "held", "unknown", "error"},
+    "bad": {"failed", "failing", "crashed", "held", "unknown", "error"},
     "warn": {"retrying", "interrupted", "undone", "compensating", "compensated", "expired", "paused", "warning"},
     "busy": {"waiting", "running", "pending", "sending", "scheduled", "sleeping", "blocked", "started"},
 }

@@ -1,4 +1,6 @@
-"""Cancelling a run."""
+"""Cancelling a run or a delayed event."""
+
+from collections.abc import Iterable
 
 from celerybus.model import undo_reasons
 from celerybus.model.errors import BusError
@@ -6,7 +8,7 @@ from celerybus.model.names import checked_key, digest
 from celerybus.operations import records, stories
 from celerybus.operations.directory import Directory
 from celerybus.operations.values import UNFINISHED_STATES, Cancellation
-from celerybus.store import run_signals
+from celerybus.store import cancels, run_signals
 from celerybus.store.operating import doubts, listing, mending, subjects
 from celerybus.store.operating.paging import AnyRow
 from celerybus.store.runs import StepStatus
@@ -32,10 +34,31 @@ def cancel(directory: Directory, run_id: str, version: str | None) -> None:
     run_signals.cancel(directory.connection, run.seq, undo_reasons.BY_AN_OPERATOR)
 
 
+def delayed_events(directory: Directory, ids: Iterable[str]) -> dict[str, str]:
+    found = (subjects.with_id(directory.connection, checked_key(each, "An id")) for each in ids)
+    events = {row.seq: row for kind, row in filter(None, found) if kind is Kind.SUBSCRIBER}
+    return {
+        events[seq].id: f"{records.in_words(directory, Kind.SUBSCRIBER, events[seq])}, due {row.due_at:%F %T} UTC"
+        for seq, row in subjects.in_outbox(directory.connection, events).items()
+        if row.due_at is not None
+    }
+
+
+def cancel_event(directory: Directory, event_id: str) -> None:
+    kind, event = stories.require(directory, checked_key(event_id, "The id"))
+    if kind is not Kind.SUBSCRIBER:
+        raise BusError(f"{event_id} is not an event.")
+    if not cancels.cancel_event(directory.connection, event.id):
+        raise BusError(
+            f"Nothing was changed: the event {event.id} is not delayed, or its time has come. "
+            "Its deliveries that have not started can be discarded."
+        )
+
+
 def _unfinished_run(directory: Directory, run_id: str) -> AnyRow:
     kind, row = stories.require(directory, checked_key(run_id, "The id"))
     if kind is not Kind.WORKFLOW:
-        raise BusError(f"{run_id} is not a run. Only runs are cancelled; other work is discarded.")
+        raise BusError(f"{run_id} is not a run. Only runs and delayed events are cancelled; other work is discarded.")
     if row.finished_at is not None:
         raise BusError(f"The run {row.id} is already over ({row.status}).")
     return row

@@ -1,6 +1,6 @@
 """The operations that change something."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from datetime import timedelta
 from functools import cached_property
 from typing import Any, Unpack
@@ -9,7 +9,7 @@ from celerybus.events.emit import EmitOptions
 from celerybus.model.durations import Duration
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.model.priorities import Priority
-from celerybus.operations import cancelling
+from celerybus.operations import cancelling, schedules
 from celerybus.operations.census import UNSEEN_FOR, Census, is_recent
 from celerybus.operations.directory import Directory, NotFound
 from celerybus.operations.mending import DISCARDABLE, RETRIABLE, Progress, Selection, apply, count
@@ -81,6 +81,35 @@ class Operations(Views):
             row, now = db.find(job, Kind.JOB), current_time(db.connection)
             # A job that may overlap takes no notice of the tick's key.
             return ticks.add(db.connection, row.id, now, row.priority or Priority.DEFAULT.value, overlap=False)[0]
+
+    def pause_schedule(self, name: str) -> bool:
+        """It stays paused when the application stores it again. Returns False if it was paused already."""
+        with self._open(writes=True) as db:
+            return schedules.set_paused(db, name, True)
+
+    def resume_schedule(self, name: str) -> bool:
+        """Its `catch_up` decides what becomes of the ticks that it has missed."""
+        with self._open(writes=True) as db:
+            return schedules.set_paused(db, name, False)
+
+    def trigger_schedule(self, name: str) -> str:
+        """Emit its event now, even if it is paused, and return the id. The timetable stays as it is."""
+        with self._open(writes=True) as db:
+            return schedules.trigger(db, name)
+
+    def unschedule(self, name: str) -> None:
+        with self._open(writes=True) as db:
+            schedules.remove(db, name)
+
+    def delayed_events(self, ids: Iterable[str]) -> dict[str, str]:
+        """Those of the ids that belong to events which can still be cancelled, each with the event in words."""
+        with self._open() as db:
+            return cancelling.delayed_events(db, ids)
+
+    def cancel_event(self, event_id: str) -> None:
+        """Have a delayed event never be delivered. It is an error if its time has come."""
+        with self._open(writes=True) as db:
+            cancelling.cancel_event(db, event_id)
 
     def preview_cancel(self, run_id: str) -> Cancellation:
         with self._open() as db:

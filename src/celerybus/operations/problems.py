@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Sequence
 
+from celerybus.operations import schedules
 from celerybus.operations.census import COUNT_CAP, Census
 from celerybus.operations.movement import SLOW_AFTER, Movement
 from celerybus.operations.values import Problem
@@ -11,7 +12,7 @@ from celerybus.store.operating.paging import AnyRow
 from celerybus.store.tables import State
 
 CODES = (
-    *("no-worker", "no-queue", "no-code", "no-beat", "no-tick"),
+    *("no-worker", "no-queue", "no-code", "no-beat", "no-tick", "bad-schedule"),
     *("stalled", "broker", "claims", "time-limit", "no-owner", "interrupted", "background"),
     *("slow", "failed", "held", "unknown-outcome", "retrying", "paused", "no-subscriber"),
 )
@@ -27,6 +28,10 @@ def problems_in(census: Census, movement: Movement, max_wait: float | None) -> l
     if jobs and "beat" not in roles:
         message = f"No beat is running, so no job will tick ({listed(jobs)}). Start `celery -A app beat`."
         found.append(Problem("error", "no-beat", message))
+    elif "beat" not in roles and schedules.are_any_active(census):
+        message = "No beat is running, so no schedule will tick. Start `celery -A app beat`."
+        found.append(Problem("error", "no-beat", message))
+    found += schedules.problems(census)
     in_doubt = doubts.newest(census.directory.connection, COUNT_CAP)
     found += _failures(census, sum(run.status == "held" for run in in_doubt))
     found += _doubts(census, in_doubt)

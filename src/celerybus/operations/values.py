@@ -16,6 +16,7 @@ UNFINISHED_STATES = ("waiting", "running", "retrying", "scheduled", "blocked", "
 FINISHED_STATES = ("done", "skipped", "undone", "discarded")
 STATES = UNFINISHED_STATES + FINISHED_STATES
 EVENT_STATES = ("waiting", "delayed")  # of an event that is not fanned out yet
+SCHEDULE_STATES = ("active", "paused", "failing")
 NOTIFICATION_STATUSES = notification.STATUSES
 RUN_STATUSES = (
     *("running", "succeeded", "compensating", "compensated", "held", "failed", "skipped", "discarded"),
@@ -117,6 +118,22 @@ class EventRecord:
     idempotency_key: str | None
     cancelled_at: datetime | None = None  # of a delayed event
     kind: Literal["event"] = "event"
+
+
+@dataclass(frozen=True, slots=True)
+class ScheduleRecord:
+    name: str
+    state: str  # one of SCHEDULE_STATES
+    timetable: str
+    catch_up: str
+    event: str  # its name
+    data: Any
+    metadata: Any
+    priority: int
+    next_tick: datetime  # in the past if no beat has dealt with it
+    last_tick: datetime | None
+    error: str | None  # why a beat could not emit its tick
+    created_at: datetime
 
 
 @dataclass(frozen=True, slots=True)

@@ -19,6 +19,7 @@ from celerybus.operations import (
     notifications,
     records,
     run_records,
+    schedules,
     search,
     status,
     stories,
@@ -34,6 +35,7 @@ from celerybus.store.operating import subjects
 from celerybus.store.operating.access import Access, current_time
 from celerybus.store.operating.following import Follower
 from celerybus.store.operating.paging import AnyRow, Found
+from celerybus.store.operating.schedules import find as find_schedules
 from celerybus.store.tables import Kind
 
 PAGE = 50
@@ -171,6 +173,31 @@ class Views:
     def jobs(self) -> list[values.JobStatus]:
         with self._open() as db:
             return jobs.jobs(db)
+
+    def schedules(
+        self,
+        prefix: str | None = None,
+        *,
+        state: str | None = None,
+        since: When | None = None,
+        before: str | None = None,
+        limit: int = PAGE,
+    ) -> Page[values.ScheduleRecord]:
+        """`prefix` is the start of their names, and `since` is compared with when each was first stored."""
+        inputs.one_of(state, values.SCHEDULE_STATES, "schedule's state")
+        prefix = inputs.text((prefix or "").removesuffix("*") or None, "The start of the name")
+        with self._open() as db:
+            found = find_schedules(db.connection, inputs.window(db.connection, since, before, limit), prefix, state)
+            return Page([schedules.record(row) for row in found.rows], _next(found))
+
+    def schedule(self, name: str) -> values.ScheduleRecord:
+        with self._open() as db:
+            return schedules.record(schedules.require(db, name))
+
+    def schedule_meant_by(self, text: str) -> str | None:
+        """Its name, or None if the text is no schedule's. `schedule:name` tells one from a handler of that name."""
+        with self._open() as db:
+            return schedules.meant_by(db, text)
 
     def failures(self, handler: str | None = None) -> list[values.FailureGroup]:
         with self._open() as db:

@@ -14,7 +14,6 @@ from sqlalchemy import Connection, exc
 
 from celerybus.engine.background import log
 from celerybus.engine.wake_up_sender import NEW_EVENTS, WakeUpSender
-from celerybus.model.errors import BusError
 from celerybus.model.names import storable
 from celerybus.model.priorities import level_of
 from celerybus.schedules import tick_events
@@ -130,9 +129,7 @@ class _Batch:
 
 
 def _reported(schedule: Any, error: Exception) -> str:
-    # Another error's text might quote the payload.
-    why = str(error) if isinstance(error, BusError) else f"What is stored cannot be read ({type(error).__name__})."
-    why = storable(why[:_LONGEST_ERROR])
+    why = storable(str(error)[:_LONGEST_ERROR]) or type(error).__name__
     if why != schedule.error:
         log.error("The schedule %r cannot tick, and will be tried each minute: %s", schedule.name, why)
     return why

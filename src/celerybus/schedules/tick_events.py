@@ -7,6 +7,7 @@ from typing import Any
 from sqlalchemy import Connection
 
 from celerybus.model import payloads
+from celerybus.model.errors import BusError
 from celerybus.model.events import SCHEDULE, SCHEDULED_FOR
 from celerybus.model.names import new_id, references_in
 from celerybus.store import events
@@ -16,8 +17,11 @@ _ANY_SIZE = 2**31  # the user's part of the metadata was checked when it was sto
 
 
 def events_of(schedule: Any, ticks: Sequence[datetime]) -> list[NewEvent]:
-    references = references_in(payloads.decode(schedule.payload))
-    metadata = {**payloads.decode(schedule.metadata or "{}"), SCHEDULE: schedule.name}
+    try:
+        references = references_in(payloads.decode(schedule.payload))
+        metadata = {**payloads.decode(schedule.metadata or "{}"), SCHEDULE: schedule.name}
+    except Exception:  # whose text might quote a secret
+        raise BusError("The schedule's stored event cannot be read. Store it again with bus.schedule.") from None
     return [
         NewEvent(
             new_id("evt"),

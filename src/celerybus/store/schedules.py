@@ -10,8 +10,7 @@ from sqlalchemy import Connection, Integer, Row, bindparam, case, delete, exc, f
 from celerybus.store.backends.statements import Statement, spelt, upserting
 from celerybus.store.processes import LEASE
 from celerybus.store.sql import Moment, among, bytes_of, now
-from celerybus.store.tables import processes
-from celerybus.store.tables._schedules import schedules
+from celerybus.store.tables import processes, schedules
 
 s = schedules.c
 
@@ -51,8 +50,10 @@ def _replacing(insert: Any) -> Any:
         (s.ticks_after > new.ticks_after, s.ticks_after),  # a beat has emitted a tick since the caller read the time
         else_=new.ticks_after,
     )
+    was_put_off = s.error.is_not(None) & (next_tick < new.created_at)  # which is no lateness of a beat's
+    due_at = case((was_put_off, new.created_at), else_=next_tick)
     replaced = {name: new[name] for name in NewSchedule._fields if name != "name"}
-    moved = {"ticks_after": ticks_after, "next_tick": next_tick, "due_at": next_tick, "error": null()}
+    moved = {"ticks_after": ticks_after, "next_tick": next_tick, "due_at": due_at, "error": null()}
     return insert.on_conflict_do_update(index_elements=["name"], set_=replaced | moved)
 
 
@@ -105,6 +106,10 @@ def lock_due(connection: Connection, at: datetime, most: int) -> dict[int, int]:
 
 def load(connection: Connection, seqs: Collection[int]) -> dict[int, Row[*tuple[Any, ...]]]:
     return {row.seq: row for row in connection.execute(_LOAD, {"seqs": list(seqs)})}
+
+
+def everything(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
+    return connection.execute(select(schedules).order_by(s.seq)).all()
 
 
 _MOVED_TIMES = ", ".join(

@@ -18,9 +18,12 @@ from celerybus.model.errors import BusError
 from celerybus.model.events import Event
 from celerybus.model.names import matches
 from celerybus.notifications.notification import Notification
+from celerybus.operations.schedules import record as schedule_record
+from celerybus.operations.values import ScheduleRecord
 from celerybus.store import for_tests, ticks
 from celerybus.store.for_tests import RunState
 from celerybus.store.outages import brief
+from celerybus.store.schedules import everything as all_schedules
 from celerybus.store.tables import Kind
 from celerybus.testing.caller import TestCaller, off_the_loop
 from celerybus.testing.sandbox import Sandbox, Target
@@ -130,6 +133,11 @@ class TestBus:
         with self._sandbox.database.transaction(writes=False) as connection:
             return for_tests.runs_of(connection, handler.id)
 
+    def schedules(self) -> dict[str, ScheduleRecord]:
+        """The committed schedules by name, each with its `timetable`, `event`, `data` and `next_tick`."""
+        with self._sandbox.database.transaction(writes=False) as connection:
+            return {row.name: schedule_record(row) for row in all_schedules(connection)}
+
     # Arranging
 
     def replace(self, service: Callable[..., object], stand_in: T) -> T:
@@ -215,6 +223,7 @@ class TestBus:
     aadvance = _awaitable(advance)
     aredeliver = _awaitable(redeliver)
     arun_job = _awaitable(run_job)
+    aschedules = _awaitable(schedules)
     aruns = _awaitable(runs)
 
     async def aemitted(self, which: Any = "*", /) -> list[Event[Any]]:

@@ -2,7 +2,8 @@
 
 import json
 import re
-from datetime import UTC, datetime
+from contextlib import suppress
+from datetime import UTC, datetime, timedelta
 from io import StringIO
 
 import django
@@ -11,6 +12,7 @@ from asgiref.sync import async_to_sync
 from django.core import mail
 from django.core.management import CommandError, call_command
 from django.core.management.sql import emit_post_migrate_signal
+from django.db import transaction
 from django.db.models import Count
 from django.db.models.functions import TruncDate
 from django.test import Client
@@ -213,3 +215,22 @@ def test_staff_see_and_mend_in_the_dashboard(testbus, admin_user):
     assert client.post("/bus/actions/pause", form, **encoded)["Location"] == "/bus/"
     testbus.drain()
     assert not Row.objects.exists()
+
+
+def test_a_schedule_joins_atomic_and_ticks_as_time_is_advanced(testbus):
+    with transaction.atomic():
+        bus.schedule("kept", "probe.note", {"what": "ticked"}, every="1m")
+        with suppress(KeyError), transaction.atomic():
+            bus.schedule("rolled back", "probe.note", {"what": "never"}, every="1m")
+            assert bus.unschedule("kept")
+            raise KeyError
+    async_to_sync(bus.aschedule)("removed", "probe.note", {"what": "never"}, every="1m")
+    assert async_to_sync(bus.aunschedule)("removed")
+    bus.emit("probe.note", {"what": "later"}, at=testbus.now + timedelta(seconds=90))
+    testbus.advance("2m")
+
+    assert sorted(Row.objects.filter(what__in=["ticked", "never", "later"]).values_list("what", flat=True)) == [
+        "later",
+        "ticked",
+        "ticked",
+    ]
