@@ -216,7 +216,8 @@ class Slice:
             self._after_error(attempt, error)
         else:
             attempt.duration = time.perf_counter() - started
-            if (successes := self.carried.successes) is not None:
+            # A call that committed with its mark is left out: if a restore takes its writes back, it must run again.
+            if (successes := self.carried.successes) is not None and not attempt.recorded:
                 for each in attempt.batch or (attempt,):
                     successes.add(self.claim.token, each.subject, attempt.duration)
             if attempt.batch is None:
