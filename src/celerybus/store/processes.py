@@ -1,14 +1,15 @@
 """Which processes are alive, and which claims they have."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, fields
 from typing import Any
 
 from sqlalchemy import Connection, Row, bindparam, delete, exists, select, update
 
 from celerybus.store import settling
+from celerybus.store.backends.statements import upserting
 from celerybus.store.deliveries import READY, d
-from celerybus.store.sql import among, now, seconds_since, upsert
+from celerybus.store.sql import among, now, seconds_since
 from celerybus.store.tables import Kind, deliveries, handlers, processes
 
 HEARTBEAT = 2.0
@@ -25,18 +26,24 @@ class Process:
     queues: str | None = None
 
 
-_BEAT = update(processes).where(processes.c.id == bindparam("process")).values(seen_at=now())
+_JOIN_OR_BEAT = upserting(
+    processes,
+    lambda insert: insert.values(started_at=now(), seen_at=now()).on_conflict_do_update(
+        index_elements=["id"], set_={"seen_at": now(), "troubles": insert.excluded.troubles}
+    ),
+    [*(each.name for each in fields(Process)), "troubles"],
+)
+_VOUCH = update(processes).where(processes.c.id == bindparam("process")).values(seen_at=now())
 
 
 def beat(connection: Connection, process: Process, troubles: str | None = None) -> None:
-    if not connection.execute(_BEAT, {"process": process.id, "troubles": troubles}).rowcount:
-        joining = upsert(connection, processes).values(**asdict(process), started_at=now(), seen_at=now())
-        connection.execute(joining.on_conflict_do_nothing())
+    """It travels with the COMMIT, so a process that stands still never keeps the lock that `vouch_for` needs."""
+    _JOIN_OR_BEAT.send(connection, **asdict(process), troubles=troubles)
 
 
 def vouch_for(connection: Connection, process_id: int) -> None:
     """Record a heartbeat for another process, which is alive but cannot say so itself."""
-    connection.execute(_BEAT, {"process": process_id})
+    connection.execute(_VOUCH, {"process": process_id})
 
 
 def leave(connection: Connection, process_ids: Collection[int]) -> None:
