@@ -49,10 +49,6 @@ class Backend(ABC):
         """Take a lock that lasts from the next statement to the end of the transaction."""
         return
 
-    def commit_lazily(self, connection: Connection) -> None:
-        """Let this transaction commit without waiting for the disk. A later commit that waits makes it last too."""
-        return
-
     def end_transactions(self, connection: Connection, process_id: int, server_pid: int | None = None) -> None:
         """End the transactions of a frozen process, or its one on `server_pid`, so that their row locks are freed."""
         return
