@@ -1,5 +1,7 @@
 """Resumes a run on the event loop when it comes to an async step, so that the step holds no process or thread."""
 
+import math
+
 from sqlalchemy import exc
 
 from celerybus.engine.attempt import Attempt
@@ -18,10 +20,12 @@ class StepsOnLoop:
         self._host, self._database, self._slices, self._recorder = host, database, slices, recorder
         self.running: set[Slice] = set()
 
-    @property
-    def has_room(self) -> bool:
-        """Without it a step is awaited where the run is, which also holds back further claims."""
-        return len(self.running) < CALLS_AT_ONCE
+    def make_room(self) -> bool:
+        """Without any, a step is awaited where the run is, which also holds back further claims.
+
+        It starts the loop, which may fail or be slow. Here that is an error of the attempt's, and has its retries.
+        """
+        return self._host.event_loop is not None and len(self.running) < CALLS_AT_ONCE
 
     def take_over(self, of: Slice, attempt: Attempt) -> bool:
         try:
@@ -37,6 +41,7 @@ class StepsOnLoop:
             self._recorder.hand_over(part)
             self.running.discard(part)
 
+        attempt.set_deadline(math.inf)  # an interrupt now would leave a slice that keeps the claim and never runs
         self.running.add(part)
         self._slices.add(part)
         self._host.event_loop.call(lambda: start_on_loop(self._host, part, resumed, ended))

@@ -191,7 +191,13 @@ class EventLoop:
         return result
 
     def drop_connections(self) -> Future[None]:
-        return asyncio.run_coroutine_threadsafe(self.engine.dispose(), self._loop)
+        return asyncio.run_coroutine_threadsafe(self._renew_pool(), self._loop)
+
+    async def _renew_pool(self) -> None:
+        """The new pool comes first: a call that met the old one while it was closing could wait on it for ever."""
+        old = self.engine.pool
+        await self.engine.dispose(close=False)
+        await greenlet_spawn(old.dispose)
 
     def drop_idle_connections(self) -> None:
         """Every process may have run a burst of async calls, and a server takes only so many connections."""

@@ -46,8 +46,7 @@ def drain(attempts: deque[Attempt]) -> Iterator[Attempt]:
 class AsyncSteps(Protocol):
     """Takes over a run that has come to an async step."""
 
-    @property
-    def has_room(self) -> bool: ...
+    def make_room(self) -> bool: ...
     def take_over(self, of: "Slice", attempt: Attempt) -> bool: ...
 
 
@@ -123,7 +122,7 @@ class Slice:
 
     def may_move_to_loop(self) -> bool:
         steps = self.carried.async_steps
-        return steps is not None and steps.has_room and not self.is_quarantined
+        return steps is not None and not self.is_quarantined and steps.make_room()
 
     def split_off(self, attempt: Attempt, work: Any) -> "Slice":
         """A slice with the same claim, for one of its deliveries that goes on elsewhere."""
