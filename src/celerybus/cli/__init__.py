@@ -14,6 +14,7 @@ _SECTIONS = {
     "Look": {
         **dict.fromkeys(["status", "health", "subscribers"], "status"),
         **dict.fromkeys(["failures", "deliveries", "events", "notifications", "runs", "jobs", "ticks"], "listings"),
+        "schedules": "schedules",
         "search": "search",
         "show": "story",
         "tail": "tail",
@@ -21,6 +22,7 @@ _SECTIONS = {
     "Mend": {
         **dict.fromkeys(["retry", "discard", "replay", "prune", "retire"], "bulk"),
         **dict.fromkeys(["pause", "resume", "trigger", "cancel", "emit"], "control"),
+        "unschedule": "schedules",
     },
     "Serve": dict.fromkeys(["dashboard", "metrics"], "serving"),
     "Develop": {"init": "init", "dev": "dev", **dict.fromkeys(["check", "catalog", "migrate"], "codebase")},
