@@ -329,3 +329,59 @@ def test_a_mistaken_fork_fails_the_run_clearly(inline, call, complaint):
     inline.drain()
     assert inline.run(run_id).status == "failed"
     assert complaint in inline.run(run_id).error
+
+
+@pytest.mark.parametrize("last", ["good", "bad"])
+def test_many_spawns_are_run_and_undone_in_a_few_replays_of_their_parent(inline, last):
+    replays = []
+
+    @inline.bus.workflow
+    def flow(run):
+        replays.append(run.id)
+        spawned = [run.spawn(do, str(number), compensate=undo) for number in range(40)]
+        results = [each.result() for each in reversed(spawned)]
+        return [*results, run.step(do, last)]
+
+    run_id = inline.bus.start(flow)
+    inline.drain()
+    done = [str(number) for number in range(40)]
+    assert sorted(inline.site.effects()) == sorted(done + ([last] if last == "good" else [f"undo {n}" for n in done]))
+    assert inline.run(run_id).status == ("succeeded" if last == "good" else "compensated")
+    assert len(replays) < 20
+
+
+def do_all(ctx, items):
+    write(ctx, " ".join(items))
+
+
+def test_each_of_many_spawns_has_its_closure_and_its_arguments_as_they_were_at_the_call(inline):
+    @inline.bus.workflow
+    def flow(run):
+        for _ in range(12):
+            run.spawn(do, "first")
+        items = []
+        for what in "ab":
+            items.append(what)
+            run.spawn(do_all, items)
+            run.spawn(lambda ctx: do(ctx, f"closure {what}"))  # noqa: B023
+
+    inline.bus.start(flow)
+    inline.drain()
+    assert sorted(inline.site.effects()) == ["a", "a b", "closure a", "closure b", *["first"] * 12]
+
+
+def test_a_branch_is_undone_before_one_whose_result_came_before_it(inline):
+    @inline.bus.workflow
+    def slow_to_undo(run):
+        run.step(do, "b", compensate=undo)
+        run.spawn(do, "c", compensate=undo)
+
+    @inline.bus.workflow
+    def flow(run):
+        run.spawn(do, "a", compensate=undo).result()
+        run.spawn(slow_to_undo).result()
+        run.step(do, "bad")
+
+    inline.bus.start(flow)
+    inline.drain()
+    assert inline.site.effects() == ["a", "b", "c", "undo c", "undo b", "undo a"]

@@ -139,16 +139,18 @@ def any_under_way(connection: Connection, parent: int, position: int) -> bool:
 _RESULTS = select(r.fork_position, r.result, r.result_unset, r.held_emits).where(
     r.parent_seq == _PARENT, r.result.is_not(None)
 )
-_RESULTS_FROM = Statement(
-    _RESULTS.where(r.fork_position >= _POSITION).order_by(r.parent_seq, r.fork_position, r.fork_index)
+_RESULTS_BETWEEN = Statement(
+    _RESULTS.where(r.fork_position.between(bindparam("first"), bindparam("last"))).order_by(
+        r.parent_seq, r.fork_position, r.fork_index
+    )
 )
 
 
-def results(connection: Connection, parent: int, first_position: int) -> dict[int, list[BranchResult]]:
-    """Of the branches that have succeeded, by fork and in order. One that is undone later keeps its result."""
+def results(connection: Connection, parent: int, position: int | None) -> dict[int, list[BranchResult]]:
+    """Of the branches that have succeeded, in one fork or all, in order. One that is undone keeps its result."""
     found = defaultdict(list)
-    for position, *result in _RESULTS_FROM.rows(connection, parent=parent, at_position=first_position):
-        found[position].append(BranchResult._make(result))
+    for at, *result in _RESULTS_BETWEEN.rows(connection, parent=parent, first=position or 0, last=position or _ALL):
+        found[at].append(BranchResult._make(result))
     return dict(found)
 
 

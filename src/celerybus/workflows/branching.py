@@ -93,8 +93,14 @@ def stop_family(journal: Journal, forks: Sequence[Entry]) -> None:
         journal.coordinate(lambda connection: journal.wake(branches.stop_all(connection, run.seq, positions)))
 
 
-def undo(journal: Journal, fork: Fork, entry: Entry) -> None:
-    """A branch that was in its last step may still succeed, so this is repeated until none is under way."""
+def undo(journal: Journal, forks: Sequence[tuple[Fork, Entry]]) -> None:
+    """Side by side. A branch that was in its last step may still succeed, so each is reopened until it is quiet."""
+    while forks := [(fork, entry) for fork, entry in forks if not _undo_or_reopen(journal, fork, entry)]:
+        park_while_under_way(journal, forks[-1][1])  # which is likely to be the last to end
+
+
+def _undo_or_reopen(journal: Journal, fork: Fork, entry: Entry) -> bool:
+    """Whether it is undone."""
     this = journal.run.seq, entry.position
     has_work = not isinstance(fork.target, Step) or fork.target.compensate is not None
     is_under_way = True
@@ -105,7 +111,6 @@ def undo(journal: Journal, fork: Fork, entry: Entry) -> None:
         is_under_way = branches.any_under_way(connection, *this)
 
     journal.coordinate(reopen)
-    while is_under_way:
-        park_while_under_way(journal, entry)
-        journal.coordinate(reopen)
-    journal.commit_alone(entry.having(StepStatus.COMPENSATED))
+    if not is_under_way:
+        journal.commit_alone(entry.having(StepStatus.COMPENSATED))
+    return not is_under_way

@@ -46,7 +46,7 @@ class Execution(Replay):
                 return
             except MustUndo:
                 pass  # undone outside this block, so that a compensation's traceback is its own
-            undo(self._attempt, self.declared, self._journal, self.finished)
+            undo(self._attempt, self.declared, self._journal, self.finished, self.after_a_join)
             self._ending.undone()
 
     def _call(self, workflow: Callable[[], object]) -> object:

@@ -95,6 +95,12 @@ def _text(argument: object, form: Callable[[Any], object]) -> str:
         return type(argument).__name__
 
 
+def whole_text(args: tuple[Any, ...]) -> str | None:
+    """None if one of them counts only by its type."""
+    texts = [_text(argument, _as_it_is) for argument in args]
+    return None if any(text == type(each).__name__ for text, each in zip(texts, args, strict=True)) else ",".join(texts)
+
+
 def sources(function: Callable[..., Any]) -> list[str]:
     """Tells two functions of one name apart: by their module, and lambdas by what they call.
 

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
+from functools import partial
 from typing import Any
 
 from sqlalchemy import Connection
@@ -32,20 +33,25 @@ class _EndOfHistory(BaseException):
     pass
 
 
+def _at_no_fork(_fork: Fork, _entry: Entry) -> bool:
+    return False
+
+
 class Replay:
     def __init__(self, history: History, declared: Declarations, retry: Retry, read: Read) -> None:
         self._history, self.declared, self.retry, self._read = history, declared, retry, read
         self.run_id = history.run.id
         self.finished: list[tuple[Step | Fork, Entry]] = []
         self._joined: set[int] = set()  # the positions of the forks whose results the workflow has been given
-        self._last_position: int | None = None
+        self._ends_at: Callable[[Fork, Entry], bool] = _at_no_fork
+        self.after_a_join: set[int] = set()  # the positions of the first calls after it has been given results
         self._results: dict[int, list[BranchResult]] = {}  # of each fork's branches
         self._patches: dict[str, bool] = dict.fromkeys(json.loads(history.run.patches or "[]"), True)
         self._left_with: BaseException | None = None
 
-    def look(self, workflow: Callable[[], object], *, up_to: int | None = None) -> None:
-        """Raises what would fail the run if it were resumed. With `up_to`, it stops at the fork with that position."""
-        self._last_position, history = up_to, self._history
+    def look(self, workflow: Callable[[], object], *, ends_at: Callable[[Fork, Entry], bool] = _at_no_fork) -> None:
+        """Raises what would fail the run if it were resumed. `ends_at` is asked at each fork."""
+        self._ends_at, history = ends_at, self._history
         token = current.set(ReplayContext(self.declared))
         try:
             workflow()
@@ -102,7 +108,7 @@ class Replay:
         if not entry.is_finished:
             entry = self._spawn(fork, entry)
         self.finished.append((fork, entry))
-        if entry.position == self._last_position:
+        if self._ends_at(fork, entry):
             raise _EndOfHistory
         return entry
 
@@ -113,6 +119,7 @@ class Replay:
     def join(self, fork: Fork, entry: Entry) -> list[Any]:
         added = self._history.added
         self._joined.add(entry.position)
+        self.after_a_join.add(self._history.next_position)
         return [
             fork.result_of(result, f"{entry.position}/{index}", added)
             for index, result in enumerate(self._stored_results(fork, entry))
@@ -126,11 +133,12 @@ class Replay:
         return self._results.get(entry.position, [])
 
     def _has_results(self, fork: Fork, entry: Entry) -> bool:
-        """Those of later forks are read too, so that a replay of many forks costs one statement."""
+        """The first reading is of all forks, so that a replay of many costs one statement."""
         run, position = self._history.run, entry.position
         if len(self._results.get(position, ())) < len(fork.calls):
-            self._results |= self._read(lambda connection: branches.results(connection, run.seq, position))
-            run.branch_results[:] = [result.text for results in self._results.values() for result in results]
+            found = self._read(partial(branches.results, parent=run.seq, position=position if self._results else None))
+            self._results |= found
+            run.branch_results.extend(result.text for results in found.values() for result in results)
         return len(self._results.get(position, ())) == len(fork.calls)
 
     def patched(self, name: str) -> bool:

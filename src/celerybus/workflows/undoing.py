@@ -1,6 +1,6 @@
 """Compensates a run's finished steps and branches, last first."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from functools import partial
 from typing import Any
 
@@ -22,7 +22,11 @@ from celerybus.workflows.step import Step, StepContext
 
 
 def undo(
-    attempt: Attempt, declared: Declarations, journal: Journal, finished: Sequence[tuple[Step | Fork, Entry]]
+    attempt: Attempt,
+    declared: Declarations,
+    journal: Journal,
+    finished: Sequence[tuple[Step | Fork, Entry]],
+    after_a_join: Container[int],
 ) -> None:
     attempt.close_transaction()
     attempt.is_in_started_step = False
@@ -30,13 +34,18 @@ def undo(
     if any(record.status in runs.PAUSES for record in journal.run.steps.values()):
         journal.coordinate(partial(_end_pause, journal))
     branching.stop_family(journal, [entry for each, entry in finished if isinstance(each, Fork)])
+    fork_positions = {entry.position for each, entry in finished if isinstance(each, Fork)}
+    side_by_side: list[tuple[Fork, Entry]] = []  # spawned with nothing between them, and so undone together
     for each, entry in reversed(finished):
-        if entry.record.status != StepStatus.DONE:
-            continue
+        is_done = entry.record.status == StepStatus.DONE
         if isinstance(each, Fork):
-            attempt.part = None
-            branching.undo(journal, each, entry)
-        elif each.compensate is not None:
+            if is_done:
+                side_by_side.append((each, entry))
+            if entry.position in after_a_join or entry.position - 1 not in fork_positions:
+                attempt.part = None
+                branching.undo(journal, side_by_side)
+                side_by_side = []
+        elif is_done and each.compensate is not None:
             attempt.continue_where(is_async=is_async(each.compensate))
             result = each.result_of(entry.record)  # the workflow may have changed the one that it was given
             context = StepContext(attempt, declared, f"{entry.key}-undo")

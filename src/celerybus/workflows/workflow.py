@@ -24,7 +24,7 @@ from celerybus.workflows.added_fields import AddedFields
 from celerybus.workflows.calls import Call
 from celerybus.workflows.execution import Execution
 from celerybus.workflows.fork import Fork
-from celerybus.workflows.history import History
+from celerybus.workflows.history import Entry, History
 from celerybus.workflows.journal import Journal
 from celerybus.workflows.parameters import Parameters
 from celerybus.workflows.recent_forks import RecentForks
@@ -112,7 +112,7 @@ class Workflow(Startable):
         if run.step_name is None:
             bound = self._parameters.unpack(run, history.added)
             return partial(self.function, Run(replay), *bound.args, **bound.kwargs), self.function
-        fork = self._forks.get(run, lambda: self._fork_of(history, read))
+        fork = self._forks.get(run, partial(self._replay_parent, history, read))
         if fork is None or (step := fork.step_at(run.fork_index)) is None:
             raise history.changed(f"its parent, {run.parent_id}, no longer spawns the step {run.step_name}")
 
@@ -122,17 +122,12 @@ class Workflow(Startable):
 
         return take_step, step.function
 
-    def _fork_of(self, branch: History, read: Read) -> Fork | None:
-        """A step's function and arguments cannot be stored, so a replay of the parent finds them."""
-        seq, position = branch.run.parent_seq or 0, branch.run.fork_position
+    def _replay_parent(self, branch: History, read: Read, ends_at: Callable[[Fork, Entry], bool]) -> None:
+        seq = branch.run.parent_seq or 0
         for parent in read(lambda connection: list(runs.load(connection, [seq]))):
             history = History(parent, str(self), branch.added.of_run(seq))
             replay = Replay(history, self._declared, self.retry, read)
-            replay.look(self._body(replay, history, read)[0], up_to=position)
-            for each, entry in replay.finished:
-                if entry.position == position and isinstance(each, Fork):
-                    return each
-        return None
+            replay.look(self._body(replay, history, read)[0], ends_at=ends_at)
 
 
 def _once(value: object) -> bool:
