@@ -136,3 +136,23 @@ def test_a_sleep_holds_no_claim_and_is_not_begun_again_by_a_resume(inline):
     inline.drain()
     assert round(clock.offset / 86_400, 1) == 3
     assert (inline.run(run_id).status, inline.emitted()) == ("succeeded", ["reminder.due"])
+
+
+def test_an_event_loop_that_fails_to_start_costs_a_retry_and_strands_no_run(inline, monkeypatch):
+    database, errors = inline.bus.runtime.database, [ImportError("no async driver")]
+    real = database.async_engine
+
+    def async_engine(connections):
+        if errors:
+            raise errors.pop()
+        return real(connections)
+
+    async def answer(ctx):
+        return 42
+
+    monkeypatch.setattr(database, "async_engine", async_engine)
+    flow = inline.bus.workflow(name="flow")(lambda run: run.step(answer))
+    run_id = inline.bus.start(flow)
+    inline.drain()
+    assert inline.bus.result(flow, run_id, timeout=0) == 42
+    assert [each.outcome for each in inline.site.attempts("flow")] == ["retrying", "done"]

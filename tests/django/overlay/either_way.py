@@ -156,6 +156,18 @@ def test_a_workflow_runs_in_the_caller_but_not_inside_atomic(settle):
     assert rows("first", "second 2")
 
 
+def test_the_result_of_a_run_is_read_once_its_start_has_committed(settle):
+    with transaction.atomic():
+        run_id = bus.start(here_and_now)
+
+    assert settle() == []
+    assert Row.objects.get(pk=bus.result(here_and_now, run_id)).what == "first"
+    with transaction.atomic():
+        assert bus.result(here_and_now, run_id) == async_to_sync(bus.aresult)(here_and_now, run_id)
+    with pytest.raises(BusError, match="There is no run"):
+        bus.result(here_and_now, "run_unknown")
+
+
 def test_a_cancel_joins_atomic(settle):
     kept, cancelled = (note(what, delay=2) for what in ("kept", "cancelled"))
     with transaction.atomic():
