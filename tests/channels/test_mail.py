@@ -8,10 +8,11 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from celerybus.channels.mail import Mailbox, compose
+from celerybus.channels.mail import Addresses, compose
 from celerybus.channels.templates import Rendered
 from celerybus.model.errors import BusError
 from celerybus.model.outcomes import PermanentError
+from celerybus.notifications.mailbox import Mailbox
 from celerybus.notifications.notification import Attachment
 from tests.channels.samples import notification
 
@@ -58,7 +59,7 @@ def test_a_name_arrives_as_it_was_written(start_smtp, mailer):
 @given(st.text("Жя李🎁é a,", min_size=1, max_size=200).map(lambda text: f"Ж{text}".strip()))
 def test_long_names_and_subjects_are_encoded_in_short_words_on_short_lines(name):
     box = Mailbox.parse(f"{name} <kim@example.com>", "to")
-    raw = compose(notification(), Rendered(name, "body", None), box, box, box)
+    raw = compose(notification(), Rendered(name, "body", None), Addresses(box, box, box))
     assert max(map(len, re.findall(rb"=\?utf-8\S+", raw))) <= 75
     assert max(map(len, raw.split(b"\r\n"))) <= 76
     message = email.message_from_bytes(raw)
@@ -118,9 +119,9 @@ def test_no_text_adds_a_header(text):
     except BusError:
         to = sender
     sent = notification(attachments=(Attachment(text[:60], b"x"),))
-    raw = compose(sent, Rendered(text * 5, "body", None), sender, to, None)
+    raw = compose(sent, Rendered(text * 5, "body", None), Addresses(sender, to))
     message = email.message_from_bytes(raw)
-    assert " ".join(message) == "From To Subject Date Message-ID Auto-Submitted MIME-Version Content-Type"
+    assert " ".join(message) == "From To Subject Date Message-ID MIME-Version Content-Type Auto-Submitted"
     assert not any("Bcc" in part or part.defects for part in message.walk())
     assert max(map(len, raw.split(b"\r\n"))) <= 998
     if text.isprintable():

@@ -9,6 +9,6 @@ from shop.celery import bus
 def invoice(event: Event[OrderPlaced], ctx: Context) -> None:
     order = Order.objects.get(pk=event.data.id)
     Invoice.objects.create(order=order, amount=order.total)
-    data = {"number": order.pk, "total": order.total, "language": order.language}
-    ctx.notify(to=order.email, channel="email", template="receipt", data=data)
+    data = {"number": order.pk, "total": order.total}
+    ctx.notify(to=order.email, channel="email", template="receipt", data=data, locale=order.language)
     ctx.start(fulfil, order.pk)

@@ -1,6 +1,7 @@
 """A channel for development: it prints each notification, with its secrets masked."""
 
 import sys
+from dataclasses import replace
 from os import PathLike
 from typing import TYPE_CHECKING, TextIO
 
@@ -24,11 +25,12 @@ class ConsoleChannel:
 
     def __call__(self, notification: Notification) -> None:
         data = masked(notification.data)
+        lines = [f"{name}: {value}" for name, value in _heading(notification) if value]
         if self.templates is None:
-            lines = [f"{key}: {value!r}" for key, value in data.items()]
+            lines += [f"{key}: {value!r}" for key, value in data.items()]
         else:
-            rendered = self.templates.render(notification.template, data)
-            lines = [f"Subject: {rendered.subject}", "", *(rendered.text or rendered.html or "").splitlines()]
+            rendered = self.templates.render_for(replace(notification, data=data))
+            lines += [f"Subject: {rendered.subject}", "", *(rendered.text or rendered.html or "").splitlines()]
         lines += [f"Attached: {a.filename!r}, {len(a.content)} bytes" for a in notification.attachments]
         title = f"{notification.channel} {notification.template!r} to {notification.to!r} ({notification.id})"
         stream = self._stream or sys.stdout
@@ -38,3 +40,15 @@ class ConsoleChannel:
 
     def check(self) -> list[str]:
         return self.templates.check() if self.templates else []
+
+
+def _heading(notification: Notification) -> list[tuple[str, str | None]]:
+    return [
+        ("Tenant", notification.tenant),
+        ("Locale", notification.locale),
+        ("From", notification.sender),
+        ("Reply-To", notification.reply_to),
+        ("Cc", ", ".join(notification.cc)),
+        ("Bcc", ", ".join(notification.bcc)),
+        *masked(notification.headers).items(),
+    ]

@@ -6,65 +6,68 @@ value, which lets users' text smuggle in a line break.
 
 import mimetypes
 import re
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from email import policy
-from email.errors import MessageError
-from email.header import Header, decode_header, make_header
+from email.header import Header
 from email.message import EmailMessage, MIMEPart
 from email.utils import format_datetime
 from urllib.parse import quote
 
-import idna
-
+from celerybus.channels.secrets import revealed
 from celerybus.channels.templates import Rendered
 from celerybus.model.errors import BusError
+from celerybus.notifications.envelope import checked_headers
+from celerybus.notifications.mailbox import CONTROL, Mailbox
 from celerybus.notifications.notification import Attachment, Notification
 
+LONGEST_LINE = 998
 POLICY = policy.SMTPUTF8.clone(cte_type="7bit", refold_source="none")
-CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
-NAMED = re.compile(r'(?:"(?P<quoted>(?:[^"\\]|\\.)*)" *|(?P<bare>.*))<(?P<address>[^<>]*)>')
-ANOTHER_ADDRESS = re.compile(r"[^\s@]@[^\s@]+\s*[,;>]")  # in a name without quotes: the text is a list
-ENCODED_WORDS = re.compile(r"(=\?[\w-]+\?[bq]\?[^\s?]*\?= *)+", re.ASCII | re.IGNORECASE)
-LOCAL_PART = re.compile(r'[^\s()<>\[\]:;@\\,"]+')
 CONTENT_TYPE = re.compile(r"[\w.+-]+/[\w.+-]+( *;[ -~]{1,500})?", re.ASCII)
 
 
 @dataclass(frozen=True)
-class Mailbox:
-    name: str
-    local_part: str
-    domain: str  # in ASCII
+class Addresses:
+    """Nobody is among the recipients twice."""
+
+    sender: Mailbox
+    to: Mailbox
+    reply_to: Mailbox | None = None
+    cc: tuple[Mailbox, ...] = ()
+    bcc: tuple[Mailbox, ...] = ()
 
     @classmethod
-    def parse(cls, text: object, what: str) -> "Mailbox":
-        refusal = BusError(f"{what} must be one address, as in 'Ann <ann@example.com>', not {text!r}.")
-        if not isinstance(text, str) or len(text) > 500 or CONTROL.search(address := text.strip()):
-            raise refusal
-        name = ""
-        if named := NAMED.fullmatch(address):
-            if ANOTHER_ADDRESS.search(bare := named["bare"] or ""):
-                raise refusal
-            name = re.sub(r"\\(.)", r"\1", named["quoted"]) if named["quoted"] else _decoded(bare)
-            address = named["address"].strip()
-        local_part, _, domain = address.rpartition("@")
-        if not (LOCAL_PART.fullmatch(local_part) and local_part.isprintable()):
-            raise refusal
-        try:
-            return cls(name.strip(), local_part, idna.encode(domain, uts46=True).decode().removesuffix("."))
-        except UnicodeError:
-            raise refusal from None
+    def of(cls, notification: Notification, sender: Mailbox, reply_to: Mailbox | None) -> "Addresses":
+        """`sender` and `reply_to` are the channel's, for a mail that has none of its own."""
+        to = Mailbox.parse(notification.to, "to")
+        seen = {to.address.lower()}
+
+        def unseen(texts: Sequence[str], what: str) -> Iterator[Mailbox]:
+            for mailbox in (Mailbox.parse(text, what) for text in texts):
+                if mailbox.address.lower() not in seen:
+                    seen.add(mailbox.address.lower())
+                    yield mailbox
+
+        return cls(
+            Mailbox.parse(notification.sender, "sender") if notification.sender else sender,
+            to,
+            Mailbox.parse(notification.reply_to, "reply_to") if notification.reply_to else reply_to,
+            tuple(unseen(notification.cc, "cc")),
+            tuple(unseen(notification.bcc, "bcc")),
+        )
 
     @property
-    def address(self) -> str:
-        return f"{self.local_part}@{self.domain}"
+    def copies(self) -> tuple[Mailbox, ...]:
+        return self.cc + self.bcc
 
-    def header(self, field: str) -> str:
-        if not self.name:
-            return self.address
-        if _plain(self.name):
-            return f'"{self.name}" <{self.address}>'
-        return f"{_encoded(self.name, field)}\n <{self.address}>"
+
+def further_headers(notification: Notification, rendered: Rendered) -> dict[str, str]:
+    own: dict[str, str] = revealed(checked_headers(notification.headers))
+    usual = {"Auto-Submitted": "auto-generated"}  # no out-of-office replies
+    if rendered.locale:
+        usual["Content-Language"] = rendered.locale
+    replaced = {name.lower() for name in own}
+    return {name: value for name, value in usual.items() if name.lower() not in replaced} | own
 
 
 def message_id(notification: Notification, sender: Mailbox) -> str:
@@ -72,19 +75,20 @@ def message_id(notification: Notification, sender: Mailbox) -> str:
     return f"<{quote(notification.id, safe='')}@{sender.domain}>"
 
 
-def compose(
-    notification: Notification, rendered: Rendered, sender: Mailbox, to: Mailbox, reply_to: Mailbox | None
-) -> bytes:
+def compose(notification: Notification, rendered: Rendered, addresses: Addresses) -> bytes:
     message = EmailMessage(POLICY)
     subject = CONTROL.sub(" ", rendered.subject)
-    message.set_raw("From", sender.header("From"))
-    message.set_raw("To", to.header("To"))
-    if reply_to:
-        message.set_raw("Reply-To", reply_to.header("Reply-To"))
+    for field, mailboxes in (
+        ("From", [addresses.sender]),
+        ("To", [addresses.to]),
+        ("Cc", addresses.cc),
+        ("Reply-To", [addresses.reply_to] if addresses.reply_to else []),
+    ):
+        if mailboxes:
+            message.set_raw(field, ",\n ".join(_spelt(mailbox, field) for mailbox in mailboxes))
     message.set_raw("Subject", subject if _plain(subject) else _encoded(subject, "Subject"))
     message.set_raw("Date", format_datetime(notification.created_at))
-    message.set_raw("Message-ID", message_id(notification, sender))
-    message.set_raw("Auto-Submitted", "auto-generated")  # no out-of-office replies
+    message.set_raw("Message-ID", message_id(notification, addresses.sender))
     if rendered.text is None:
         message.set_content(rendered.html, subtype="html")
     else:
@@ -95,7 +99,23 @@ def compose(
         message.make_mixed()
         for attachment in notification.attachments:
             message.attach(_part(attachment))
+    for name, value in further_headers(notification, rendered).items():
+        message.set_raw(name, _folded(value, name) if value.isascii() else _encoded(value, name))
     return message.as_bytes()
+
+
+def _spelt(mailbox: Mailbox, field: str) -> str:
+    if not mailbox.name:
+        return mailbox.address
+    if _plain(mailbox.name):
+        return f'"{mailbox.name}" <{mailbox.address}>'
+    return f"{_encoded(mailbox.name, field)}\n <{mailbox.address}>"
+
+
+def _folded(text: str, field: str) -> str:
+    """Only where a line would be too long, and only before a space, so that a URL stays whole."""
+    room = LONGEST_LINE - len(f"{field}: ")
+    return "\n".join(re.findall(rf".{{0,{room - 1}}}[^ ](?= |$)", text))
 
 
 def _part(attachment: Attachment) -> EmailMessage:
@@ -121,14 +141,6 @@ def _part(attachment: Attachment) -> EmailMessage:
 def _encoded(text: str, field: str) -> str:
     """RFC 2047 allows 75 characters to an encoded word, and 76 to its line."""
     return Header(text, "utf-8", 76, field).encode()
-
-
-def _decoded(name: str) -> str:
-    """`email.utils.formataddr` gives a name that is encoded already."""
-    with suppress(MessageError, LookupError, ValueError):
-        if ENCODED_WORDS.fullmatch(name) and not CONTROL.search(text := str(make_header(decode_header(name)))):
-            return text
-    return name
 
 
 def _plain(text: str) -> bool:

@@ -4,8 +4,9 @@ import re
 import smtplib
 import ssl
 import weakref
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
 from os import PathLike
 from typing import Any, ClassVar, Self
 
@@ -13,24 +14,18 @@ from pydantic import SecretStr
 
 from celerybus.channels import smtp_replies
 from celerybus.channels.errors import SendError
-from celerybus.channels.mail import Mailbox, compose, message_id
+from celerybus.channels.mail import Addresses, compose, message_id
 from celerybus.channels.secrets import quotable, revealed
 from celerybus.channels.smtp_pool import IdleConnections, hang_up
+from celerybus.channels.smtp_recipients import left_out
+from celerybus.channels.smtp_replies import Refused
 from celerybus.channels.smtp_server import Security, SmtpServer, locate, options_in
 from celerybus.channels.templates import Templates
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.outcomes import OutcomeUnknown, PermanentError
-from celerybus.notifications.notification import Notification
-
-_RECIPIENT = "the recipient"
-
-
-class _Refused(Exception):
-    def __init__(self, what: str, code: int, reply: bytes) -> None:
-        text = reply.decode(errors="replace")
-        super().__init__(f"refused {what}: {code} {text}")
-        self.for_good = smtp_replies.is_final(code, text, to_recipient=what == _RECIPIENT)
+from celerybus.notifications.mailbox import Mailbox
+from celerybus.notifications.notification import Accepted, Notification
 
 
 class SmtpChannel:
@@ -70,26 +65,28 @@ class SmtpChannel:
         return cls(**options_in(revealed(url)) | options)
 
     def __call__(self, notification: Notification) -> str:
+        secrets = (notification.data, notification.headers, self.server.password)
         try:
-            to = Mailbox.parse(notification.to, "to")
-            rendered = self.templates.render(notification.template, notification.data)
-            message = compose(notification, rendered, self._sender, to, self._reply_to)
+            addresses = Addresses.of(notification, self._sender, self._reply_to)
+            rendered = self.templates.render_for(notification)
+            message = compose(notification, rendered, addresses)
         except (BusError, UnicodeError) as error:
-            raise PermanentError(quotable(str(error), notification.data)) from None
+            raise PermanentError(quotable(str(error), secrets)) from None
         kind: type[Exception]
         try:
+            reply, refused = self._send(notification, addresses, message)
             # Some providers replace our Message-ID, and know the message only by the id in their reply.
-            if theirs := smtp_replies.provider_id(self._send(to, message)):
-                return quotable(theirs, notification.data, self.server.password)
-            return message_id(notification, self._sender)
-        except _Refused as error:
+            theirs = smtp_replies.provider_id(reply)
+            provider_id = quotable(theirs, secrets) if theirs else message_id(notification, addresses.sender)
+            return Accepted(provider_id, (quotable(each, secrets) for each in refused))
+        except Refused as error:
             kind, problem = PermanentError if error.for_good else SendError, str(error)
         except OutcomeUnknown as error:
             kind, problem = OutcomeUnknown, str(error)
         except OSError as error:
             kind, problem = SendError, f"could not be used: {type(error).__name__}: {error}"
         # Raised with no cause: a timeout there would count as doubt, and a reply may quote a secret.
-        raise kind(f"The {self.server} {quotable(problem, notification.data, self.server.password)}")
+        raise kind(f"The {self.server} {quotable(problem, secrets)}")
 
     def check(self) -> list[str]:
         return self.templates.check()
@@ -98,44 +95,52 @@ class SmtpChannel:
         """Hang up the connections kept for reuse. A later send opens a new one."""
         self._idle.close()
 
-    def _send(self, to: Mailbox, message: bytes) -> str:
+    def _send(self, notification: Notification, addresses: Addresses, message: bytes) -> tuple[str, list[str]]:
+        """Returns the server's last reply, and the copies that it refused."""
+        begin = partial(_begin, notification=notification, addresses=addresses, message=message)
         smtp = self._idle.take()
         try:
-            if smtp is None or not self._resume(smtp, to, message):
+            if smtp is None or (refused := _resume(smtp, begin)) is None:
                 smtp = self.server.connect()
-                self._begin(smtp, to, message)
+                refused = begin(smtp)
             reply = _hand_over(smtp, message)
         except BaseException as error:
-            if smtp and isinstance(error, _Refused):
+            if smtp and isinstance(error, Refused):
                 hang_up(smtp)
             elif smtp:
                 smtp.close()
             raise
         self._idle.keep(smtp)
-        return reply
+        return reply, refused
 
-    def _resume(self, smtp: smtplib.SMTP, to: Mailbox, message: bytes) -> bool:
-        """Whether a kept connection still serves. No content has left yet, so starting afresh is safe."""
-        with suppress(OSError, _Refused):
-            self._begin(smtp, to, message)
-            return True
-        hang_up(smtp)
-        return False
 
-    def _begin(self, smtp: smtplib.SMTP, to: Mailbox, message: bytes) -> None:
-        options = f" SIZE={len(message)}" if smtp.has_extn("size") else ""
-        if not message.isascii():
-            if not smtp.has_extn("smtputf8"):
-                raise _Refused("the message", 553, b"an address is not ASCII, and SMTPUTF8 is not offered")
-            options += " SMTPUTF8 BODY=8BITMIME"
-        for what, command, expected in (
-            ("the sender or size", f"MAIL FROM:<{self._sender.address}>{options}", {250}),
-            (_RECIPIENT, f"RCPT TO:<{to.address}>", {250, 251}),
-            ("the message", "DATA", {354}),
-        ):
-            code, reply = smtp.docmd(command)
-            if code not in expected:
-                raise _Refused(what, code, reply)
+def _resume(smtp: smtplib.SMTP, begin: Callable[[smtplib.SMTP], list[str]]) -> list[str] | None:
+    """None if a kept connection no longer serves. No content has left yet, so starting afresh is safe."""
+    with suppress(OSError, Refused):
+        return begin(smtp)
+    hang_up(smtp)
+    return None
+
+
+def _begin(smtp: smtplib.SMTP, notification: Notification, addresses: Addresses, message: bytes) -> list[str]:
+    """All that comes before the message. Returns the copies that were refused."""
+    options = f" SIZE={len(message)}" if smtp.has_extn("size") else ""
+    if not (message.isascii() and all(each.address.isascii() for each in addresses.bcc)):
+        if not smtp.has_extn("smtputf8"):
+            raise Refused("the message", 553, b"an address is not ASCII, and SMTPUTF8 is not offered")
+        options += " SMTPUTF8 BODY=8BITMIME"
+    _require(smtp, f"MAIL FROM:<{addresses.sender.address}>{options}", 250, "the sender or size")
+    refused = []
+    for copy in (None, *addresses.copies):
+        refused += left_out(notification, copy, *smtp.docmd(f"RCPT TO:<{(copy or addresses.to).address}>"))
+    _require(smtp, "DATA", 354, "the message")
+    return refused
+
+
+def _require(smtp: smtplib.SMTP, command: str, expected: int, what: str) -> None:
+    code, reply = smtp.docmd(command)
+    if code != expected:
+        raise Refused(what, code, reply)
 
 
 def _hand_over(smtp: smtplib.SMTP, message: bytes) -> str:
@@ -146,7 +151,7 @@ def _hand_over(smtp: smtplib.SMTP, message: bytes) -> str:
     except OSError as error:
         raise OutcomeUnknown(f"got the message and did not answer: {error}") from None
     if 400 <= code < 600:
-        raise _Refused("the message", code, reply)
+        raise Refused("the message", code, reply)
     if not 200 <= code < 300:
         raise OutcomeUnknown(f"got the message and answered no SMTP: {reply.decode(errors='replace')}")
     return reply.decode(errors="replace")

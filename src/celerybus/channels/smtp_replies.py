@@ -33,6 +33,13 @@ _COURTESIES = re.compile(
 )
 
 
+class Refused(Exception):
+    def __init__(self, what: str, code: int, reply: bytes, *, to_recipient: bool = False) -> None:
+        text = reply.decode(errors="replace")
+        super().__init__(f"refused {what}: {code} {text}")
+        self.for_good = is_final(code, text, to_recipient=to_recipient)
+
+
 def is_final(code: int, reply: str, *, to_recipient: bool = False) -> bool:
     """Whether the same message would be refused again however long we waited."""
     if not 500 <= code < 600 or code in _LOGIN_CODES:

@@ -4,7 +4,7 @@ import json
 import re
 import ssl
 from base64 import b64decode, b64encode
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
@@ -18,13 +18,17 @@ from standardwebhooks import Webhook
 from celerybus.channels.errors import SendError
 from celerybus.channels.secrets import printable, quotable, revealed
 from celerybus.channels.webhook_http import Answer, post
+from celerybus.context import Context
 from celerybus.model.checking import flag
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.outcomes import OutcomeUnknown, PermanentError
+from celerybus.notifications import envelope
+from celerybus.notifications.lookup import Lookup
 from celerybus.notifications.notification import Notification
 
 Secrets = str | SecretStr | Sequence[str | SecretStr]
+Found = Secrets | Awaitable[Secrets | None] | None
 
 GONE = 410
 GATEWAY_TIMEOUTS = {504, 524}  # a gateway passed the request on, and gave up waiting. 524 is Cloudflare's
@@ -37,12 +41,13 @@ class WebhookChannel:
     """Posts to `url`, or without one to each notification's `to`, which must then be a public address."""
 
     default_options: ClassVar[Mapping[str, int]] = {"threads": 32}
+    takes_envelope = False
 
     def __init__(
         self,
         url: str | SecretStr | None = None,
         *,
-        secret: Secrets | Callable[[Notification], Secrets],
+        secret: Secrets | Callable[[Notification], Found] | Callable[[Notification, Context], Found],
         headers: Mapping[str, str | SecretStr] | None = None,
         timeout: Duration = 15,
         allow_private: bool = False,
@@ -51,14 +56,18 @@ class WebhookChannel:
         self._url = None if url is None else _parse_url(revealed(url), "The webhook's url")
         if not callable(secret):
             _keys(secret)
-        self._secret = secret
+        self._secret = Lookup(secret, "webhook's secret function") if callable(secret) else secret
         self._headers = {name: _header(name, revealed(value)) for name, value in (headers or {}).items()}
         self._timeout = seconds(timeout, "timeout", positive=True)
         self._public_only = not flag(allow_private, "allow_private") and url is None
         self._ssl_context = ssl_context
 
     def __call__(self, notification: Notification) -> str | None:
-        secret = self._secret(notification) if callable(self._secret) else self._secret
+        if given := [name for name in envelope.OPTIONS if getattr(notification, name)]:
+            raise PermanentError(envelope.not_for_this_channel(notification.channel, given))
+        secret = self._secret(notification) if isinstance(self._secret, Lookup) else self._secret
+        if secret is None:
+            raise PermanentError(f"The webhook's secret function found none for the tenant {notification.tenant!r}.")
         try:
             url = self._url or _parse_url(notification.to, "to")
             request = self._request(url, notification, _keys(secret))

@@ -10,7 +10,7 @@ from functools import partial
 from itertools import product
 from typing import Any, Required, TypedDict
 
-from pydantic import BaseModel
+from pydantic import BaseModel, SecretStr
 from sqlalchemy import Connection
 
 from celerybus.engine.handler import Registry
@@ -18,11 +18,13 @@ from celerybus.model import payloads, tracing
 from celerybus.model.checking import count, flag, refuse_unknown
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError, did_you_mean
+from celerybus.model.locales import checked_locale
 from celerybus.model.matching import Likenesses, Match
 from celerybus.model.names import Key, checked_key, checked_name, digest, new_id
 from celerybus.model.payloads import identity
 from celerybus.model.payloads.trip import as_fields
 from celerybus.model.priorities import checked_priority
+from celerybus.notifications.envelope import checked_envelope, not_for_this_channel
 from celerybus.notifications.notification import STATUSES, Attachment, Notification
 from celerybus.origins import Origin, Past, Source, id_of
 from celerybus.store import earlier, first_release, handlers, naming, notifications
@@ -45,6 +47,13 @@ class NotifyOptions(TypedDict, total=False):
     data: Mapping[str, Any] | BaseModel | None
     attachments: Sequence[Attachment]
     resource_id: Key | None
+    tenant: Key | None
+    locale: str | None
+    sender: str | None
+    reply_to: str | None
+    cc: str | Sequence[str] | None
+    bcc: str | Sequence[str] | None
+    headers: Mapping[str, str | SecretStr] | None
     once: bool
     once_per: Duration | None
     expires_in: Duration | None
@@ -54,6 +63,7 @@ class NotifyOptions(TypedDict, total=False):
 
 class NotificationFilters(TypedDict, total=False):
     resource_id: Key | None
+    tenant: Key | None
     template: str | None
     to: str | None
     channel: str | None
@@ -76,8 +86,12 @@ class Notice:
         )
         recipient = _recipient(given["to"])
         resource_id = checked_key(given["resource_id"], "resource_id") if "resource_id" in given else None
-        data, sealed = _contents(given.get("data", {}), given.get("attachments", ()))
-        what = (channel, template, _same_person(recipient), resource_id)
+        tenant = checked_key(given["tenant"], "tenant") if "tenant" in given else None
+        locale, envelope = checked_locale(given.get("locale")), checked_envelope(given)
+        data, sealed = _contents(given.get("data", {}), given.get("attachments", ()), envelope.get("headers", {}))
+        shown_envelope = payloads.masked(payloads.encode(envelope, "The headers")) if envelope else None
+        # Stored keys are digests of this, so without a tenant it must stay as it is.
+        what = (channel, template, _same_person(recipient), resource_id, *([tenant] if tenant else []))
 
         once = flag(given.get("once", False), "once")
         once_per = seconds(given["once_per"], "once_per", positive=True) if "once_per" in given else None
@@ -89,9 +103,13 @@ class Notice:
         self._given_key = (
             checked_key(given["idempotency_key"], "idempotency_key") if "idempotency_key" in given else None
         )
-        self._content = digest(what, sealed or data) if origin.scope and not self._given_key else ""
+        self._content = (
+            digest(what, sealed or data, locale, shown_envelope) if origin.scope and not self._given_key else ""
+        )
 
         self._channel = registry.get(Kind.CHANNEL, channel)
+        if envelope and not getattr(self._channel, "takes_envelope", True):
+            raise BusError(not_for_this_channel(channel, envelope))
         inherited = (self._channel and self._channel.options.priority) or origin.priority
         self._new = notifications.NewNotification(
             id=new_id("ntf"),
@@ -107,6 +125,9 @@ class Notice:
             sealed=sealed,
             once_per=once_per,
             expires_in=seconds(given["expires_in"], "expires_in", positive=True) if "expires_in" in given else None,
+            tenant=tenant,
+            locale=locale,
+            envelope=shown_envelope,
         )
 
     def answer_without_database(self) -> None:
@@ -200,7 +221,8 @@ def _same_person(recipient: str) -> str:
     return (mailbox["named"] or mailbox["bare"]).lower() if mailbox else recipient
 
 
-def _contents(data: object, attachments: Any) -> tuple[str, str | None]:
+def _contents(data: object, attachments: Any, headers: Mapping[str, object]) -> tuple[str, str | None]:
+    """The data as the log shows it, and what is kept only until the send is over."""
     if not isinstance(data, Mapping | BaseModel):
         raise BusError(f"A notification's data must be a mapping or a model, not {type(data).__name__}.")
     if not isinstance(attachments, list | tuple) or not all(
@@ -209,16 +231,19 @@ def _contents(data: object, attachments: Any) -> tuple[str, str | None]:
         raise BusError("attachments must be a list of Attachment(filename, content), with bytes for content.")
     whole = as_fields(data, "The notification's data", with_computed=True)
     masked = payloads.masked(whole)
-    if masked == whole and not attachments:
+    has_secret_header = any(isinstance(value, SecretStr) for value in headers.values())
+    if masked == whole and not attachments and not has_secret_header:
         return whole, None
-    return (
-        masked,
-        f"[{whole},{payloads.encode(list(attachments), 'The attached content', limit=MAX_ATTACHED_BYTES)}]",
-    )
+    sealed = [whole, payloads.encode(list(attachments), "The attached content", limit=MAX_ATTACHED_BYTES)]
+    if has_secret_header:
+        sealed.append(payloads.encode(headers, "The headers"))
+    return masked, f"[{','.join(sealed)}]"
 
 
 def from_row(row: Any, *, unsealed: bool = False) -> Notification:
-    data, attachments = payloads.decode(row.sealed) if unsealed and row.sealed else (payloads.decode(row.data), ())
+    is_sealed = unsealed and row.sealed
+    data, attachments, *whole_headers = payloads.decode(row.sealed) if is_sealed else (payloads.decode(row.data), ())
+    envelope = payloads.decode(row.envelope) if row.envelope else {}
     return Notification(
         id=row.id,
         to=row.recipient,
@@ -228,6 +253,14 @@ def from_row(row: Any, *, unsealed: bool = False) -> Notification:
         attachments=tuple(Attachment(**each) for each in attachments),
         created_at=row.created_at.astimezone(UTC),
         resource_id=row.resource_id,
+        tenant=row.tenant,
+        locale=row.locale,
+        sender=envelope.get("sender"),
+        reply_to=envelope.get("reply_to"),
+        cc=tuple(envelope.get("cc", ())),
+        bcc=tuple(envelope.get("bcc", ())),
+        headers=whole_headers[0] if whole_headers else envelope.get("headers", {}),
+        refused=tuple(envelope.get("refused", ())),
         event_id=row.causation_id,
         status=row.status,
         attempts=row.attempts,

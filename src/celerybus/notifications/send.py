@@ -1,6 +1,8 @@
 """A channel as a handler."""
 
+import logging
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from typing import Any
 
@@ -11,14 +13,18 @@ from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
 from celerybus.engine.functions import check_signature, is_async
 from celerybus.engine.handler import Handler
+from celerybus.model import payloads
 from celerybus.model.causes import Cause
 from celerybus.model.names import MAX_KEY, storable
 from celerybus.model.options import Common, LimitedOptions
 from celerybus.model.outcomes import Skip
+from celerybus.notifications.notification import Accepted
 from celerybus.notifications.notify import from_row
 from celerybus.store import notifications
 from celerybus.store.progress import EXPIRED
 from celerybus.store.tables import Kind
+
+log = logging.getLogger("celerybus")
 
 
 class Sender(Handler):
@@ -33,6 +39,7 @@ class Sender(Handler):
         super().__init__(channel, Common.of(self.kind, name, options, LimitedOptions.__annotations__.keys() - {"name"}))
         check_signature(channel, str(self), "notification")
         self._declared = declared
+        self.takes_envelope: bool = getattr(channel, "takes_envelope", True)
 
     def load(self, connection: Connection, subjects: list[int]) -> Sequence[Sequence[Any]]:
         return notifications.load(connection, subjects)
@@ -59,3 +66,14 @@ class Sender(Handler):
         provider_id = Context(attempt, self._declared)._call(self.function, sending)
         attempt.doubtful = True  # should it fail from here on, the provider has it all the same
         attempt.detail = None if provider_id is None else storable(str(provider_id))[:MAX_KEY]
+        if isinstance(provider_id, Accepted) and provider_id.refused:
+            _note_refusals(attempt, provider_id.refused)
+
+
+def _note_refusals(attempt: Attempt, refused: Sequence[str]) -> None:
+    work = attempt.work
+    log.warning("The notification %s was sent without %d of its copies, which were refused.", work.id, len(refused))
+    if work.envelope and attempt.transaction is None:
+        noted = payloads.encode(payloads.decode(work.envelope) | {"refused": list(refused)})
+        with suppress(Exception):  # to fail now would send it again
+            attempt.commit_alone(lambda on: notifications.replace_envelope(on, attempt.subject, work.envelope, noted))

@@ -28,6 +28,9 @@ class NewNotification(NamedTuple):
     sealed: str | None
     once_per: float | None
     expires_in: float | None
+    tenant: str | None
+    locale: str | None
+    envelope: str | None
 
 
 class Keys(NamedTuple):
@@ -102,6 +105,11 @@ _BEGIN = Statement(
 def begin_sending(connection: Connection, seq: int) -> Sequence[Any]:
     """Returns a row that says whether an earlier attempt is `doubtful`, or none if the notification has expired."""
     return _BEGIN.rows_later(connection, this=seq)
+
+
+def replace_envelope(connection: Connection, seq: int, old: str, new: str) -> None:
+    """Unless it has been erased meanwhile."""
+    connection.execute(update(notifications).where(n.seq == seq, n.envelope == old).values(envelope=new))
 
 
 def search(connection: Connection, limit: int | None, **equal: str | None) -> Sequence[Row[*tuple[Any, ...]]]:

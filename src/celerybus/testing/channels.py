@@ -1,12 +1,13 @@
 """Stands between a channel's handler and its provider."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from inspect import isawaitable
 from typing import Any
 
 from celerybus.channels.templates import Rendered, Templates
 from celerybus.engine.functions import is_async
-from celerybus.notifications.notification import Notification
+from celerybus.notifications.notification import Accepted, Notification
 from celerybus.store.sqlalchemy_internals import await_
 
 
@@ -21,12 +22,13 @@ class Recorder:
 
     def render(self, notification: Notification) -> Rendered | None:
         templates = getattr(self.real, "templates", None)
-        return templates.render(notification.template, notification.data) if isinstance(templates, Templates) else None
+        return templates.render_for(notification) if isinstance(templates, Templates) else None
 
     def __call__(self, notification: Notification) -> object:
         self.render(notification)
         provider_id = self.provider(notification) if self.provider else None
         if isawaitable(provider_id):
             provider_id = await_(provider_id)
-        self._sent.append(notification)
+        refused = provider_id.refused if isinstance(provider_id, Accepted) else ()
+        self._sent.append(replace(notification, refused=refused))
         return provider_id
