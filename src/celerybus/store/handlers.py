@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, delete, exists, select, tuple_, update
 
+from celerybus.model.awaited import Awaited
 from celerybus.store import locks, merging, naming, schema, waits
 from celerybus.store.naming import Named
 from celerybus.store.sql import among, now, upsert
@@ -33,6 +34,7 @@ class Description:
     max_runs: int | None = None
     rate_calls: int | None = None
     awaited: Collection[str] = ()  # the events that a workflow's runs may wait for
+    cancelling: Collection[Awaited] = ()  # and those that cancel them
 
 
 def record(connection: Connection, descriptions: Sequence[Description]) -> list[int]:
@@ -79,6 +81,7 @@ def _describe(connection: Connection, handler_id: int, given: Description) -> in
         )
     )
     waits.expect(connection, handler_id, given.awaited)
+    waits.declare_cancels(connection, handler_id, given.cancelling)
     # Patterns are only added here: a worker with other code may still want the rest.
     for pattern, key_field in given.patterns.items():
         current = {"key_field": key_field, "seen_at": now(), "missing_since": None}
