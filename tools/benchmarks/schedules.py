@@ -26,7 +26,8 @@ FEW = 10
 _COPIED = ", ".join(column.name for column in tables.schedules.c if column.name not in ("seq", "name"))
 _COPY = text(
     f"INSERT INTO bus_schedules (name, {_COPIED}) SELECT name || ':' || copy, {_COPIED} FROM bus_schedules, "
-    "generate_series(CAST(:first AS int), CAST(:last AS int)) AS copy WHERE name = :name"
+    "generate_series(CAST(:first AS int), CAST(:last AS int)) AS copy WHERE name LIKE :names "
+    "ORDER BY copy, seq LIMIT :most"  # so that neighbours do not share a timetable, which would be quicker
 )
 _WORK = text(
     "SELECT coalesce(sum(calls), 0), coalesce(sum(shared_blks_hit + shared_blks_read), 0) "
@@ -42,7 +43,7 @@ class Bench:
 
     def idle(self, schedules: int, seconds: float) -> str:
         with self._engine.begin() as connection:
-            connection.execute(_COPY, {"name": "idle", "first": self._idle, "last": schedules - 1})
+            connection.execute(_COPY, {"names": "idle", "first": self._idle, "last": schedules - 1, "most": None})
         self._idle = schedules
         time.sleep(1)
         beat = psutil.Process(self._beat.pid)
@@ -79,8 +80,9 @@ class Bench:
                 self._bus.schedule(
                     name, "digest.due", {"seller_id": name}, cron=cron, timezone=zone, session=connection
                 )
-                copies = len(range(number, schedules, len(zones))) - 1
-                connection.execute(_COPY, {"name": name, "first": 1, "last": copies})
+            missing = max(schedules - len(zones), 0)
+            copies = {"names": "digest:%", "first": 1, "last": schedules // len(zones), "most": missing}
+            connection.execute(_COPY, copies)
         time.sleep(tick.timestamp() - time.time())  # which raises if storing them took too long
         self._wait_for("digest.due", schedules, every=0.05)
         took = time.time() - tick.timestamp()
