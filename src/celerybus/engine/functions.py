@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from functools import partial
+from types import FunctionType
 from typing import Any
 
 from celerybus.model.errors import BusError
@@ -15,6 +16,8 @@ _RUNNERS = frozenset(
 
 def is_async(function: Any) -> bool:
     """Through partials, decorators and objects. Where a wrapper hides it, the call's result shows it later."""
+    if type(function) is FunctionType and not function.__dict__:  # the usual kind, asked about at each step
+        return bool(function.__code__.co_flags & inspect.CO_COROUTINE)
     while not inspect.iscoroutinefunction(function):
         called = function if inspect.isroutine(function) else type(function).__call__
         if isinstance(function, partial):

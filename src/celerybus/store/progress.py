@@ -15,7 +15,7 @@ from celerybus.store.tables import SUBJECTS, Kind, State, deliveries, notificati
 
 EXPIRED = "expired before it could be sent"
 
-_SUCCESS = {Kind.CHANNEL: "sent", Kind.JOB: "succeeded", Kind.WORKFLOW: "succeeded"}
+_SUCCESS = {Kind.CHANNEL: "sent", Kind.JOB: "succeeded"}
 _UNDER_WAY: dict[Kind, Any] = {
     Kind.CHANNEL: "pending",
     Kind.JOB: "pending",
@@ -32,7 +32,7 @@ def reflect(
     *,
     doubtful: bool = False,
 ) -> None:
-    if kind is Kind.SUBSCRIBER:
+    if kind is Kind.SUBSCRIBER or (kind is Kind.WORKFLOW and outcome is Outcome.DONE):  # see `runs.require_success`
         return
     _reflecting(kind, outcome, detail == EXPIRED, doubtful).send(connection, seqs=list(subjects), detail=detail)
     if kind is Kind.WORKFLOW and outcome is Outcome.POSTPONED:
@@ -49,7 +49,7 @@ def _reflecting(kind: Kind, outcome: Outcome, expired: bool, doubtful: bool) -> 
         values["error"] = None if outcome is Outcome.DONE else detail
     if outcome in FINAL:
         values["finished_at"] = now()
-    if outcome is Outcome.DONE and kind is not Kind.WORKFLOW:
+    if outcome is Outcome.DONE:
         values["provider_id" if kind is Kind.CHANNEL else "summary"] = detail
     if kind is Kind.CHANNEL:
         values |= _of_a_send(outcome, expired, doubtful)

@@ -5,7 +5,7 @@ from collections.abc import Callable, Sequence
 from enum import StrEnum
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Float, bindparam, case, delete, func, select, update
+from sqlalchemy import Connection, Float, bindparam, case, delete, func, null, select, update
 
 from celerybus.model import undo_reasons
 from celerybus.model.awaited import Since
@@ -202,9 +202,9 @@ def load(connection: Connection, seqs: list[int]) -> Sequence[StoredRun]:
     return Later(put_together)
 
 
-def _by_secrecy(statement: Any, setting: Sequence[str] | None = None) -> Callable[[str | None], Statement]:
+def _by_secrecy(statement: Any) -> Callable[[str | None], Statement]:
     """Picks, for a stored text, the quicker form of a statement or the one that keeps secrets out of its SQL."""
-    forms = [Statement(statement, setting=setting, has_secrets=each) for each in (False, True)]
+    forms = [Statement(statement, has_secrets=each) for each in (False, True)]
     return lambda text: forms[text is not None and "$secret" in text]
 
 
@@ -216,19 +216,21 @@ def _saving_step(insert: Any) -> Any:
     }
     changed = {name: insert.excluded[name] for name in ("status", "result", "unset", "at")}
     changed["done_at"] = func.coalesce(s.done_at, insert.excluded.done_at)
-    return insert.values(times).on_conflict_do_update(index_elements=["run_seq", "position"], set_=changed)
+    saving = insert.values(times).on_conflict_do_update(index_elements=["run_seq", "position"], set_=changed)
+    return saving.returning(select(r.undo_reason).where(r.seq == bindparam("of_run")).scalar_subquery())
 
 
-_SAVE_STEP = _by_secrecy(
+_SAVE_STEP = Statement(
     lambda spelling: _saving_step(spelling.upsert(steps)),
-    [name for name in ("run_seq", "position", *StoredStep._fields) if name in s],
+    setting=[name for name in ("run_seq", "position", *StoredStep._fields) if name in s],
 )
 
 
-def save_step(connection: Connection, seq: int, position: int, step: StoredStep, took: float = 0.0) -> None:
+def save_step(connection: Connection, seq: int, position: int, step: StoredStep, took: float = 0.0) -> Sequence[Any]:
+    """Returns what `undo_reason` does. A cancel locks the delivery first, so behind the fence this needs no lock."""
     values = step._asdict()
     values |= {"delay": -values.pop("ago"), "began": -took, "done": 0.0 if step.status == StepStatus.DONE else None}
-    _SAVE_STEP(step.result).send(connection, run_seq=seq, position=position, **values)
+    return _SAVE_STEP.rows_later(connection, run_seq=seq, of_run=seq, position=position, **values)
 
 
 def step_status(connection: Connection, seq: int, position: int) -> str | None:
@@ -252,7 +254,11 @@ _BEGIN_UNDO = (
     )
 )
 _FORGET_PAUSE = delete(steps).where(s.run_seq == bindparam("this"), s.status.in_(PAUSES))
-_UNLESS_UNDONE = update(runs).where(_THIS, r.undo_reason.is_(None))
+_UNLESS_UNDONE = (
+    update(runs)
+    .where(_THIS, r.undo_reason.is_(None))
+    .values(status=constant("succeeded"), error=null(), finished_at=now())
+)
 _SUCCEED = Statement(_UNLESS_UNDONE.values(result=constant("null")))
 _SUCCEED_WITH = _by_secrecy(
     _UNLESS_UNDONE.values(
@@ -283,7 +289,7 @@ class Result(NamedTuple):
 
 
 def require_success(connection: Connection, seq: int, result: Result | None) -> None:
-    """Store the result. If the run has been cancelled, the transaction fails as it does for a lost claim."""
+    """With its mark: end the run. If it has been cancelled, the transaction fails as it does for a lost claim."""
     if result is None:
         _SUCCEED.require(connection, 1, this=seq)
     else:

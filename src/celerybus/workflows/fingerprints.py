@@ -3,7 +3,7 @@
 import inspect
 import sys
 from collections.abc import Callable, Iterator
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from pathlib import Path
 from typing import Any
 
@@ -11,10 +11,9 @@ from celerybus.model import payloads
 from celerybus.model.errors import BusError
 from celerybus.model.names import digest
 from celerybus.model.payloads import identity
-from celerybus.workflows.typed import name_of
+from celerybus.workflows.typed import PLAIN, name_of
 
 _SCRIPT = ("__main__", "__mp_main__")  # a script's name in its own process, and in one that it has spawned
-_PLAIN = frozenset({str, int, bool, type(None)})
 _SHORTER = "-"  # marks an identity that leaves out last arguments which equal their defaults
 
 
@@ -26,7 +25,7 @@ class Arguments:
         self._bound = (*function.args, *function.keywords.values()) if isinstance(function, partial) else ()
         self.exact = self._digest(args, _as_it_is) if function else ""
 
-    @cached_property
+    @property
     def identities(self) -> list[str]:
         """Digests that outlast changes to the arguments' models, also of the call as older code may make it."""
         if self.function is None:
@@ -44,10 +43,10 @@ class Arguments:
         )
 
     def _digest(self, args: tuple[Any, ...], form: Callable[[Any], object]) -> str:
-        return digest(*(_text(argument, form) for argument in (*self._bound, *args)))
+        return digest(*[_text(argument, form) for argument in (*self._bound, *args)])
 
     def _identities(self, args: tuple[Any, ...]) -> list[str]:
-        if args is self._args and all(type(argument) in _PLAIN for argument in (*self._bound, *args)):
+        if args is self._args and PLAIN.issuperset(map(type, (*self._bound, *args))):
             return [self.exact[:16]]  # every form of these is the same
         forms = (partial(identity.as_given, keep_made=False), identity.without_defaults, identity.in_full)
         return sorted({self._digest(args, form)[:16] for form in forms})
@@ -87,6 +86,8 @@ def _as_it_is(value: object) -> object:
 
 
 def _text(argument: object, form: Callable[[Any], object]) -> str:
+    if type(argument) is int and argument.bit_length() < 64:  # as in every form
+        return str(argument)
     if isinstance(argument, Iterator):  # reading it would leave nothing for the step
         return type(argument).__name__
     try:

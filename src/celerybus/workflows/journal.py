@@ -38,12 +38,13 @@ class Journal(History):
         """Commit the open transaction together with the entry."""
         number = self._attempt.number
 
-        def write(connection: Connection) -> None:
-            self.write(connection, entry, took)
+        def write(connection: Connection) -> Sequence[Any]:
+            undo_reason = self.write(connection, entry, took)
             if also is not None:
                 also(connection)
+            return undo_reason
 
-        self._learn(self._attempt.checkpoint(self._then_look(write), progressed=progressed))
+        self._learn(self._attempt.checkpoint(write, progressed=progressed))
         self.run.steps[entry.position] = entry.record
         self.has_progressed |= progressed
         log.info(
@@ -70,9 +71,9 @@ class Journal(History):
         with _again_after_a_conflict():
             self.note(write, progressed=False)
 
-    def write(self, connection: Connection, entry: Entry, took: float = 0.0) -> None:
-        runs.save_step(connection, self.run.seq, entry.position, entry.record, took)
+    def write(self, connection: Connection, entry: Entry, took: float = 0.0) -> Sequence[Any]:
         self.written[entry.position] = entry.record
+        return runs.save_step(connection, self.run.seq, entry.position, entry.record, took)
 
     def read(self, query: Callable[[Connection], T]) -> T:
         """Between steps, in a transaction of its own."""

@@ -81,6 +81,8 @@ class Parameters:
         return convert(self.function, name, value)
 
     def unpack(self, run: StoredRun, added: AddedFields) -> inspect.BoundArguments:
+        if (bound := self._unpack_plain(run)) is not None:
+            return bound
         given = added.fill("arguments", typed.Stored(run.arguments or "{}", None), self._read)
         defaults = added.fill("defaults", typed.Stored(self._changed_defaults(run), None), self._read_defaults)
         bound = self._signature.bind_partial()
@@ -91,6 +93,14 @@ class Parameters:
         with self._as_started():
             bound.apply_defaults()
             return self._signature.bind(*bound.args, **bound.kwargs)
+
+    def _unpack_plain(self, run: StoredRun) -> inspect.BoundArguments | None:
+        """The usual call gives every parameter, and has no model that could have gained a field."""
+        text = run.arguments or "{}"
+        if text.count("{") > 1 or run.unset or (given := payloads.decode(text)).keys() != self._defaults.keys():
+            return None
+        arguments = self._read(given)
+        return inspect.BoundArguments(self._signature, {name: arguments[name] for name in self._defaults})  # type: ignore[arg-type]
 
     def _read(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         arguments = {name: value for name, value in arguments.items() if name != BRANCH_MARK}

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from enum import Enum
 from functools import lru_cache, partial
 from inspect import isroutine, unwrap
-from types import SimpleNamespace
+from types import FunctionType, SimpleNamespace
 from typing import Any, NamedTuple, get_type_hints
 
 from pydantic import PydanticUserError, TypeAdapter, ValidationError
@@ -17,6 +17,7 @@ from celerybus.model.payloads.unset import mark_unset, unset_in
 from celerybus.workflows.sets import with_sorted_sets
 
 RETURN = "return"
+PLAIN = frozenset({str, int, bool, type(None)})  # they have no parts, and are stored as they are
 
 _TELL_APART = "It needs an annotation that tells them apart, such as a Literal field in each member of a union."
 
@@ -29,6 +30,8 @@ class Stored(NamedTuple):
 def restore(function: Callable[..., Any], name: str, decoded: Any, unset: str | None = None) -> Any:
     """`name` is a parameter's, or RETURN."""
     value = _validated(function, name, decoded)
+    if type(value) in PLAIN:
+        return value
     mark_unset(value, unset)
     return with_sorted_sets(value)
 
@@ -38,6 +41,8 @@ def round_trip(function: Callable[..., Any], name: str, value: object) -> tuple[
     what = _what(function, name)
     text = payloads.encode(value, what)
     arrived = _validated(function, name, payloads.decode(text))
+    if type(value) in PLAIN and type(arrived) is type(value) and arrived == value:
+        return Stored(text, None), arrived
     if _adapter(_annotated(function), name) is None:
         require_intact(value, arrived, text, what, excused=_is_plain_container, cure="It needs an annotation.")
         return Stored(text, None), with_sorted_sets(arrived)
@@ -88,6 +93,8 @@ def name_of(function: Callable[..., Any]) -> str:
 
 
 def _annotated(function: Callable[..., Any]) -> Any:
+    if type(function) is FunctionType:
+        return function
     function = function.func if isinstance(function, partial) else function
     return getattr(function, "__func__", function) if isroutine(function) else type(function).__call__
 
