@@ -49,6 +49,7 @@ deliveries = Table(
     Column("counted", Boolean),  # true while it runs with a key, or is an async call under a concurrency limit
     Column("debounced_since", Moment),
     Column("error", Text),
+    Column("checkpoint", BigInteger),  # stands for the last step or page that was committed
     partial_index("bus_deliveries_ready", "handler_id", "priority", "due_at", "subject", where="state = 'ready'"),
     partial_index("bus_deliveries_scheduled", "due_at", where="state = 'scheduled'"),
     partial_index("bus_deliveries_failed", "handler_id", "subject", where="state = 'failed'"),
