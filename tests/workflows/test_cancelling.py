@@ -172,19 +172,21 @@ def test_an_event_from_before_the_start_cancels_nothing_though_it_is_fanned_out_
     assert inline.run(run_id).status == "succeeded"
 
 
-def test_a_cancel_on_that_is_removed_ends_when_the_run_is_next_resumed(inline):
-    def twice(run):
-        run.sleep(10)
-        run.sleep(100)
+@pytest.mark.parametrize("later", [[None], [{"a.b": "other_id"}], [None, {"a.b": "id"}]], ids=str)
+def test_a_cancel_on_ends_with_the_deploy_that_removes_it_and_returns_with_a_rollback(inline, later):
+    def deploy(cancel_on):
+        inline.bus.workflow(name="other", key="key", cancel_on={"a.b": "id"})(lambda run, key: None)
+        return declare_reminder(inline, lambda run: run.sleep(100), key="cart_id", cancel_on=cancel_on)
 
-    run_id = inline.bus.start(declare_reminder(inline, twice, key="cart_id", cancel_on={"a.b": "id"}), "c_1")
+    run_id = inline.bus.start(deploy({"a.b": "id"}), "c_1")
     inline.drain(waiting=False)
-    inline.redeploy()
-    declare_reminder(inline, twice, key="cart_id")
-    inline.advance(10)
+    for cancel_on in later:
+        inline.redeploy()
+        deploy(cancel_on)
+        inline.deploy()
     inline.bus.emit("a.b", {"id": "c_1"})
-    inline.drain()
-    assert inline.run(run_id).status == "succeeded"
+    inline.drain(waiting=False)
+    assert inline.run(run_id).status == ("compensated" if later[-1] == {"a.b": "id"} else "running")
 
 
 @pytest.mark.parametrize("pause", PAUSES)
@@ -220,3 +222,28 @@ def test_a_run_that_no_worker_began_before_its_deadline_takes_no_step_and_one_in
 def test_bad_options_are_refused(inline, options, complaint):
     with pytest.raises(BusError, match=complaint):
         declare_reminder(inline, **options)
+
+
+@pytest.mark.parametrize("where", ["on a worker", "in the caller"])
+def test_a_cancel_just_before_the_end_undoes_that_run_and_none_that_ends_with_it(inline, where):
+    @inline.bus.workflow
+    def flow(run, what):
+        run.step(do, what, compensate=undo)
+        if what == "b" and inline.run(run.id).undo_reason is None:
+            inline.cancel(run.id)
+        return what
+
+    def outcome(call, *args):
+        try:
+            return call(flow, *args)
+        except RunFailed as failed:
+            return failed.cancelled
+
+    if where == "on a worker":
+        run_ids = [inline.bus.start(flow, what) for what in "abc"]
+        inline.drain()
+        outcomes = [outcome(inline.bus.result, each) for each in run_ids]
+    else:
+        outcomes = [outcome(inline.bus.run, what) for what in "abc"]
+    assert (outcomes, sorted(inline.site.effects())) == (["a", True, "c"], ["a", "b", "c", "undo b"])
+    assert sorted(inline.site.outcomes("flow")) == ["done", "done", "undone"]

@@ -80,24 +80,33 @@ def names_awaited(connection: Connection, seqs: Collection[int]) -> set[str]:
 # A scalar subquery, since the planner may answer EXISTS by reading every wait.
 IS_WAITED_FOR = select(w.shape).where(w.shape == watches.c.shape).limit(1).scalar_subquery().is_not(None)
 
+_ITS_WORKFLOW = select(r.handler_id).where(r.seq == w.run_seq).correlate(waits).scalar_subquery()
+_DECLARATION = select(watches.c.name).where(
+    watches.c.name == bindparam("of_name"),
+    watches.c.shape == bindparam("declared"),
+    watches.c.handler_id == _ITS_WORKFLOW,
+)
 _WAITING = Statement(
-    select(w.match, w.run_seq, w.position).where(w.shape == bindparam("of_shape"), one_of(w.match, "matches"))
+    select(w.match, w.run_seq, w.position)
+    .where(w.shape == bindparam("of_shape"), one_of(w.match, "matches"))
+    .where((w.position != CANCELS) | _DECLARATION.scalar_subquery().is_not(None))
 )
 
 
 def wake_for(connection: Connection, watched: Mapping[str, Collection[str]], names: Mapping[int, str]) -> set[Lane]:
     """`watched` has the sets of fields that runs wait by, for each name. `names` has each new event's."""
-    by_shape: defaultdict[str, defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
+    by_shape: defaultdict[tuple[str, str], defaultdict[str, list[int]]] = defaultdict(lambda: defaultdict(list))
     shapes = {name: [(shape_of(name, each), json.loads(each)) for each in watched[name]] for name in watched}
     for seq, payload in loading.payloads_of(connection, list(names)):
         for shape, fields in shapes[names[seq]]:
             if (match := match_in(payload, fields)) is not None:
-                by_shape[shape][match].append(seq)
+                by_shape[names[seq], shape][match].append(seq)
 
     to_wake = set()
     to_cancel: defaultdict[int, list[int]] = defaultdict(list)
-    for shape, by_match in by_shape.items():
-        for match, run_seq, position in _WAITING.rows(connection, of_shape=shape, matches=list(by_match)):
+    for (name, shape), by_match in by_shape.items():
+        these = {"of_name": name, "of_shape": shape, "declared": _DECLARED + shape, "matches": list(by_match)}
+        for match, run_seq, position in _WAITING.rows(connection, **these):
             if position == CANCELS:
                 to_cancel[run_seq] += by_match[match]
             else:

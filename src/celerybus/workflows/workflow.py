@@ -78,7 +78,7 @@ class Workflow(Startable):
 
     def describe(self) -> Description:
         names = expected.events_in(self.function, self._declared.catalog) | self.cancel_on.keys()
-        return replace(super().describe(), awaited=names)
+        return replace(super().describe(), awaited=names, cancelling=self.cancelling("any key"))
 
     def pack(self, args: Sequence[object], named: Mapping[str, object]) -> Call:
         return self._parameters.pack(args, named)
