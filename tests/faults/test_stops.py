@@ -1,10 +1,14 @@
 """Stopping a worker, gently or not."""
 
 import signal
+import threading
 
 import pytest
 
+from celerybus.model.outcomes import Outcome
 from celerybus.store import tables
+from celerybus.store.crashes import Witnessed
+from celerybus.store.tables import Kind
 from tests.faults.workload import (
     assert_effects,
     assert_no_attempt_was_spent,
@@ -81,3 +85,16 @@ def test_a_cold_stop_waits_for_no_handler_and_loses_nothing(site):
     site.worker()
     site.settle()
     assert_effects(site, ["held_async 0", *(f"held {n}" for n in range(10))])
+
+
+def test_a_process_that_has_left_sqlite_locked_does_not_wait_for_that_lock_as_it_exits(embedded, monkeypatch):
+    monkeypatch.setattr("celerybus.store.backends.sqlite.connections.LOCK_WAIT", 3600)
+    monkeypatch.setattr("celerybus.engine.executor.executor._PATIENCE_AT_EXIT", 0.1)
+    bus = embedded.deploy(steady)
+    executor = bus.runtime.executor().start()
+    executor.recorder.reporter.count(1, [Witnessed(Kind.SUBSCRIBER, "plain", 1, 100, 1, None, 1, Outcome.DONE, None)])
+    with embedded.engine.begin() as left_open:
+        left_open.exec_driver_sql("BEGIN IMMEDIATE")
+        stopping = threading.Thread(target=executor.stop, daemon=True)
+        stopping.start()
+        embedded.wait_until(lambda: not stopping.is_alive(), what="it to stop")

@@ -59,8 +59,9 @@ def transact(session: Session, number: int, rate: float, chance: random.Random) 
 
 def main(number: int, rate: float, seed: int) -> None:
     engine, chance = connect(os.environ["CHAOS_DATABASE_URL"]), random.Random(f"{seed} {number}")
-    signal.signal(signal.SIGTERM, lambda *_: sys.exit())  # as a web server does, so that a step under way may end
-    while True:
+    stopping: list[int] = []
+    signal.signal(signal.SIGTERM, lambda number, _: stopping.append(number))  # like a web server, it ends its request
+    while not stopping:
         began, placed = time.monotonic(), _LARGEST_BURST
         with suppress(exc.DBAPIError), Session(engine) as session:  # the next transaction reads how far it came
             placed = transact(session, number, rate, chance)

@@ -38,6 +38,8 @@ from celerybus.store.tables import Kind
 from celerybus.store.wake_ups import WakeUp
 from celerybus.transactions.base import HandlerTransactions
 
+_PATIENCE_AT_EXIT = 3.0
+
 
 class Executor:
     def __init__(
@@ -166,6 +168,11 @@ class Executor:
     def _has_work_in_background(self) -> bool:
         return any(each.running for each in self._async_steps) or self.recorder.has_slices
 
+    def _require_database(self) -> None:
+        """An exiting process may itself have left SQLite locked, and all others would wait as long as it does."""
+        with self._database.transaction(patience=_PATIENCE_AT_EXIT):
+            pass
+
     def stop(self) -> None:
         """Finish what is running, and give back the rest."""
         self.host.told_to_stop = True
@@ -181,6 +188,7 @@ class Executor:
         self._watchdog.stop()
         self._upkeep.stop()
         with suppress(exc.SQLAlchemyError, TimeoutError):
+            self._require_database()
             self._keep_up()
             self._sender.flush()
             if not self._slices:  # otherwise its silence tells a worker to rescue them

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from sqlalchemy.ext.asyncio import AsyncEngine
 
 _PROBE_WAIT_MS = 250
-_HEARTBEAT_WAIT_MS = 20  # in a longer wait, SQLite backs off to asking every 100 ms
+_SHORT_WAIT_MS = 20  # in a longer wait, SQLite backs off to asking every 100 ms
 
 
 class SqliteDatabase(Database):
@@ -36,7 +36,7 @@ class SqliteDatabase(Database):
         return SqliteDatabase(self.url)
 
     def transaction(self, *, writes: bool = True, patience: float = PATIENCE) -> AbstractContextManager[Connection]:
-        return self.unhurried(writes=writes)
+        return self._asking_often(patience) if writes and patience < PATIENCE else self.unhurried(writes=writes)
 
     @contextmanager
     def unhurried(self, *, writes: bool = True) -> Iterator[Connection]:
@@ -44,13 +44,16 @@ class SqliteDatabase(Database):
             connection.exec_driver_sql("BEGIN IMMEDIATE" if writes else "BEGIN")
             yield connection
 
+    def heartbeat_transaction(self, patience: float) -> AbstractContextManager[Connection]:
+        return self._asking_often(connections.LOCK_WAIT)
+
     @contextmanager
-    def heartbeat_transaction(self, patience: float) -> Iterator[Connection]:
-        """The write lock goes to whoever asks at the right moment, so a heartbeat asks far more often than the rest."""
+    def _asking_often(self, patience: float) -> Iterator[Connection]:
+        """The write lock goes to whoever asks at the right moment, so this asks far more often than the rest."""
         with self.engine.begin() as connection:
-            connection.exec_driver_sql(f"PRAGMA busy_timeout = {_HEARTBEAT_WAIT_MS}")
+            connection.exec_driver_sql(f"PRAGMA busy_timeout = {_SHORT_WAIT_MS}")
             try:
-                _take_write_lock(connection)
+                _take_write_lock(connection, patience)
             finally:
                 connection.exec_driver_sql(f"PRAGMA busy_timeout = {connections.LOCK_WAIT * 1000:.0f}")
             yield connection
@@ -85,8 +88,8 @@ class SqliteDatabase(Database):
         return True
 
 
-def _take_write_lock(connection: Connection) -> None:
-    deadline = time.monotonic() + connections.LOCK_WAIT
+def _take_write_lock(connection: Connection, patience: float) -> None:
+    deadline = time.monotonic() + patience
     while True:
         try:
             connection.exec_driver_sql("BEGIN IMMEDIATE")
