@@ -14,7 +14,7 @@ from celerybus.engine.activity import CallDisplay
 from celerybus.engine.definition import Definition
 from celerybus.engine.isolation import clean_context, scoped
 from celerybus.model.outcomes import Outcome
-from celerybus.store import settling
+from celerybus.store import checkpoints, settling
 from celerybus.store.sqlalchemy_internals import await_
 from celerybus.transactions.base import HandlerTransaction
 
@@ -74,6 +74,7 @@ class Attempt:
     ahead: "Attempt | None" = None  # the one of its slice that is ahead of it in its key's line
     started = 0.0
     deadline = math.inf
+    last_checkpoint: int | None = None
     part: str | None = None  # the step that an error is in
     is_in_started_step = False  # its start is stored, so if it never returns its outcome is unknown
     has_returned = False  # an error from here on is in committing the function's work
@@ -212,12 +213,14 @@ class Attempt:
     def checkpoint(self, write: Callable[[Connection], T], *, progressed: bool = True) -> T:
         """Commit the work so far together with `write`, and go on. Progress renews the retries and the time."""
 
-        def fenced(connection: Connection) -> T:
-            settling.fence(connection, self.assignment.claim, self.subject, progressed=progressed)
-            return write(connection)
+        fence = checkpoints.advance if progressed else checkpoints.require
 
-        result = self._commit(fenced)
+        def fenced(connection: Connection) -> tuple[int | None, T]:
+            return fence(connection, self.assignment.claim, self.subject, self.last_checkpoint), write(connection)
+
+        reached, result = self._commit(fenced)
         if progressed:
+            self.last_checkpoint = reached
             self.failures, self.number = 0, 1
             self.restart_time_limit()
         return result
@@ -236,6 +239,7 @@ class Attempt:
         together, assignment = self.share_outcome(), self.assignment
 
         def mark(connection: Connection) -> None:
+            self.require_its_progress(connection)
             settling.settle(connection, assignment.claim, together, in_one_span=len(together) == assignment.size)
             if last is not None:
                 last(connection)
@@ -243,6 +247,15 @@ class Attempt:
         self._commit(mark)
         for attempt in together:
             attempt.recorded = True
+
+    def require_its_progress(self, connection: Connection) -> None:
+        """Before its end is stored, which must not be if a restore has taken back one of its steps or pages."""
+        if self.last_checkpoint is not None:
+            checkpoints.require(connection, self.assignment.claim, self.subject, self.last_checkpoint)
+
+    def has_lost_progress(self, connection: Connection) -> bool:
+        last = self.last_checkpoint
+        return last is not None and not checkpoints.stands(connection, self.assignment.claim, self.subject, last)
 
     def _commit(self, mark: Callable[[Connection], T]) -> T:
         try:

@@ -4,6 +4,7 @@ from sqlalchemy import Connection
 
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.executor.slice import Slice, drain
+from celerybus.model.outcomes import FINAL
 from celerybus.store import keys, limits, locks, settling
 from celerybus.store.backends.registry import backend_of
 
@@ -35,6 +36,8 @@ class SliceRecord:
         for attempt in self.unrecorded:
             if attempt.lost_backend is not None:
                 backend_of(connection).end_transactions(connection, process_id, attempt.lost_backend)
+            if attempt.last_checkpoint is not None and attempt.outcome in FINAL:
+                attempt.require_its_progress(connection)
         if self._freed:
             locks.lock(connection, handler_id, shared=True)
             keys.unblock(connection, handler_id, self._freed)
@@ -51,7 +54,7 @@ class SliceRecord:
         kept -= {each.subject for each in self._returned}
         lost: set[Attempt] = set()
         for attempt in self.unrecorded:
-            if attempt.subject not in kept:
+            if attempt.subject not in kept or (attempt.outcome in FINAL and attempt.has_lost_progress(connection)):
                 lost.add(attempt)
                 self.of.superseded.append(attempt)
             kept.discard(attempt.subject)  # a call that was given up may end once more
