@@ -60,6 +60,7 @@ def test_trigger_emits_now_and_leaves_the_timetable_and_unschedule_asks(site, cl
     cli("unschedule digest", typed="n\n", code=1)
     cli("unschedule digest --yes")
     assert "no schedule named" in cli("unschedule digest --yes", code=4).output
+    assert "No schedule has that name" in cli("trigger digest", code=4).output
 
 
 def test_a_name_that_a_job_has_too_must_be_told_apart(site, cli):

@@ -12,7 +12,7 @@ from celerybus.cli.event_data import payload_of
 from celerybus.cli.parameters import length, moment, priority_option
 from celerybus.model.errors import did_you_mean
 from celerybus.model.names import matches
-from celerybus.operations import Kind, Operations
+from celerybus.operations import Kind, NotFound, Operations
 from celerybus.operations.values import HandlerStatus
 from celerybus.operations.words import several
 
@@ -22,7 +22,7 @@ from celerybus.operations.words import several
 @pass_operations
 def pause(operations: Operations, name: str) -> None:
     """Hold back a subscriber, channel, job, workflow or schedule, until it is resumed."""
-    if schedule := operations.schedule_meant_by(name):
+    if schedule := _schedule_named(operations, name):
         output.say(f"The schedule {schedule} is {'now' if operations.pause_schedule(schedule) else 'already'} paused.")
         return
     changed, handler = operations.pause(name), operations.handler(name)
@@ -36,7 +36,7 @@ def pause(operations: Operations, name: str) -> None:
 @pass_operations
 def resume(operations: Operations, name: str) -> None:
     """Let a paused subscriber, channel, job, workflow or schedule go on."""
-    if schedule := operations.schedule_meant_by(name):
+    if schedule := _schedule_named(operations, name):
         told = "goes on" if operations.resume_schedule(schedule) else "was not paused"
         output.say(f"The schedule {schedule} {told}.")
         return
@@ -51,7 +51,7 @@ def resume(operations: Operations, name: str) -> None:
 @pass_operations
 def trigger(operations: Operations, name: str) -> None:
     """Run a job or emit a schedule's event now, apart from its timetable. Prints the tick's or the event's id."""
-    if schedule := operations.schedule_meant_by(name):
+    if schedule := _schedule_named(operations, name, Kind.JOB):
         output.say(made := operations.trigger_schedule(schedule))
     else:
         output.say(made := operations.trigger(name))
@@ -79,6 +79,16 @@ def _cancel_run(operations: Operations, run: str, yes: bool) -> None:
     operations.cancel(run, preview.version)
     output.say("The run will undo its finished steps, after the one that it may be in.")
     _say_if_held_up(operations.handler(operations.story(run).deliveries[0].handler, Kind.WORKFLOW))
+
+
+def _schedule_named(operations: Operations, name: str, kind: Kind | None = None) -> str | None:
+    """None if the name is a handler's."""
+    if (schedule := operations.schedule_meant_by(name)) is None:
+        try:
+            operations.handler(name, kind)
+        except NotFound as error:
+            raise NotFound(f"{error} No schedule has that name either.") from None
+    return schedule
 
 
 def _say_if_held_up(handler: HandlerStatus) -> None:

@@ -4,6 +4,7 @@ A schedule moves on in the transaction that emits its event, and under its row's
 however many beats are up and whenever they are killed.
 """
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator
 from datetime import datetime
@@ -14,6 +15,7 @@ from sqlalchemy import Connection, exc
 
 from celerybus.engine.background import log
 from celerybus.engine.wake_up_sender import NEW_EVENTS, WakeUpSender
+from celerybus.model.errors import BusError
 from celerybus.model.names import storable
 from celerybus.model.priorities import level_of
 from celerybus.schedules import tick_events
@@ -29,6 +31,7 @@ _LOOK_EVERY = 0.25  # so soon is a new or changed schedule noticed
 _RETRY_AFTER = 60.0
 _BATCH_EVENTS = 500
 _BATCH_BYTES = 8 * 2**20
+_BATCH_SECONDS = 0.5  # the database ends a transaction that says nothing for long
 _LONGEST_ERROR = 500
 
 
@@ -59,8 +62,7 @@ class ScheduleEmitter:
 class _Remembering(Timetable):
     """Schedules that are due together mostly share their timetables, and a search of a cron line is slow."""
 
-    def __init__(self, text: str) -> None:
-        timetable = parse(text)
+    def __init__(self, timetable: Timetable) -> None:
         self._after, self._latest = cache(timetable.after), cache(timetable.latest)
 
     def after(self, moment: datetime) -> datetime:
@@ -70,29 +72,38 @@ class _Remembering(Timetable):
         return self._latest(moment)
 
 
+def _timetable_or_error(text: str) -> Timetable | str:
+    """An error is returned so that it is remembered too: suggesting another time zone is slow."""
+    try:
+        return _Remembering(parse(text))
+    except BusError as error:
+        return str(error)
+
+
 class _Batch:
     def __init__(self, connection: Connection, now: datetime, began: datetime) -> None:
         self._connection, self._now, self._began = connection, now, began
-        self._timetable = cache(_Remembering)
+        self._timetable = cache(_timetable_or_error)
         self.events: list[NewEvent] = []
 
     def emit(self) -> bool:
         """Returns whether it found a schedule to deal with."""
         moves: list[Move] = []
         failing: defaultdict[str, list[int]] = defaultdict(list)
-        room = _BATCH_BYTES
-        for schedule, size in self._lock_due():
+        due = self._lock_due()
+        room, deadline = _BATCH_BYTES, time.monotonic() + _BATCH_SECONDS
+        for schedule, size in due:
             try:
                 events, move = self._ticks_of(schedule, most=min(MOST_AT_ONCE, room // max(size, 1) + 1))
             except exc.SQLAlchemyError:
                 raise
             except Exception as error:  # such as a time zone that this machine lacks; the others must go on
                 failing[_reported(schedule, error)].append(schedule.seq)
-                continue
-            self.events += events
-            moves.append(move)
-            room -= size * len(events)
-            if room <= 0 or len(self.events) >= _BATCH_EVENTS:
+            else:
+                self.events += events
+                moves.append(move)
+                room -= size * len(events)
+            if room <= 0 or len(self.events) >= _BATCH_EVENTS or time.monotonic() > deadline:
                 break
         if moves:
             tick_events.insert(self._connection, self.events)
@@ -113,6 +124,8 @@ class _Batch:
 
     def _ticks_of(self, schedule: Any, most: int) -> tuple[list[NewEvent], Move]:
         timetable, after = self._timetable(schedule.timetable), schedule.ticks_after
+        if isinstance(timetable, str):
+            raise BusError(timetable)
         catch_up = CatchUpOption.read({"catch_up": schedule.catch_up}).catch_up
         if schedule.next_tick < self._began:
             after = counted_from(catch_up, after, self._beats_up_since)
