@@ -4,7 +4,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from celerybus.engine.executor.sizing import LARGEST_SLICE, ClaimSizer
-from celerybus.model.options import Flow, Rate
+from celerybus.model.flow import Flow
+from celerybus.model.rates import Rate
 
 
 def sizes(sizer, *seconds_each):

@@ -10,7 +10,8 @@ from celerybus import PermanentError
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.slice import Carried, Slice, drain
 from celerybus.engine.preemption import PreemptionFlags
-from celerybus.model.options import Flow, Retry
+from celerybus.model.flow import Flow
+from celerybus.model.options import Retry
 from celerybus.store.tables import Kind
 
 

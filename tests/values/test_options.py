@@ -13,8 +13,9 @@ from celerybus.cli import parameters
 from celerybus.model.checking import count, flag
 from celerybus.model.durations import seconds
 from celerybus.model.names import checked_key, checked_name, checked_pattern, matches, references_in
-from celerybus.model.options import Rate, Retry
+from celerybus.model.options import Retry
 from celerybus.model.priorities import checked_priority, level_of
+from celerybus.model.rates import Rate
 from celerybus.operations.words import span
 
 

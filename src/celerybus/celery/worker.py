@@ -120,7 +120,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
         runtime = self.runtime
         database, sender, retention = runtime.database, runtime.wake_up_sender, runtime.settings.retention
         self._start_supervision(worker)
-        fan_out = FanOut(database, sender, runtime.preemption)
+        fan_out = FanOut(database, sender, runtime.preemption, runtime.handlers)
         dispatcher = Dispatcher(database, sender, runtime.handlers, fan_out.announce)
         # The most urgent work is in the broker before the first message is taken.
         fan_out.backlog.step()
@@ -130,6 +130,7 @@ class WorkerStep(bootsteps.StartStopStep):  # type: ignore[misc]
             fan_out.prompt,
             fan_out.backlog,
             dispatcher.background,
+            dispatcher.sorter.background,
             Subscriptions(database, runtime.handlers, retention, self._on_subscriptions_checked).background,
             Pruner(database, retention).background,
             BackgroundLoop("expiry", lambda: 0.1 if expiry.expire(database) else expiry.PERIOD),

@@ -55,6 +55,7 @@ class Definition(ABC):
             self.options.priority,
             longest_wait=longest_wait,
             rate_calls=self.flow.rate.calls if self.flow.rate else None,
+            flow=self.flow,
         )
 
     @abstractmethod

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.definition import Definition
 from celerybus.model.errors import BusError
+from celerybus.model.flow import Limit
 from celerybus.store.tables import Kind
 
 
@@ -19,6 +20,7 @@ class Registry:
     def __init__(self) -> None:
         self._by_name: dict[tuple[Kind, str], Handler] = {}
         self._by_function: dict[int, Handler] = {}
+        self._limits: dict[str, Limit] = {}
 
     def __iter__(self) -> Iterator[Handler]:
         return iter(dict.fromkeys(self._by_name.values()))
@@ -28,6 +30,11 @@ class Registry:
 
     def of_function(self, function: object) -> Handler | None:
         return self._by_function.get(id(function))
+
+    def add_limit(self, limit: Limit) -> Limit:
+        if self._limits.setdefault(limit.name, limit) != limit:
+            raise BusError(f"Two limits are named {limit.name!r}, and they differ. Make it once, and import it.")
+        return limit
 
     def add(self, handler: Handler) -> None:
         names = (handler.name, *handler.options.aliases)

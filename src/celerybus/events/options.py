@@ -1,6 +1,7 @@
 """Which events a subscriber wants, and the options that only subscribers have."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from pydantic import BaseModel
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.events import Catalog
+from celerybus.model.flow import Flow
 from celerybus.model.names import checked_pattern, matches
 from celerybus.model.options import LimitedOptions
 
@@ -34,17 +36,29 @@ def key_fields(
     key = options.get("key")
     if key is None:
         return dict.fromkeys(patterns, None if options.get("debounce") is None else ONE_KEY)
+    return {**_fields(catalog, patterns, key, "key")}
+
+
+def with_partition_fields(flow: Flow, catalog: Catalog, patterns: Collection[str], given: object) -> Flow:
+    """`partition=` may map each event to its field, as `key=` may."""
+    if flow.partitioning is None or not isinstance(given, Mapping):
+        return flow
+    fields = tuple(sorted(_fields(catalog, patterns, given, "partition").items()))
+    return replace(flow, partitioning=replace(flow.partitioning, fields=fields))
+
+
+def _fields(catalog: Catalog, patterns: Collection[str], given: Any, option: str) -> dict[str, str]:
     fields = (
-        {_pattern(catalog, each): key[each] for each in key}
-        if isinstance(key, Mapping)
-        else dict.fromkeys(patterns, key)
+        {_pattern(catalog, each): given[each] for each in given}
+        if isinstance(given, Mapping)
+        else dict.fromkeys(patterns, given)
     )
     if not all(isinstance(field, str) and field for field in fields.values()):
-        raise BusError(f"key must be a payload field's name, or a mapping from each event to one, not {key!r}.")
+        raise BusError(f"{option} must be a payload field's name, or a mapping from each event to one, not {given!r}.")
     if missing := [pattern for pattern in patterns if pattern not in fields]:
-        raise BusError(f"key names no field for {missing[0]!r}.")
+        raise BusError(f"{option} names no field for {missing[0]!r}.")
     if extra := [pattern for pattern in fields if not any(matches(mine, pattern) for mine in patterns)]:
-        raise BusError(f"key names a field for {extra[0]!r}, which the subscriber does not subscribe to.")
+        raise BusError(f"{option} names a field for {extra[0]!r}, which the subscriber does not subscribe to.")
     return fields
 
 

@@ -12,12 +12,13 @@ from celerybus.engine.attempt import Attempt
 from celerybus.engine.declarations import Declarations
 from celerybus.engine.functions import check_signature
 from celerybus.engine.handler import Handler
-from celerybus.events.options import SubscriberOptions, Wanted, debounce_of, key_fields
+from celerybus.events.options import SubscriberOptions, Wanted, debounce_of, key_fields, with_partition_fields
 from celerybus.model import payloads
 from celerybus.model.causes import Cause
 from celerybus.model.errors import BusError, did_you_mean
 from celerybus.model.events import Event
-from celerybus.model.names import matches, specificity
+from celerybus.model.flow import field_for
+from celerybus.model.names import matches
 from celerybus.model.options import Common, Retry
 from celerybus.model.outcomes import PermanentError, RetryLater, Skip
 from celerybus.store import handlers, loading
@@ -45,17 +46,19 @@ class Subscriber(Handler):
         self.patterns = tuple(self.key_fields)
         self._debounce = debounce_of(options)
         self.flow = replace(self.flow, keyed=any(field is not None for field in self.key_fields.values()))
+        self.flow = with_partition_fields(self.flow, declared.catalog, self.patterns, options.get("partition"))
         self._readers: dict[str, Callable[[Any, str | None], Any]] = {}
 
     def prepare(self, default: Retry) -> None:
         super().prepare(default)
         for declaration in self._catalog:
-            field, model = self._key_field(declaration.name), declaration.model
-            if field and field not in model.model_fields and model.model_config.get("extra") != "allow":
-                raise BusError(
-                    f"The {self} has key={field!r}, but {declaration.name!r} has no such field."
-                    f"{did_you_mean(field, model.model_fields)}"
-                )
+            model = declaration.model
+            for option, field in self._fields_of(declaration.name).items():
+                if field not in model.model_fields and model.model_config.get("extra") != "allow":
+                    raise BusError(
+                        f"The {self} has {option}={field!r}, but {declaration.name!r} has no such field."
+                        f"{did_you_mean(field, model.model_fields)}"
+                    )
 
     def describe(self) -> Description:
         quiet, longest = self._debounce
@@ -91,14 +94,17 @@ class Subscriber(Handler):
         emitted_at = emitted_at.astimezone(UTC)  # the driver may give it in the server's zone
         return Event(event_id, name, data, priority, emitted_at, metadata, correlation_id or event_id, causation_id)
 
-    def _key_field(self, name: str) -> str | None:
-        matching = [pattern for pattern in self.patterns if matches(pattern, name)]
-        return self.key_fields[max(matching, key=specificity)] if matching else None
+    def _fields_of(self, name: str) -> dict[str, str]:
+        """The payload fields that its options name for this event, by option."""
+        fields = {"key": field_for(self.key_fields, name)}
+        if self.flow.partitioning and any(matches(pattern, name) for pattern in self.patterns):
+            fields["partition"] = field_for(dict(self.flow.partitioning.fields), name)
+        return {option: field for option, field in fields.items() if field}
 
     def _reader(self, attempt: Attempt, name: str) -> Callable[[Any, str | None], Any]:
         if not any(matches(pattern, name) for pattern in self.patterns):
             self._leave_to_others(attempt, name)
-        field = self._key_field(name)
+        field = field_for(self.key_fields, name)
 
         def undeclared(fields: dict[str, Any], _unset: str | None) -> dict[str, Any]:
             if field and field not in fields:

@@ -1,11 +1,10 @@
 """The options of subscribers, channels, jobs, workflows and steps."""
 
 import random
-import re
 from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Annotated, Any, NamedTuple, Self, TypedDict
+from typing import Annotated, Any, Self, TypedDict
 
 from pydantic import BeforeValidator, Field, PlainValidator
 
@@ -20,10 +19,12 @@ from celerybus.model.checking import (
     refuse_unknown,
     whole_number,
 )
-from celerybus.model.durations import Duration, seconds
+from celerybus.model.durations import Duration
 from celerybus.model.errors import BusError
+from celerybus.model.flow import EVERY_EVENT, Flow, Limit, Partitioning
 from celerybus.model.names import checked_name
 from celerybus.model.priorities import checked_priority
+from celerybus.model.rates import Rate
 
 
 class RetryOptions(TypedDict, total=False):
@@ -45,6 +46,10 @@ class LimitedOptions(NamedOptions, total=False):
     concurrency: int
     rate_limit: str
     threads: int
+    limit: Limit
+    partition: str | Mapping[Any, str] | None
+    partition_concurrency: int | None
+    partition_rate_limit: str
 
 
 def _unless_none(value: object) -> object:
@@ -85,43 +90,17 @@ class Retry(Checked):
 RETRY_OPTIONS = tuple(Retry.model_fields)
 
 
-class Rate(NamedTuple):
-    calls: int
-    period: float
-
-    @classmethod
-    def parse(cls, text: object) -> Self:
-        found = _RATE.fullmatch(text.strip()) if isinstance(text, str) else None
-        calls = float(found["calls"]) if found else 0
-        if not found or calls == 0:
-            raise BusError(f"rate_limit must look like '100/s', '10/m', '5/h' or '20/10s', not {text!r}.")
-        per = found["period"]
-        period = seconds(f"1{per}" if per.isalpha() else per, "rate_limit's period", positive=True)
-        whole = max(1, int(calls))
-        return cls(whole, period * whole / calls)
-
-
-_RATE = re.compile(r"(?P<calls>\d(_?\d){0,15}(\.\d{1,9})?)\s*/\s*(?P<period>.*[A-Za-z])")
-
-
-@dataclass(frozen=True, slots=True)
-class Flow:
-    """What holds a handler's deliveries back, across all workers."""
-
-    keyed: bool = False
-    concurrency: int | None = None
-    rate: Rate | None = None
-    batch_size: int | None = None
-    batch_wait: float = 0.0
-
-    @property
-    def exclusive(self) -> bool:
-        """Whether claims must be made one at a time, each in view of what the others hold."""
-        return self.keyed or self.concurrency is not None or self.rate is not None
-
-
 MOST_THREADS = 1000
 THREAD_COUNT = Field(ge=1, le=MOST_THREADS, description=f"a whole number from 1 to {MOST_THREADS}")
+
+
+def _made_by_the_bus(value: object) -> Limit:
+    if not isinstance(value, Limit):
+        raise BusError(f"limit must be what bus.limit(name, ...) returns, not {value!r}.")
+    return value
+
+
+_PARTITION_RATE = PlainValidator(lambda text: Rate.parse(text, "partition_rate_limit"))
 
 
 class _Given(Checked):
@@ -130,6 +109,37 @@ class _Given(Checked):
     concurrency: Annotated[Number | None, whole_number(1)] = None
     rate_limit: Annotated[Rate | None, PlainValidator(Rate.parse)] = None
     threads: Annotated[Number | None, THREAD_COUNT] = None
+    limit: Annotated[Any, PlainValidator(_made_by_the_bus)] = None
+    partition: Any = None
+    partition_concurrency: Annotated[Number | None, whole_number(1)] = None
+    partition_rate_limit: Annotated[Rate | None, _PARTITION_RATE] = None
+
+    def flow(self, kind: str) -> Flow:
+        shared = self.limit or Limit("", None, None)
+        concurrency = min(filter(None, (self.concurrency, shared.concurrency)), default=None)
+        rate = self.rate_limit or shared.rate
+        return Flow(concurrency=concurrency, rate=rate, limit=self.limit, partitioning=self._partitioning(kind))
+
+    def _partitioning(self, kind: str) -> Partitioning | None:
+        limits = self.partition_concurrency, self.partition_rate_limit
+        if self.partition is None:
+            if any(limits):
+                raise BusError("partition_concurrency and partition_rate_limit need a partition=.")
+            return None
+        if kind == "subscriber" and isinstance(self.partition, Mapping):  # it knows the events, and fills these in
+            return Partitioning(kind, (), *limits)
+        if not isinstance(self.partition, str) or not self.partition.strip():
+            raise BusError(f"partition must be the name of a field or a parameter, not {self.partition!r}.")
+        return Partitioning(kind, ((EVERY_EVENT, self.partition.strip()),), *limits)
+
+
+def shared_limit(name: object, concurrency: object, rate_limit: object) -> Limit:
+    stated = {"concurrency": concurrency, "rate_limit": rate_limit}
+    given = _Given.read({option: value for option, value in stated.items() if value is not None})
+    limit = Limit(checked_name(name, "limit"), given.concurrency, given.rate_limit)
+    if limit.concurrency is None and limit.rate is None:
+        raise BusError(f"The limit {limit.name} needs a concurrency=, a rate_limit= or both.")
+    return limit
 
 
 @dataclass(frozen=True, slots=True)
@@ -153,6 +163,6 @@ class Common:
             aliases=tuple(checked_name(alias, kind) for alias in given.aliases),
             priority=given.priority,
             retry={name: value for name, value in Retry.read(options) if name in options},
-            flow=Flow(concurrency=given.concurrency, rate=given.rate_limit),
+            flow=given.flow(kind),
             threads=given.threads if "threads" in known else 1,
         )

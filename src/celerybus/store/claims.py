@@ -1,20 +1,22 @@
 """Claiming due deliveries."""
 
 import math
+from collections import defaultdict
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, Float, Integer, bindparam, exists, func, select, tuple_, update
+from sqlalchemy import BigInteger, Connection, Double, Float, Integer, bindparam, cast, func, select, tuple_, update
 
-from celerybus.model.options import Flow
-from celerybus.store import fan_out, keys, limits
+from celerybus.model.flow import Flow, Limit
+from celerybus.store import fan_out, keys, limits, locks, shared_limits
 from celerybus.store.backends.statements import Statement
 from celerybus.store.cursors import START, Position
-from celerybus.store.deliveries import QUEUE_ORDER, READY, RELEASED, THESE, UNCLAIMED, d
-from celerybus.store.sql import constant, construct, seconds_since, taken_by
-from celerybus.store.tables import State, deliveries, handlers
+from celerybus.store.deliveries import PAUSED, QUEUE_ORDER, READY, RELEASED, THESE, UNCLAIMED, d
+from celerybus.store.partitions import rounds, single, turns
+from celerybus.store.sql import constant, construct, in_seconds, seconds_since, taken_by, taken_for_each
+from celerybus.store.tables import State, deliveries
 from celerybus.store.wake_ups import Lane
 
 _SMALL_CLAIM = 100
@@ -37,7 +39,7 @@ class Request:
     @property
     def takes_lines(self) -> bool:
         """Whether the claim may keep several deliveries of one key. Only a subscriber has patterns."""
-        return self.one_by_one and bool(self.patterns) and self.flow.batch_size is None
+        return self.one_by_one and bool(self.patterns) and not self.flow.batch_size and not self.flow.partitioning
 
 
 @dataclass(slots=True)
@@ -46,13 +48,11 @@ class Claimed:
     more: int = 0  # how many more such claims would find work now, up to the request's `helpers`
     retry_in: float | None = None  # seconds until a rate limit, or the wait for a full batch, is over
     overtaken: list[int] = field(default_factory=list)  # earlier events that must be fanned out before these may run
+    to_wake: Collection[Lane] = ()  # other handlers' lanes, which a shared limit has room for
 
 
-# A time as seconds since 1970, and back, without losing a microsecond.
-_Seconds = construct("to_seconds", Float())
 _Time = construct("from_seconds")
 
-_PAUSED = exists().where(handlers.c.id == bindparam("handler"), handlers.c.paused)
 _DUE = (
     select(deliveries)
     .where(
@@ -66,7 +66,7 @@ _DUE = (
             bindparam("after_subject", type_=BigInteger),
         ),
         d.priority <= bindparam("level"),
-        ~_PAUSED,
+        ~PAUSED,
     )
     .order_by(*QUEUE_ORDER)
     .limit(bindparam("size", type_=Integer))
@@ -75,12 +75,23 @@ _CLAIMING = (
     update(deliveries)
     .values(claim=bindparam("token"), process_id=bindparam("process"), counted=bindparam("count_it"))
     .returning(
-        d.priority, _Seconds(d.due_at), d.subject, d.failures, d.crashes, d.strikes, d.key, seconds_since(d.due_at)
+        *(d.priority, in_seconds(d.due_at), d.subject, d.failures, d.crashes, d.strikes, d.key),
+        seconds_since(d.due_at),
     )
 )
+# `spent_at` is when they were counted against their partitions' rates, if each was.
+_IN_TURN = _CLAIMING.values(state=constant(State.READY)).returning(
+    d.turn_id, d.partition_id, cast(bindparam("moment", type_=Float), Double).label("spent_at")
+)
+_CLAIM_IN_TURNS = Statement(
+    _IN_TURN.where(
+        taken_for_each("turns", lambda turn: turns.behind(turn, d.subject).limit(bindparam("size", type_=Integer)))
+    )
+)
+_CLAIM_OUT_OF_TURN = Statement(_IN_TURN.values(partition_id=bindparam("partition"), turn_id=None).where(THESE))
 _CLAIM = Statement(_CLAIMING.where(taken_by(_DUE)))
 # The state is spelt so that the index of ready work is not chosen.
-_CLAIM_ONE = Statement(_CLAIMING.where(THESE, d.state.concat("") == "ready", UNCLAIMED, ~_PAUSED))
+_CLAIM_ONE = Statement(_CLAIMING.where(THESE, d.state.concat("") == "ready", UNCLAIMED, ~PAUSED))
 _BEHIND = (
     select(deliveries)
     .where(keys.in_line(d, bindparam("handler")), d.key == bindparam("line"), d.subject > bindparam("after"))
@@ -97,20 +108,61 @@ _waits = _DUE.with_only_columns(seconds_since(d.due_at).label("waited")).subquer
 _GATHERED = Statement(select(func.count(), func.max(_waits.c.waited)))
 
 
+def lock(connection: Connection, handler_id: int, flow: Flow) -> None:
+    """Take the locks that a claim needs, if any."""
+    if flow.exclusive or flow.partitioning:
+        locks.lock(connection, handler_id)
+    if flow.limit:
+        shared_limits.lock(connection, flow.limit)
+
+
 def claim(connection: Connection, request: Request) -> Claimed:
-    """Claim due deliveries, within the handler's limits. If `flow.exclusive`, the caller must have its lock."""
+    """Claim due deliveries, within the handler's limits. The caller must have called `lock`."""
     flow, handler_id = request.flow, request.lane.handler_id
     size = request.size
-    if flow.concurrency is not None:
-        free = flow.concurrency - limits.running(connection, handler_id)
-        if free <= 0:
-            return Claimed()
-        size = size if request.one_by_one else min(size, free)
-    window = limits.Window(connection, handler_id, flow.rate) if flow.rate else None
-    if window:
-        if window.room == 0:
-            return Claimed(retry_in=window.opens_in)
-        size = size if flow.batch_size else min(size, window.room)
+    free = size if flow.concurrency is None else flow.concurrency - limits.running(connection, handler_id)
+    window = limits.window(connection, handler_id, flow.rate) if flow.rate and free > 0 else None
+    size = _fitting(request, size, free, window.room if window else size)
+    if size == 0:
+        return Claimed(retry_in=window.opens_in if window else None)
+    found = (
+        _within_shared_limit(connection, request, flow.limit, size) if flow.limit else _claim(connection, request, size)
+    )
+    if window and found.rows:
+        window.spend(_calls(flow, len(found.rows)))
+        limits.save_window(connection, handler_id, window)
+    return found
+
+
+def _calls(flow: Flow, size: int) -> int:
+    return min(size, 1) if flow.batch_size else size
+
+
+def _fitting(request: Request, size: int, slots: int, calls: int) -> int:
+    """How many of so many deliveries fit in what a concurrency and a rate have left."""
+    if slots <= 0 or calls <= 0:
+        return 0
+    return min(size, size if request.one_by_one else slots, size if request.flow.batch_size else calls)
+
+
+def _within_shared_limit(connection: Connection, request: Request, limit: Limit, size: int) -> Claimed:
+    if limit.rate:
+        size = _fitting(request, size, size, limit.rate.per_claim)
+    share = shared_limits.Share(connection, request.lane.handler_id, limit)
+    if fitting := _fitting(request, size, share.slots, share.calls):
+        found = _claim(connection, request, fitting)
+        share.spend(_calls(request.flow, len(found.rows)))
+    else:
+        found = Claimed(retry_in=share.retry_in)
+        share.wait(1 if request.one_by_one else size, _calls(request.flow, size))
+    found.to_wake = share.to_wake
+    return found
+
+
+def _claim(connection: Connection, request: Request, size: int) -> Claimed:
+    flow = request.flow
+    if flow.partitioning:
+        return _in_turns(connection, request, size) if request.subject is None else _out_of_turn(connection, request)
     if flow.batch_wait:
         gathered, waited = _GATHERED.rows(connection, **_scan(request, request.after, size))[0]
         if gathered < size and (waited or 0) < flow.batch_wait:
@@ -121,9 +173,37 @@ def claim(connection: Connection, request: Request) -> Claimed:
         if request.takes_lines:
             _take_those_behind(connection, request, found, size)
         _keep_in_order(connection, request, found)
-    if window and found.rows:
-        window.spend(1 if flow.batch_size else len(found.rows))
     return found
+
+
+def _in_turns(connection: Connection, request: Request, size: int) -> Claimed:
+    flow = request.flow
+    this = rounds.Round(connection, request.lane, flow, size, one_by_one=request.one_by_one)
+    alike = defaultdict(list)
+    for turn_id, share in this.shares.items():
+        alike[share].append(turn_id)
+    common = {"handler": request.lane.handler_id, "moment": this.spent_at, **_owner(request)}
+    parts = [_CLAIM_IN_TURNS.rows_later(connection, turns=ids, size=share, **common) for share, ids in alike.items()]
+    taken = this.in_order([row for part in parts for row in part])
+    found = Claimed(taken)
+    if flow.keyed and taken:
+        _keep_in_order(connection, request, found)
+    has_more, retry_in = this.end(taken, found.rows)
+    if has_more or found.more:
+        found.more = request.helpers
+    else:
+        found.retry_in = retry_in
+    return found
+
+
+def _out_of_turn(connection: Connection, request: Request) -> Claimed:
+    handler_id, subjects = request.lane.handler_id, [request.subject or 0]
+    if (partition := single.admit(connection, handler_id, request.flow, subjects[0])) is None:
+        return Claimed()
+    given = {"handler": handler_id, "subjects": subjects, "partition": partition.id, "moment": partition.spent_at}
+    rows = _CLAIM_OUT_OF_TURN.rows(connection, **given, **_owner(request))
+    turns.count_out(connection, handler_id, partition.turns_left)
+    return Claimed(rows)
 
 
 def position_of(row: Any) -> Position:
@@ -157,8 +237,11 @@ def _take(connection: Connection, request: Request, size: int) -> Claimed:
 
 
 def _owner(request: Request) -> dict[str, Any]:
-    counted = request.flow.keyed or (request.flow.concurrency is not None and not request.one_by_one)
-    return {"token": request.token, "process": request.process_id, "count_it": counted or None}
+    flow = request.flow
+    counted: bool | None = flow.keyed or (flow.concurrency is not None and not request.one_by_one) or None
+    if flow.partitioning and flow.partitioning.concurrency:
+        counted = not rounds.counts_as_one_call(flow, one_by_one=request.one_by_one)
+    return {"token": request.token, "process": request.process_id, "count_it": counted}
 
 
 def _take_those_behind(connection: Connection, request: Request, found: Claimed, size: int) -> None:

@@ -21,8 +21,18 @@ from sqlalchemy import (
 
 from celerybus.model.priorities import LEVELS, level_of
 from celerybus.store.backends.statements import Statement, spelt
-from celerybus.store.sql import Numbers, among, constant, construct, now, seconds_since, taken_by
-from celerybus.store.tables import State, deliveries, events, handlers, outbox, run_signals, wake_ups
+from celerybus.store.sql import Numbers, among, constant, construct, now, now_in_seconds, seconds_since, taken_by
+from celerybus.store.tables import (
+    State,
+    deliveries,
+    events,
+    handlers,
+    outbox,
+    partition_windows,
+    run_signals,
+    turns,
+    wake_ups,
+)
 from celerybus.store.wake_ups import Lane
 
 d = deliveries.c
@@ -30,7 +40,9 @@ d = deliveries.c
 READY = d.state == constant(State.READY)
 SCHEDULED = d.state == constant(State.SCHEDULED)
 FAILED = d.state == constant(State.FAILED)
+PARTITIONED = d.state == constant(State.PARTITIONED)
 UNCLAIMED = d.claim.is_(None)
+PAUSED = exists().where(handlers.c.id == bindparam("handler"), handlers.c.paused)
 # A retry joins the queue when it falls due, so work that keeps failing cannot starve what came later.
 QUEUE_ORDER = (d.priority, d.due_at, d.subject)
 RELEASED: dict[str, Any] = {"claim": None, "process_id": None, "counted": None}
@@ -97,6 +109,7 @@ class Survey(NamedTuple):
     events_wait: bool
     deliveries_wait: bool
     next_due_in: float | None
+    has_partitions: bool
 
 
 _SURVEY = Statement(
@@ -107,6 +120,8 @@ _SURVEY = Statement(
         .limit(1)
         .scalar_subquery(),
         select(d.handler_id).where(READY, UNCLAIMED).order_by(d.handler_id, d.priority).limit(1).scalar_subquery(),
+        select(func.min(turns.c.handler_id)).scalar_subquery(),
+        select(func.min(partition_windows.c.empty_at)).scalar_subquery() <= now_in_seconds(),
         seconds_since(select(func.min(d.due_at)).where(SCHEDULED).scalar_subquery()),
         seconds_since(select(func.min(outbox.c.due_at)).where(outbox.c.due_at.is_not(None)).scalar_subquery()),
         seconds_since(select(func.min(run_signals.c.due_at)).scalar_subquery()),
@@ -116,9 +131,11 @@ _SURVEY = Statement(
 
 def survey(connection: Connection) -> Survey:
     """All that an idle worker asks, in one statement however many handlers there are."""
-    event, delivery, *overdue = _SURVEY.rows(connection)[0]
+    event, delivery, turn, has_empty_window, *overdue = _SURVEY.rows(connection)[0]
     waits = [-seconds for seconds in overdue if seconds is not None]
-    return Survey(event is not None, delivery is not None, min(waits, default=None))
+    has_turns = turn is not None
+    deliveries_wait, has_partitions = delivery is not None or has_turns, has_turns or bool(has_empty_window)
+    return Survey(event is not None, deliveries_wait, min(waits, default=None), has_partitions)
 
 
 def _due_at(above: int, level: int) -> ColumnElement[Any]:
@@ -128,8 +145,12 @@ def _due_at(above: int, level: int) -> ColumnElement[Any]:
         .order_by(*QUEUE_ORDER)
         .limit(1)
     )
+    t = turns.c
+    turn = select(t.level).where(t.handler_id == handlers.c.id, t.scheme == handlers.c.scheme, t.level == level)
+    turn = turn.where(t.due_at <= now_in_seconds()).order_by(t.due_at).limit(1)
+    priority = func.coalesce(first.scalar_subquery(), turn.scalar_subquery())
     woken = exists().where(wake_ups.c.handler_id == handlers.c.id, wake_ups.c.level == level)
-    return case((bindparam("woken_too", type_=Boolean) | ~woken, first.scalar_subquery()))
+    return case((bindparam("woken_too", type_=Boolean) | ~woken, priority))
 
 
 _DUE_LANES = Statement(

@@ -3,16 +3,19 @@
 from collections import defaultdict
 from collections.abc import Collection, Mapping, Sequence
 from functools import cache
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from sqlalchemy import BigInteger, Connection, Integer, bindparam, case, delete, null, or_, select, tuple_
 
-from celerybus.model import payloads
-from celerybus.model.names import digest, key_from, matches, specificity
+from celerybus.model.flow import Flow
+from celerybus.model.names import matches, specificity
 from celerybus.model.priorities import Priority, delivery_priority, level_of
 from celerybus.store import debouncing, deliveries, loading, waits
 from celerybus.store.backends.statements import Statement
 from celerybus.store.cursors import Position
+from celerybus.store.keys import key_of
+from celerybus.store.partitions import sorting
 from celerybus.store.sql import among, now, one_of, taken_by, upsert
 from celerybus.store.tables import handlers, outbox, subscriptions, unwanted, watches
 from celerybus.store.wake_ups import Lane
@@ -39,6 +42,12 @@ class Subscription(NamedTuple):
     priority: int | None
     debounce: float | None
     debounce_max: float | None
+
+
+class _Group(NamedTuple):
+    subscription: Subscription
+    priority: int
+    seqs: list[int]
 
 
 _SUBSCRIPTIONS = select(
@@ -75,12 +84,21 @@ _NEXT = (
 _TAKE = Statement(delete(outbox).where(taken_by(_NEXT)).returning(*_TAKEN))
 
 
-def next_batch(connection: Connection, after: Position, up_to: int = Priority.LOWEST, size: int = _BATCH) -> Fanned:
-    """Fan out the most urgent events that wait, from a position in the queue up to a priority."""
+def next_batch(
+    connection: Connection,
+    after: Position,
+    up_to: int = Priority.LOWEST,
+    size: int = _BATCH,
+    partitioned: Mapping[int, Flow] | None = None,
+) -> Fanned:
+    """Fan out the most urgent events that wait, from a position in the queue up to a priority.
+
+    The deliveries of the `partitioned` subscribers, by id, are sorted as they are made.
+    """
     taken = _TAKE.rows_later(connection, after_priority=after[0], after_seq=after[1], up_to=int(up_to), size=size)
     rows = _ALL_IF_FEW.rows_later(connection)  # second, so that it has whatever committed before the events did
     last = max((priority, seq) for seq, _, priority, _ in taken) if len(taken) == size else None
-    return Fanned(_deliver(connection, taken, rows if len(rows) <= _FEW else None), last)
+    return Fanned(_deliver(connection, taken, rows if len(rows) <= _FEW else None, partitioned), last)
 
 
 def overtaken(connection: Connection, patterns: Collection[str], before: int) -> list[int]:
@@ -119,7 +137,12 @@ def recorded_subscriptions(connection: Connection) -> list[Subscription]:
     return [Subscription(*row) for row in connection.execute(_SUBSCRIPTIONS)]
 
 
-def _deliver(connection: Connection, taken: Sequence[Any], rows: Sequence[Any] | None = None) -> set[Lane]:
+def _deliver(
+    connection: Connection,
+    taken: Sequence[Any],
+    rows: Sequence[Any] | None = None,
+    partitioned: Mapping[int, Flow] | None = None,
+) -> set[Lane]:
     """`rows` are all the subscriptions and watches, if they have been read."""
     if not taken:
         return set()
@@ -127,22 +150,23 @@ def _deliver(connection: Connection, taken: Sequence[Any], rows: Sequence[Any] |
     for seq, name, priority, priority_given in taken:
         alike[name, priority, priority_given].append(seq)
 
+    partitioned = partitioned or {}
     names = {name for name, _, _ in alike}
     rows = _MAY_MATCH.rows(connection, names=names, watched=names) if rows is None else rows
     recorded = [row for row in rows if row.handler_id is not None]
     watched = [(row.pattern, row.key_field) for row in rows if row.handler_id is None and row.pattern in names]
     plain: defaultdict[tuple[int, int], list[int]] = defaultdict(list)
-    keyed: list[tuple[Subscription, int, list[int]]] = []
+    by_payload: list[_Group] = []
     for (name, priority, priority_given), seqs in sorted(alike.items()):
         wanting = subscriptions_to(name, recorded)
         if not wanting and all(name != each for each, _ in watched):
             _note_unwanted(connection, name, len(seqs))
         for subscription in wanting:
             at = delivery_priority(priority, priority_given, subscription.priority)
-            if subscription.key_field is None:
+            if subscription.key_field is None and subscription.handler_id not in partitioned:
                 plain[subscription.handler_id, at] += seqs
             else:
-                keyed.append((subscription, at, seqs))
+                by_payload.append(_Group(subscription, at, seqs))
 
     sharing: defaultdict[tuple[int, tuple[int, ...]], list[int]] = defaultdict(list)
     for (handler_id, priority), seqs in plain.items():
@@ -150,7 +174,7 @@ def _deliver(connection: Connection, taken: Sequence[Any], rows: Sequence[Any] |
     for (priority, shared), handler_ids in sharing.items():
         deliveries.add_new(connection, handler_ids, priority, shared)
     lanes = {Lane(handler_id, level_of(priority)) for handler_id, priority in plain}
-    return lanes | _deliver_keyed(connection, keyed) | _wake_runs(connection, watched, taken)
+    return lanes | _deliver_by_payload(connection, by_payload, partitioned) | _wake_runs(connection, watched, taken)
 
 
 def _wake_runs(connection: Connection, watched: list[tuple[str, str | None]], taken: Sequence[Any]) -> set[Lane]:
@@ -163,30 +187,35 @@ def _wake_runs(connection: Connection, watched: list[tuple[str, str | None]], ta
     return waits.wake_for(connection, awaited, {seq: name for seq, name, _, _ in taken if name in awaited})
 
 
-def _deliver_keyed(connection: Connection, keyed: list[tuple[Subscription, int, list[int]]]) -> set[Lane]:
-    if not keyed:
-        return set()
+def _deliver_by_payload(connection: Connection, groups: list[_Group], partitioned: Mapping[int, Flow]) -> set[Lane]:
+    """Deliveries that have keys or partitions."""
     fields: defaultdict[int, set[str | None]] = defaultdict(set)
-    for subscription, _, seqs in keyed:
-        for seq in seqs:
+    for subscription, _, seqs in groups:
+        for seq in seqs if subscription.key_field is not None else ():
             fields[seq].add(subscription.key_field)
-    key_in = keys_of(connection, fields)
+    key_in = keys_of(connection, fields) if fields else {}
     lanes = set()
-    # In order of handler, because debouncing takes the handler's lock.
-    for subscription, priority, seqs in sorted(keyed, key=lambda group: group[0].handler_id):
-        keys = {seq: key_in[seq, subscription.key_field] for seq in seqs}
-        deliveries.add_many(connection, subscription.handler_id, priority, keys)
-        if subscription.debounce is None:
-            lanes.add(Lane(subscription.handler_id, level_of(priority)))
-        else:
-            lanes |= debouncing.debounce(
-                connection,
-                subscription.handler_id,
-                keys.values(),
-                subscription.debounce,
-                subscription.debounce_max,
-            )
+    # In order of handler, because debouncing and sorting take the handler's lock.
+    for handler_id, its_own in groupby(sorted(groups, key=_handler_of), _handler_of):
+        to_sort: list[sorting.New] = []
+        for subscription, priority, seqs in its_own:
+            keys = {seq: key_in.get((seq, subscription.key_field)) for seq in seqs}
+            if handler_id in partitioned and subscription.debounce is None:
+                to_sort += [sorting.New(seq, priority, key) for seq, key in keys.items()]
+            else:
+                deliveries.add_many(connection, handler_id, priority, keys)
+            if subscription.debounce is None:
+                lanes.add(Lane(handler_id, level_of(priority)))
+            else:
+                waits_for = subscription.debounce, subscription.debounce_max
+                lanes |= debouncing.debounce(connection, handler_id, keys.values(), *waits_for)
+        if to_sort:
+            sorting.add(connection, handler_id, partitioned[handler_id], sorted(to_sort))
     return lanes
+
+
+def _handler_of(group: _Group) -> int:
+    return group.subscription.handler_id
 
 
 def keys_of(
@@ -195,18 +224,6 @@ def keys_of(
     """The key that each of these fields gives each of these events."""
     stored = loading.payloads_of(connection, list(fields))
     return {(seq, field): key_of(payload, field) for seq, payload in stored for field in fields[seq]}
-
-
-def key_of(payload: str, key_field: str | None) -> str | None:
-    if not key_field:
-        return key_field
-    try:
-        value = payloads.decode(payload).get(key_field)
-        if isinstance(value, payloads.SECRETS):
-            return digest(value.get_secret_value())
-        return None if value is None else key_from(value)
-    except Exception:
-        return digest(payload)  # what is wrong with one payload must not stop the fan-out of a whole batch
 
 
 def _note_unwanted(connection: Connection, name: str, count: int) -> None:

@@ -4,10 +4,11 @@ from collections.abc import Collection, Sequence
 from datetime import datetime
 from typing import Any, NamedTuple
 
-from sqlalchemy import Connection, Row, select
+from sqlalchemy import Connection, Row, func, select
 
 from celerybus.model.priorities import delivery_priority
-from celerybus.store import deliveries, fan_out, sql, tables
+from celerybus.store import deliveries, fan_out, keys, sql, tables
+from celerybus.store.wake_ups import Lane
 
 
 class RunState(NamedTuple):
@@ -29,6 +30,14 @@ def delayed_events(connection: Connection) -> set[int]:
     return set(connection.scalars(select(tables.outbox.c.event_seq).where(tables.outbox.c.due_at.is_not(None))))
 
 
+def next_turns(connection: Connection) -> dict[Lane, float]:
+    """For each lane with partitions that are held back, the seconds until the first of them may go on."""
+    t = tables.turns.c
+    query = select(t.handler_id, t.level, func.min(t.due_at) - sql.now_in_seconds()).group_by(t.handler_id, t.level)
+    rows = connection.execute(query.where(t.due_at > sql.now_in_seconds()))
+    return {Lane(handler_id, level): wait for handler_id, level, wait in rows}
+
+
 def deliver_again(connection: Connection, rows: Sequence[Any], handler_ids: Collection[int]) -> int:
     """Returns the number of new deliveries. One that is still unfinished is left as it is."""
     recorded = [each for each in fan_out.recorded_subscriptions(connection) if each.handler_id in handler_ids]
@@ -37,7 +46,7 @@ def deliver_again(connection: Connection, rows: Sequence[Any], handler_ids: Coll
             connection,
             subscription.handler_id,
             delivery_priority(row.priority, False, subscription.priority),
-            {row.seq: fan_out.key_of(row.payload, subscription.key_field)},
+            {row.seq: keys.key_of(row.payload, subscription.key_field)},
         )
         for row in rows
         for subscription in fan_out.subscriptions_to(row.name, recorded)

@@ -1,13 +1,16 @@
 """The record of which handlers exist and what they subscribe to, shared by processes with different code."""
 
+import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from sqlalchemy import Connection, delete, exists, select, tuple_, update
 
 from celerybus.model.awaited import Awaited
+from celerybus.model.flow import Flow
 from celerybus.store import locks, merging, naming, schema, waits
 from celerybus.store.naming import Named
+from celerybus.store.partitions.labels import scheme_of
 from celerybus.store.sql import among, now, upsert
 from celerybus.store.tables import (
     Kind,
@@ -33,6 +36,7 @@ class Description:
     batch_size: int | None = None
     max_runs: int | None = None
     rate_calls: int | None = None
+    flow: Flow = field(default_factory=Flow)
     awaited: Collection[str] = ()  # the events that a workflow's runs may wait for
     cancelling: Collection[Awaited] = ()  # and those that cancel them
 
@@ -78,6 +82,10 @@ def _describe(connection: Connection, handler_id: int, given: Description) -> in
             batch_size=given.batch_size,
             max_runs=given.max_runs,
             rate_calls=given.rate_calls,
+            partition_fields=given.flow.partitioning and json.dumps(dict(given.flow.partitioning.fields)),
+            scheme=scheme_of(given.flow),
+            scheme_seen_at=now(),
+            shared_limit=given.flow.limit and given.flow.limit.name,
         )
     )
     waits.expect(connection, handler_id, given.awaited)

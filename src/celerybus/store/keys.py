@@ -16,12 +16,26 @@ from collections.abc import Collection, Sequence
 from typing import Any
 
 from pydantic_core import to_json
-from sqlalchemy import ColumnElement, Connection, Integer, and_, bindparam, func, literal_column, select, update
+from sqlalchemy import ColumnElement, Connection, Integer, and_, bindparam, case, func, literal_column, select, update
 
+from celerybus.model import payloads
+from celerybus.model.names import digest, key_from
 from celerybus.store.backends.statements import Statement, spelt
-from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
+from celerybus.store.deliveries import PARTITIONED, RELEASED, THESE, UNCLAIMED, d
 from celerybus.store.sql import constant, one_of
 from celerybus.store.tables import State, deliveries
+
+
+def key_of(payload: str, key_field: str | None) -> str | None:
+    if not key_field:
+        return key_field
+    try:
+        value = payloads.decode(payload).get(key_field)
+        if isinstance(value, payloads.SECRETS):
+            return digest(value.get_secret_value())
+        return None if value is None else key_from(value)
+    except Exception:
+        return digest(payload)  # what is wrong with one payload must not stop the fan-out of a whole batch
 
 
 def in_line(of: Any, handler_id: Any) -> ColumnElement[bool]:
@@ -64,7 +78,8 @@ _PARK_THE_REST = Statement(
         one_of(d.key, "keys"),
         d.subject > bindparam("after"),
         d.priority >= bindparam("least"),
-        d.state.concat(constant("")) == constant(State.READY),  # spelt so that the index of ready work is not chosen
+        # Spelt so that the index of ready work is not chosen.
+        d.state.concat(constant("")).in_([constant(State.READY), constant(State.PARTITIONED)]),
         UNCLAIMED,
     )
 )
@@ -72,7 +87,7 @@ _HURRY = Statement(
     update(deliveries)
     .where(in_line(d, _HANDLER), d.key == bindparam("line"), d.subject < bindparam("before"))
     .where(d.priority > bindparam("to"))
-    .values(priority=bindparam("to"))
+    .values(priority=bindparam("to"), state=case((PARTITIONED, constant(State.READY)), else_=d.state))
 )
 _UNBLOCK = spelt(
     "UPDATE bus_deliveries SET state = 'ready' WHERE state = 'blocked' AND {at_addresses((SELECT ("

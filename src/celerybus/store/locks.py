@@ -8,6 +8,7 @@ from celerybus.store.backends.registry import backend_of
 SCHEMA = -1
 PRUNING = -2
 RESCUE = -3
+LIMITS = -1000  # and below: the shared limits
 
 
 def lock(connection: Connection, what: int, *, shared: bool = False) -> None:

@@ -8,6 +8,7 @@ from celerybus.model.causes import Cause
 from celerybus.model.outcomes import Outcome
 from celerybus.store import attempts, keys, locks, naming, settling, tables
 from celerybus.store.deliveries import d
+from celerybus.store.partitions import turns
 from celerybus.store.sql import among
 from celerybus.store.tables import SUBJECTS, Kind, deliveries, events, handlers, names, run_keys, runs
 
@@ -28,10 +29,11 @@ def merge(connection: Connection, kind: Kind, former: int, *, into: int) -> None
     twin = deliveries.alias()
     doubled = exists().where(twin.c.handler_id == into, twin.c.subject == d.subject)
     connection.execute(delete(deliveries).where(d.handler_id == former, doubled))
+    connection.execute(update(deliveries).where(turns.waiting_of(former)).values(state=tables.State.READY))
     connection.execute(
         update(deliveries)
         .where(d.handler_id == former)
-        .values(handler_id=into, claim=None, process_id=None, counted=None)
+        .values(handler_id=into, claim=None, process_id=None, counted=None, partition_id=None, unspent_at=None)
     )
     waiting = select(d.key).where(d.handler_id == into, d.state == tables.State.BLOCKED).distinct()
     keys.unblock(connection, into, set(connection.scalars(waiting)))
@@ -39,7 +41,7 @@ def merge(connection: Connection, kind: Kind, former: int, *, into: int) -> None
     for table in (names, run_keys, SUBJECTS[kind]):
         if "handler_id" in table.c:
             connection.execute(update(table).where(table.c.handler_id == former).values(handler_id=into))
-    for table in (tables.subscriptions, tables.slots, tables.wake_ups):
+    for table in (tables.subscriptions, tables.slots, tables.turns, tables.wake_ups):
         connection.execute(delete(table).where(table.c.handler_id == former))
     connection.execute(delete(handlers).where(handlers.c.id == former))
 

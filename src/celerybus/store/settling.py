@@ -1,7 +1,7 @@
 """Recording how attempts ended. Each change names the claim's token, so a lost claim commits nothing."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol
 
 from sqlalchemy import Boolean, ColumnElement, Connection, Float, bindparam, case, delete, select, update
 
@@ -10,6 +10,7 @@ from celerybus.store import attempts, keys, locks, progress
 from celerybus.store.backends.errors import is_shortfall
 from celerybus.store.backends.statements import Statement
 from celerybus.store.deliveries import RELEASED, THESE, UNCLAIMED, d
+from celerybus.store.partitions import turns
 from celerybus.store.sql import among, now
 from celerybus.store.tables import Kind, State, deliveries
 
@@ -56,7 +57,7 @@ _DEFER = Statement(
     )
 )
 
-# Whether an error says that `settle` or `fence` found the claim lost. It may come as late as the commit.
+# Whether an error says that a fenced statement found the claim lost. It may come as late as the commit.
 is_lost_claim = is_shortfall
 
 
@@ -125,17 +126,10 @@ def _defer(connection: Connection, claim: Claim, ending: Ending) -> None:
     )
 
 
-_TOUCH = Statement(update(deliveries).where(_ONE).values(claim=d.claim))
-_START_AFRESH = Statement(update(deliveries).where(_ONE).values(failures=0, crashes=0, strikes=0, error=None))
 _GIVE_BACK = Statement(update(deliveries).where(_MANY).values(RELEASED))
+_NOTE_UNSPENT = Statement(update(deliveries).where(_MANY).values(unspent_at=bindparam("spent_at", type_=Float)))
 _CLAIMED = Statement(select(d.subject, d.key).where(_FENCE))
 _CLAIMED_AMONG = Statement(select(d.subject).where(_MANY))
-
-
-def fence(connection: Connection, claim: Claim, subject: int, *, progressed: bool) -> None:
-    """The transaction commits only if the claim has the subject. Progress renews the retries."""
-    this = {"handler": claim.handler_id, "token": claim.token, "this": subject}
-    (_START_AFRESH if progressed else _TOUCH).require(connection, 1, **this)
 
 
 def still_claimed(connection: Connection, claim: Claim, subjects: list[int]) -> set[int]:
@@ -143,12 +137,17 @@ def still_claimed(connection: Connection, claim: Claim, subjects: list[int]) -> 
     return {subject for (subject,) in rows}
 
 
-def give_back(connection: Connection, claim: Claim, keys_by_subject: Mapping[int, str | None]) -> None:
-    """Release deliveries without counting an attempt."""
+def give_back(
+    connection: Connection, claim: Claim, keys_by_subject: Mapping[int, str | None], unstarted: Sequence[Any] = ()
+) -> None:
+    """Release deliveries without counting an attempt. The claim's `unstarted` rows give their partitions' rate back."""
     freed = {key for key in keys_by_subject.values() if key is not None}
     if freed:
         locks.lock(connection, claim.handler_id, shared=True)
-    _GIVE_BACK.send(connection, handler=claim.handler_id, token=claim.token, subjects=list(keys_by_subject))
+    fence = {"handler": claim.handler_id, "token": claim.token}
+    if unspent := [row for row in unstarted if getattr(row, "spent_at", None) is not None]:
+        _NOTE_UNSPENT.send(connection, **fence, subjects=[row.subject for row in unspent], spent_at=unspent[0].spent_at)
+    _GIVE_BACK.send(connection, **fence, subjects=list(keys_by_subject))
     keys.unblock(connection, claim.handler_id, freed)
 
 
@@ -180,10 +179,11 @@ def end_waiting(
     ended = connection.execute(
         delete(deliveries)
         .where(d.handler_id == handler_id, among(d.subject, subjects), UNCLAIMED, only)
-        .returning(d.subject, d.key, (d.failures + d.crashes).label("attempts"))
+        .returning(d.subject, d.key, (d.failures + d.crashes).label("attempts"), d.turn_id, d.state)
     ).all()
     if ended:
         attempts.add_unrun(connection, handler_id, {row.subject: row.attempts for row in ended}, outcome, detail)
         progress.reflect(connection, kind, [row.subject for row in ended], outcome, detail)
         keys.unblock(connection, handler_id, {row.key for row in ended if row.key is not None})
+        turns.count_out(connection, handler_id, [row.turn_id for row in ended if row.state == State.PARTITIONED])
     return len(ended)

@@ -89,12 +89,19 @@ _Among = construct("among")
 _OneOf = construct("one_of")
 _Rows = construct("at_addresses")
 _Address = construct("address")
+_ForEach = construct("deliveries_for_each")
 
+in_seconds = construct("to_seconds", Float())  # since 1970, without losing a microsecond
 bytes_of = construct("bytes_of", Integer())
 
 
 def now(plus: float | ColumnElement[float] | None = None) -> ColumnElement[datetime]:
     moment: ColumnElement[datetime] = _Now(CLOCK_OFFSET if plus is None else CLOCK_OFFSET + cast(plus, Float))
+    return moment
+
+
+def now_in_seconds() -> ColumnElement[float]:
+    moment: ColumnElement[float] = in_seconds(now())
     return moment
 
 
@@ -118,9 +125,20 @@ def one_of(column: Any, parameter: str) -> ColumnElement[bool]:
 
 def taken_by(query: Select[Any], *, wait: bool = False) -> ColumnElement[bool]:
     """For an UPDATE or DELETE: the rows that `query` finds, except those that others have locked, unless `wait`."""
-    addresses = query.with_only_columns(_Address(), maintain_column_froms=True).correlate(None)
-    condition: ColumnElement[bool] = _Rows(addresses.with_for_update(skip_locked=not wait).scalar_subquery())
+    condition: ColumnElement[bool] = _Rows(_addresses(query, wait=wait))
     return condition
+
+
+def taken_for_each(numbers: str, query: Callable[[Any], Select[Any]]) -> ColumnElement[bool]:
+    """The same for deliveries, with a query for each integer in the parameter `numbers`."""
+    found = _addresses(query(literal_column("one.value")), wait=False)
+    condition: ColumnElement[bool] = _ForEach(bindparam(numbers, type_=Numbers()), found)
+    return condition
+
+
+def _addresses(query: Select[Any], *, wait: bool) -> Any:
+    addresses = query.with_only_columns(_Address(), maintain_column_froms=True).correlate(None)
+    return addresses.with_for_update(skip_locked=not wait).scalar_subquery()
 
 
 def constant(word: str) -> ColumnElement[str]:

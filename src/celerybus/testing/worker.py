@@ -19,7 +19,7 @@ from celerybus.engine.reporting import Failure, Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.errors import BusError
 from celerybus.runtime import Runtime
-from celerybus.store import crashes, deliveries, fan_out, run_signals
+from celerybus.store import crashes, deliveries, fan_out, for_tests, run_signals
 from celerybus.store.cursors import START
 from celerybus.store.database import Database
 from celerybus.store.sql import clock
@@ -106,6 +106,8 @@ class Worker:
         self.report_to_hooks(self.failures.append)
         self.held_back.clear()
         run_all_due(self.database, self.runtime.handlers, partial(self._run_slice, Counter()))
+        with self.database.transaction(writes=False) as connection:
+            self.held_back |= for_tests.next_turns(connection)
         has_crashed, self.crashes.has_struck = self.crashes.has_struck, False
         return not has_crashed
 

@@ -11,13 +11,14 @@ from sqlalchemy import Connection
 from celerybus.engine import troubles
 from celerybus.engine.attempt import Host
 from celerybus.engine.executor.open_slices import OpenSlices
+from celerybus.engine.executor.partition_searches import PartitionSearches
 from celerybus.engine.executor.quarantine import first_group, group_size, is_suspect
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
-from celerybus.store import claims, deliveries, fan_out, keys, limits, loading, locks, settling, wake_ups
+from celerybus.store import claims, deliveries, fan_out, keys, limits, loading, settling, wake_ups
 from celerybus.store.cursors import ScanCursor
 from celerybus.store.database import Database
 from celerybus.store.tables import Kind
@@ -47,6 +48,7 @@ class Claimer:
         self._sender, self._preemption, self._owner = sender, preemption, owner
         self._carried = carried or Carried(ClaimSizer(handler.flow), handler.is_async)
         self.sizer = self._carried.sizer
+        self._searches = PartitionSearches.if_needed(handler.flow, self._carried)
         self._cursors: defaultdict[int, ScanCursor] = defaultdict(lambda: ScanCursor(margin=_LATE_COMMIT))
 
     def claim(self, level: int, since: float, *, answering: WakeUp | None = None, size: int | None = None) -> Slice:
@@ -72,8 +74,8 @@ class Claimer:
         # No promise rests on a plain claim until a later commit makes it last.
         lazily = not handler.flow.exclusive and handler.kind is not Kind.JOB
         with self._slices.connection_turn, self._database.contended(lazily=lazily) as connection:
-            if handler.flow.exclusive:  # before the wake-up's row, which is the order of those who add work
-                locks.lock(connection, handler.id)
+            # Before the wake-up's row, which is the order of those who add work.
+            claims.lock(connection, handler.id, handler.flow)
             if freed := self._carried.freed_keys:
                 keys.unblock(connection, handler.id, [freed.popleft() for _ in range(len(freed))])
             if answering:
@@ -95,6 +97,8 @@ class Claimer:
             self._sender.publish(woken)
         if found.retry_in is not None:
             self._sender.later(made.lane, found.retry_in)
+        for lane in found.to_wake:
+            self._sender.later(lane)
         if made.is_quarantined:
             self._slices.await_calls()
         made.more, made.claimed_at = bool(found.more), time.monotonic()
@@ -103,9 +107,10 @@ class Claimer:
     def _to_wake(self, connection: Connection, made: Slice, *, others_can_help: bool) -> set[Lane]:
         if made.subjects:
             return {made.lane} if others_can_help else set()
-        if not self.handler.flow.keyed:
+        flow = self.handler.flow
+        if not flow.keyed and not (flow.partitioning and flow.partitioning.concurrency):
             return set()
-        due = deliveries.due_lanes(connection, [self.handler.id])  # a key's next delivery may be less urgent
+        due = deliveries.due_lanes(connection, [self.handler.id])  # what was held up may be less urgent
         return {lane for lane in due if lane.level > made.lane.level}
 
     def _take(
@@ -118,6 +123,10 @@ class Claimer:
         request = claims.Request(made.lane, made.claim.token, owner, *how, made.makes_one_call_at_a_time)
         if woken and not handler.flow.exclusive:
             request.helpers = max(self._preemption.idle_processes, 1)
+        if handler.flow.partitioning:
+            found = claims.claim(connection, request)
+            self.sizer.has_backlog = found.more > 0
+            return found
         # A key that is unblocked, or a part of a batch that is given back, lies behind any cursor and must not wait.
         if handler.flow.keyed or (handler.flow.rate and handler.flow.batch_size):
             return claims.claim(connection, request)
@@ -135,6 +144,8 @@ class Claimer:
     ) -> Sequence[Any]:
         """Those of the claimed rows that may run together. The rest are given back."""
         rows = self._apart_from_suspects(made, found, may_quarantine=may_quarantine)
+        if rows and self._searches:
+            rows = self._searches.fit(made, rows)
         if rows:
             subjects = [row.subject for row in rows]
             made.subjects, made.bytes = next(loading.portions(connection, self.handler.kind, subjects))
@@ -142,7 +153,7 @@ class Claimer:
         if surplus := found.rows[len(made.subjects) :]:
             self._cursors.clear()
             found.more = max(found.more, bool(rows))
-            settling.give_back(connection, made.claim, {row.subject: row.key for row in surplus})
+            settling.give_back(connection, made.claim, {row.subject: row.key for row in surplus}, surplus)
         return rows[: len(made.subjects)]
 
     def _apart_from_suspects(self, made: Slice, found: claims.Claimed, *, may_quarantine: bool) -> Sequence[Any]:

@@ -41,6 +41,7 @@ class Spelling:
     one_of: str  # {0} is one of the texts in the JSON array {1}
     address: str  # the quickest way to find a row again within one statement
     at_addresses: str  # the row's address is one of those that the subquery {0} gives
+    deliveries_for_each: str  # the subquery {1} gives the delivery's address for a `one.value` among the `numbers` {0}
     deliveries_of: str  # the row is the delivery of the handler {0} for one of the `numbers` {1}
 
     entries: str  # the JSON object {0} as a table with the columns `key` and `value`

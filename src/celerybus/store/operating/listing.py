@@ -6,7 +6,7 @@ from datetime import datetime
 from sqlalchemy import BigInteger, Connection, Select, case, literal, select
 
 from celerybus.store import attempts
-from celerybus.store.deliveries import FAILED, READY, SCHEDULED, UNCLAIMED, d
+from celerybus.store.deliveries import FAILED, PARTITIONED, READY, SCHEDULED, UNCLAIMED, d
 from celerybus.store.operating.paging import SCAN, AnyRow, Condition
 from celerybus.store.sql import among, constant, now
 from celerybus.store.tables import State, deliveries, handlers
@@ -20,7 +20,7 @@ _LATER = SCHEDULED & (d.due_at > now())
 
 # The states that an operator sees. Each unfinished delivery is in exactly one.
 UNFINISHED: dict[str, Condition] = {
-    "waiting": (READY & UNCLAIMED) | (SCHEDULED & (d.due_at <= now())),
+    "waiting": (READY & UNCLAIMED) | PARTITIONED | (SCHEDULED & (d.due_at <= now())),
     "running": READY & ~UNCLAIMED,
     "retrying": _LATER & TRIED,
     "scheduled": _LATER & ~TRIED,

@@ -10,6 +10,7 @@ from celerybus.store import keys
 from celerybus.store.deliveries import FAILED, READY, SCHEDULED, d
 from celerybus.store.operating.listing import STANDING, UNFINISHED
 from celerybus.store.operating.paging import AnyRow
+from celerybus.store.partitions import turns
 from celerybus.store.sql import constant, now
 from celerybus.store.statistics import ALL_TIME
 from celerybus.store.tables import events, handlers, names, outbox, processes, statistics, subscriptions, unwanted
@@ -59,6 +60,7 @@ _OF_HANDLER = union_all(
         _tally(level.name, _ready.where(d.priority > int(above), d.priority <= int(level)))
         for above, level in zip((0, *LEVELS), LEVELS, strict=False)
     ),
+    _tally("partitioned", _rows(constant("waiting")).where(turns.waiting_of(bindparam("handler")))),
     _tally("blocked", _rows(constant("blocked")).where(_IN_LINE, UNFINISHED["blocked"])),
     _tally("failed", _rows(constant("failed")).where(_MINE, FAILED)),
 )

@@ -28,6 +28,7 @@ class State(StrEnum):
     READY = "ready"  # due; it is running if it has a claim
     SCHEDULED = "scheduled"  # due at `due_at`
     BLOCKED = "blocked"  # behind an earlier delivery with its key
+    PARTITIONED = "partitioned"  # due, and waiting for its partition's turn
     FAILED = "failed"
 
 
@@ -46,10 +47,14 @@ deliveries = Table(
     Column("claim", BigInteger),
     Column("process_id", BigInteger),
     Column("key", Word),
-    Column("counted", Boolean),  # true while it runs with a key, or is an async call under a concurrency limit
+    # Set while it runs with a key or under a concurrency limit; false if its claim is one call of its partition.
+    Column("counted", Boolean),
     Column("debounced_since", Moment),
     Column("error", Text),
     Column("checkpoint", BigInteger),  # stands for the last step or page that was committed
+    Column("partition_id", BigInteger),
+    Column("turn_id", BigInteger),
+    Column("unspent_at", Double),  # when it was counted against its partition's rate, if it then never started
     partial_index("bus_deliveries_ready", "handler_id", "priority", "due_at", "subject", where="state = 'ready'"),
     partial_index("bus_deliveries_scheduled", "due_at", where="state = 'scheduled'"),
     partial_index("bus_deliveries_failed", "handler_id", "subject", where="state = 'failed'"),
@@ -57,6 +62,12 @@ deliveries = Table(
         "bus_deliveries_key", text("(handler_id + 0)"), "key", "subject", where="key IS NOT NULL AND state != 'failed'"
     ),
     partial_index("bus_deliveries_counted", "handler_id", where="counted IS NOT NULL"),
+    partial_index(
+        "bus_deliveries_partitioned",
+        text("(handler_id * 1)"),
+        *("turn_id", "priority", "due_at", "subject"),
+        where="state = 'partitioned'",
+    ),
 )
 
 # A claim whose calls run one after another takes one slot under a concurrency limit, for as long as it has any

@@ -3,6 +3,7 @@
 from enum import StrEnum
 
 from sqlalchemy import (
+    BigInteger,
     Boolean,
     Column,
     Double,
@@ -50,6 +51,10 @@ handlers = Table(
     Column("rate_calls", Integer),  # how many its rate limit allows in a period
     Column("timetable_at", Moment),  # when the timetable was last changed
     Column("waiting", Double),  # the share of its calls' time spent off the processor, if they run one at a time
+    Column("partition_fields", Text),  # a JSON object: the field for each event pattern
+    Column("scheme", BigInteger),  # of its partitions' turns; those of any other scheme are sorted again
+    Column("scheme_seen_at", Moment),
+    Column("shared_limit", Text),
     sqlite_autoincrement=True,
 )
 

@@ -19,6 +19,10 @@ SPELLING = Spelling(
     one_of="({0} IN (SELECT value FROM json_each({1})))",
     address="rowid",
     at_addresses="(rowid IN {0})",
+    deliveries_for_each=(
+        "(rowid IN (SELECT found.rowid FROM json_each({0}) AS one CROSS JOIN bus_deliveries AS found "
+        "WHERE found.rowid IN {1}))"
+    ),
     deliveries_of="(handler_id = {0} AND subject IN (SELECT value FROM json_each({1})))",
     entries="json_each({0})",
     texts="json_each({0})",
