@@ -20,8 +20,9 @@ from celerybus.events.subscriber import Subscriber
 from celerybus.model.durations import Duration, seconds
 from celerybus.model.errors import BusError
 from celerybus.model.events import Event
+from celerybus.model.flow import Limit
 from celerybus.model.names import Key, checked_key, checked_name
-from celerybus.model.options import LimitedOptions
+from celerybus.model.options import LimitedOptions, shared_limit
 from celerybus.model.priorities import Priority
 from celerybus.notifications import notify as notices
 from celerybus.notifications.notification import Notification
@@ -139,6 +140,10 @@ class Bus:
         """Make `function(run, ...)` a workflow, for `start`."""
         add = self._adding(None, lambda function: Workflow(function, self._declared, options))
         return add if function is None else add(function)
+
+    def limit(self, name: str, /, *, concurrency: int | None = None, rate_limit: str | None = None) -> Limit:
+        """One concurrency and one rate for all the handlers that are given it as `limit=`."""
+        return self._declared.handlers.add_limit(shared_limit(name, concurrency, rate_limit))
 
     def _adding(self, first_argument: object, make: Callable[[Any], Handler]) -> Callable[[Function], Function]:
         if isfunction(first_argument):

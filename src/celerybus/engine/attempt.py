@@ -104,7 +104,7 @@ class Attempt:
         self.strikes: int
         self.key: str | None
         self.waited: float
-        self.priority, _, self.subject, self.failures, crashes, self.strikes, self.key, self.waited = row
+        self.priority, _, self.subject, self.failures, crashes, self.strikes, self.key, self.waited = row[:8]
         self.number: int = self.failures + crashes + 1
         self.work = work
         self.retry = handler.retry

@@ -6,6 +6,7 @@ from collections.abc import Callable
 
 from celerybus.engine import troubles
 from celerybus.engine.background import BackgroundLoop
+from celerybus.engine.coordinator.sorter import Sorter
 from celerybus.engine.handler import Registry
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import Priority
@@ -29,6 +30,7 @@ class Dispatcher:
         """`announce` is told when events wait to be fanned out."""
         self._database, self._wake_up_sender, self._handlers = database, sender, handlers
         self._announce = announce
+        self.sorter = Sorter(database, handlers)
         self.background = BackgroundLoop("dispatcher", self._dispatch)
 
     def _dispatch(self) -> float:
@@ -42,6 +44,7 @@ class Dispatcher:
             survey, unwoken, on_their_way = self._look()
         if survey.events_wait:
             self._announce(Priority.LOWEST)
+        self.sorter.consider(survey)
         self._wake_up_sender.now(unwoken)
         self._replace_lost(on_their_way)
 

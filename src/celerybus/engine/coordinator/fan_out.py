@@ -1,8 +1,10 @@
 """In a worker's main process: fans new events out. It runs outside the pool, so busy handlers never delay it."""
 
 import time
+from collections.abc import Iterable
 
 from celerybus.engine.background import BackgroundLoop
+from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
 from celerybus.model.priorities import Priority
@@ -23,7 +25,10 @@ class FanOut:
     What they share are only hints: if both miss an event, the dispatcher announces it again.
     """
 
-    def __init__(self, database: Database, sender: WakeUpSender, preemption: PreemptionFlags) -> None:
+    def __init__(
+        self, database: Database, sender: WakeUpSender, preemption: PreemptionFlags, handlers: Iterable[Handler] = ()
+    ) -> None:
+        self._partitioned = [handler for handler in handlers if handler.flow.partitioning]
         self._database, self._wake_up_sender, self._preemption = database, sender, preemption
         self._announced: set[int] = set()
         self._woke: dict[int, int] = {}  # for each level of events, the most urgent level that its latest ones woke
@@ -81,7 +86,8 @@ class FanOut:
 
     def _fan_out(self, after: Position, up_to: int, size: int) -> fan_out.Fanned:
         with self._database.contended(lazily=True) as connection:  # what a crash undoes is done again
-            fanned = fan_out.next_batch(connection, after, up_to, size)
+            flows = {handler.id: handler.flow for handler in self._partitioned}
+            fanned = fan_out.next_batch(connection, after, up_to, size, flows)
             reserved = wake_ups.reserve(connection, fanned.lanes)
         self._wake_up_sender.publish(reserved)
         self._preemption.flag_urgent(fanned.level)  # also for a lane whose wake-up was already waiting

@@ -120,7 +120,7 @@ class Executor:
         carried = Carried(ClaimSizer(handler.flow), side_by_side=calls is not None)
         if handler.kind is Kind.SUBSCRIBER:  # the others' successes have more to record than a duration
             carried.successes = self.activity.successes
-        if handler.kind is Kind.WORKFLOW and not handler.flow.rate:  # each return from the loop would spend the rate
+        if handler.kind is Kind.WORKFLOW and not handler.flow.has_rate:  # each return from the loop would spend it
             carried.async_steps = steps = StepsOnLoop(self.host, self._database, self._slices, self.recorder)
             self._async_steps.append(steps)
         claimer = Claimer(

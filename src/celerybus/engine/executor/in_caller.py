@@ -11,7 +11,7 @@ from celerybus.engine.executor.slice import Slice
 from celerybus.engine.executor.sync_runner import run_in_turn
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
-from celerybus.store import claims, limits, locks
+from celerybus.store import claims, limits
 from celerybus.store.wake_ups import WakeUp
 
 # Names the subject to claim, if any. What it writes commits with the claim.
@@ -30,8 +30,8 @@ class ClaimerOfOne(Claimer):
         with self._database.transaction() as connection:
             if (subject := self._choose(connection)) is None:
                 return
-            if handler.flow.exclusive:  # only now, since choosing may wait for a transaction of the application's
-                locks.lock(connection, handler.id)
+            # Only now, since choosing may wait for a transaction of the application's.
+            claims.lock(connection, handler.id, handler.flow)
             rows = claims.claim(
                 connection, claims.Request(made.lane, token, owner, 1, handler.flow, subject=subject)
             ).rows

@@ -1,6 +1,6 @@
 """Decides how many deliveries a handler's next claim asks for."""
 
-from celerybus.model.options import Flow
+from celerybus.model.flow import Flow
 
 SLICE_SECONDS = 0.04
 LARGEST_SLICE = 2000
@@ -29,8 +29,8 @@ class ClaimSizer:
         if wanted is None and self.has_backlog and self.seconds_each:
             wanted = max(self._by_time, min(_FEW, int(_FEW_SECONDS / self.seconds_each)))
         size = min(self._batch_size or wanted or self._by_time, 2 * self._by_bytes, self.at_most or _ANY_NUMBER)
-        if flow.rate and not flow.batch_size:  # a delivery that is given back has still spent its share of the rate
-            size = min(size, max(1, int(flow.rate.calls / flow.rate.period / 10)))
+        if flow.rate and not flow.batch_size:
+            size = min(size, flow.rate.per_claim)
         return size
 
     def note_times(self, calls: int, seconds: float) -> None:
@@ -48,6 +48,10 @@ class ClaimSizer:
     def resize_batches(self, to: int | None) -> None:
         """While a failing batch is searched under a rate limit. None restores the full size."""
         self._batch_size = to or self._flow.batch_size or 0
+
+    @property
+    def has_smaller_batches(self) -> bool:
+        return self._batch_size < (self._flow.batch_size or 0)
 
     def note_batch(self, size: int) -> None:
         """Batches that were made smaller grow back by a quarter each time."""

@@ -269,12 +269,12 @@ class Slice:
     @cached_property
     def _search(self) -> BatchSearch:
         """Under a rate limit each call is a claim of its own, so the search outlasts the slice."""
-        return self.carried.search if self.handler.flow.rate else BatchSearch()
+        return self.carried.search if self.handler.flow.has_rate else BatchSearch()
 
     def _split(self, failed: Attempt, size: int) -> None:
         split = self._search.after_failure(failed, [first.batch or [first] for first in drain(self.waiting)])
         self._end_badly(split.ended)
-        if not self.handler.flow.rate:
+        if not self.handler.flow.has_rate:
             self._queue_batches(split.to_try)
         elif split.to_try or split.blames_all:  # each part is a call, and only a claim can spend the rate
             self.returned += [each for part in split.to_try for each in part]

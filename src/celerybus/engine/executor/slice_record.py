@@ -42,7 +42,8 @@ class SliceRecord:
             locks.lock(connection, handler_id, shared=True)
             keys.unblock(connection, handler_id, self._freed)
         if self._returned:
-            settling.give_back(connection, of.claim, {each.subject: each.key for each in self._returned})
+            unstarted = [each.row for each in self._returned if not each.started]
+            settling.give_back(connection, of.claim, {each.subject: each.key for each in self._returned}, unstarted)
             if of.takes_one_slot and not self._is_last:  # its slot was tied to its last delivery, now given back
                 limits.take_slot(connection, handler_id, of.claim.token, of.subjects)
         if self.unrecorded:

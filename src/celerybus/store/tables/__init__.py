@@ -10,6 +10,7 @@ from celerybus.store.tables._deliveries import State, attempts, deliveries, pack
 from celerybus.store.tables._events import events, outbox, unwanted
 from celerybus.store.tables._handlers import Kind, handlers, names, subscriptions
 from celerybus.store.tables._operating import erasure_marks, indexed, references, requests, statistics, terms
+from celerybus.store.tables._partitions import partition_windows, shared_limits, turns
 from celerybus.store.tables._schedules import schedules
 from celerybus.store.tables._subjects import notifications, run_keys, runs, steps, ticks
 from celerybus.store.tables._waiting import run_signals, taken_events, waits, watches
@@ -29,6 +30,7 @@ __all__ = [
     "notifications",
     "outbox",
     "packs",
+    "partition_windows",
     "processes",
     "references",
     "requests",
@@ -36,6 +38,7 @@ __all__ = [
     "run_signals",
     "runs",
     "schedules",
+    "shared_limits",
     "slots",
     "statistics",
     "steps",
@@ -43,6 +46,7 @@ __all__ = [
     "taken_events",
     "terms",
     "ticks",
+    "turns",
     "unwanted",
     "waits",
     "wake_ups",

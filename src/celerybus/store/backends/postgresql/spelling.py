@@ -30,6 +30,9 @@ SPELLING = Spelling(
     one_of="({0} = ANY(ARRAY(SELECT json_array_elements_text(CAST({1} AS json)))))",
     address="ctid",
     at_addresses="(ctid = ANY(ARRAY{0}))",
+    deliveries_for_each=(
+        "(ctid = ANY(ARRAY(SELECT unnest(ARRAY{1}) FROM unnest(CAST({0} AS bigint[])) AS one (value))))"
+    ),
     # Each is looked up by itself. Given a plain list, and stale statistics, it would read all of the handler's rows.
     deliveries_of=(
         "(ctid = ANY(ARRAY(SELECT (SELECT ctid FROM bus_deliveries WHERE handler_id = {0} AND subject = one) "
