@@ -76,6 +76,11 @@ class WishlistShared(BaseModel):
     recipient: str
 
 
+@bus.event("digest.due", priority=Priority.LOW)
+class DigestDue(BaseModel):
+    seller_id: str
+
+
 @bus.event("brand.created")
 class BrandCreated(BaseModel):
     id: str

@@ -26,6 +26,15 @@ class Seller(Base):
     commission_percent: Mapped[int] = mapped_column(default=10)
 
 
+class Digest(Base):
+    """A seller's wish for a daily mail. Its hour and time zone are in the bus's schedule."""
+
+    __tablename__ = "digests"
+    seller_id: Mapped[str] = mapped_column(ForeignKey("sellers.id"), primary_key=True)
+    email: Mapped[str]
+    locale: Mapped[str]
+
+
 class Brand(Base):
     __tablename__ = "brands"
     id: Mapped[Id]
