@@ -63,10 +63,14 @@ def notifications(items: Sequence[values.NotificationRecord]) -> None:
                 n.id,
                 relative(n.created_at),
                 n.channel,
-                n.template,
-                n.to,
+                joined(n.template, n.locale and styled(n.locale, "dim")),
+                joined(n.to, n.tenant and styled(f"for {n.tenant}", "dim")),
                 n.resource_id,
-                joined(state(n.status), styled("(in doubt)", "yellow") if n.doubtful else None),
+                joined(
+                    state(n.status),
+                    styled("(in doubt)", "yellow") if n.doubtful else None,
+                    styled("(copy refused)", "yellow") if n.lacks_copies else None,
+                ),
                 clipped(n.error),
             ]
             for n in items

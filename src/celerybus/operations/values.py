@@ -152,7 +152,14 @@ class NotificationRecord:
     created_at: datetime
     finished_at: datetime | None
     causation_id: str | None
+    tenant: str | None = None
+    locale: str | None = None
+    envelope: Any = None  # those that it has of: sender, reply_to, cc, bcc, headers, refused
     kind: Literal["notification"] = "notification"
+
+    @property
+    def lacks_copies(self) -> bool:
+        return isinstance(self.envelope, dict) and "refused" in self.envelope
 
 
 @dataclass(frozen=True, slots=True)

@@ -78,9 +78,10 @@ def test_an_async_test_drains(testbus):
 
 
 def test_mail_is_translated_and_users_text_stays_text(testbus):
-    data = {"number": "<1>\nBcc: =?utf-8?q?=0A?=", "total": "A & B", "language": "de-CH"}
+    data = {"number": "<1>\nBcc: =?utf-8?q?=0A?=", "total": "A & B"}
     attachments = [Attachment("a.pdf", b"\x00\xff")]
-    bus.notify(to="Zoë, B <zoe@example.com>", channel="email", template="receipt", data=data, attachments=attachments)
+    to = "Zoë, B <zoe@example.com>"
+    bus.notify(to=to, channel="email", template="receipt", data=data, attachments=attachments, locale="de_CH")
     testbus.drain()
 
     [sent], [notification] = mail.outbox, testbus.sent()
