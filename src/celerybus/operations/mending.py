@@ -11,6 +11,7 @@ from celerybus.model.names import checked_key
 from celerybus.operations import failures, inputs, records, stories
 from celerybus.operations.directory import Directory, NotFound, parse_delivery_id
 from celerybus.operations.values import Count
+from celerybus.store.erasing.columns import is_erased
 from celerybus.store.operating import doubts, listing, mending, subjects
 from celerybus.store.operating.access import Access
 from celerybus.store.operating.paging import AnyRow
@@ -138,6 +139,8 @@ def _targets(directory: Directory, selection: Selection, *, is_retry: bool) -> l
         if any(handler.name == any_id for handler in directory.by_id.values()):
             raise NotFound(f"{any_id} is a handler's name, not an id. On the command line, give it with --subscriber.")
         kind, row = stories.require(directory, checked_key(any_id, "An id"))
+        if is_retry and is_erased(kind, row):
+            raise BusError(f"The data of {row.id} has been erased, so it cannot be retried.")
         delivery = parse_delivery_id(any_id)
         for handler_id in [delivery[0]] if delivery else directory.ids_of(kind):
             named[handler_id].add(row.seq)

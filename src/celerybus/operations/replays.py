@@ -13,6 +13,7 @@ from celerybus.operations.mending import EXAMPLES, Progress
 from celerybus.operations.values import ReplayCount
 from celerybus.runtime import Runtime
 from celerybus.store import attempts, fan_out, handlers
+from celerybus.store.erasing.columns import is_erased
 from celerybus.store.fan_out import Subscription
 from celerybus.store.handlers import Description
 from celerybus.store.operating import listing, paging, replaying, subjects
@@ -144,4 +145,6 @@ def _event_seq(directory: Directory, event_id: str) -> int:
     kind, row = stories.require(directory, checked_key(event_id, "An id"))
     if kind is not Kind.SUBSCRIBER:
         raise BusError(f"{event_id} is not an event, and only events can be replayed.")
+    if is_erased(kind, row):
+        raise BusError(f"The data of {row.id} has been erased, so it cannot be replayed.")
     return int(row.seq)

@@ -3,15 +3,17 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from sqlalchemy import Connection, bindparam, select, union_all, update
+from sqlalchemy import Connection, bindparam, case, select, union_all, update
 
+from celerybus.model.erased import ERASED
 from celerybus.store.backends.statements import Statement
-from celerybus.store.sql import one_of
+from celerybus.store.sql import constant, one_of
 from celerybus.store.tables import events, notifications
 
 e, n = events.c, notifications.c
 
-_EVENTS = Statement(select(e.lineage, e.payload).where(one_of(e.lineage, "among")))
+_READABLE = case((e.payload == constant(ERASED), constant("{}")), else_=e.payload).label("payload")
+_EVENTS = Statement(select(e.lineage, _READABLE).where(one_of(e.lineage, "among")))
 _NOTIFICATIONS = Statement(
     union_all(*(select(key.label("key"), n.data).where(one_of(key, "among")) for key in (n.replay_key, n.ordinal_key)))
 )

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 
 from sqlalchemy import Connection, exc, func, select
 
+from celerybus.model.erased import erased_key
 from celerybus.store.backends.new_event import NewEvent as NewEvent
 from celerybus.store.backends.registry import backend_of
 from celerybus.store.tables import events
@@ -19,7 +20,7 @@ def insert(connection: Connection, new: Sequence[NewEvent]) -> int:
 
 
 def id_for_key(connection: Connection, name: str, key: str) -> str | None:
-    query = select(events.c.id).where(events.c.name == name, events.c.idempotency_key == key)
+    query = select(events.c.id).where(events.c.name == name, events.c.idempotency_key.in_([key, erased_key(key)]))
     found: str | None = connection.scalar(query)
     return found
 

@@ -34,7 +34,7 @@ COLUMNS = {
     Kind.WORKFLOW: ("arguments", "key"),
 }
 
-_OWN_IDS = ("evt_", "run_", "tick_", "ntf_")  # such an id finds its subject, and so all that came of it
+OWN_IDS = ("evt_", "run_", "tick_", "ntf_")  # such an id finds its subject, and so all that came of it
 
 AnyRow = Row[*tuple[Any, ...]]
 
@@ -59,7 +59,7 @@ def terms_of(kind: Kind, row: AnyRow, *, whole: bool = False) -> list[Term]:
         found += within("metadata", row.metadata)
     if row.idempotency_key:
         found += terms.of_field("idempotency_key", row.idempotency_key)
-    if row.correlation_id and not row.correlation_id.startswith(_OWN_IDS):
+    if row.correlation_id and not row.correlation_id.startswith(OWN_IDS):
         found += terms.of_field("correlation_id", row.correlation_id)
     return found
 

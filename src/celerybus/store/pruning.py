@@ -167,8 +167,7 @@ def _branches_of_kept_runs(connection: Connection, seqs: list[int], going: set[i
 def _delete(connection: Connection, kind: Kind, table: Table, seqs: list[int]) -> int:
     these = among(table.c.seq, seqs)
     if kind is Kind.SUBSCRIBER:
-        for rows in _payloads(connection, seqs):
-            _forget_references(connection, rows)
+        forget_references(connection, seqs)
     if kind is Kind.WORKFLOW:
         connection.execute(delete(steps).where(among(steps.c.run_seq, seqs)))
         waits.forget(connection, seqs)
@@ -198,13 +197,13 @@ def _payloads(connection: Connection, seqs: list[int]) -> Iterator[Sequence[Any]
         yield connection.execute(select(e.seq, e.payload).where(among(e.seq, group))).all()
 
 
-def _forget_references(connection: Connection, rows: Sequence[Any]) -> None:
-    found = [{"value": value, "seq": seq} for seq, payload in rows for value in _references(payload)]
-    if found:
-        connection.execute(_FORGET, found)
+def forget_references(connection: Connection, seqs: list[int]) -> None:
+    for rows in _payloads(connection, seqs):
+        if found := [{"value": value, "seq": seq} for seq, payload in rows for value in references_of(payload)]:
+            connection.execute(_FORGET, found)
 
 
-def _references(payload: str) -> list[str]:
+def references_of(payload: str) -> list[str]:
     try:
         return references_in(payloads.decode(payload))
     except Exception:

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Select, func, select
 
+from celerybus.model.erased import ERASED
 from celerybus.model.priorities import delivery_priority
 from celerybus.store import attempts, deliveries, fan_out, locks
 from celerybus.store.deliveries import d
@@ -41,6 +42,7 @@ def _chosen(replay: Replay, after: int) -> Select[int, str, int]:
         e.name.concat("").in_(list(replay.by_name)),  # spelt so that the walk is along `seq`, once
         lacks(outbox.c.event_seq),  # the fan-out will deliver it, and expects to be the first to
         e.cancelled_at.is_(None),
+        e.payload != ERASED,
         lacks(d.subject, d.handler_id == replay.handler_id),
     )
     if replay.since is not None:

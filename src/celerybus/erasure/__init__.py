@@ -1,0 +1,1 @@
+"""Erasing one person's data, wherever the bus keeps it."""
