@@ -1,6 +1,6 @@
 """Taking the data out of records. What is left shows that each existed, and stops it from being repeated."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import replace
 from typing import Any
 
