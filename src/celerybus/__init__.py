@@ -14,6 +14,7 @@ __all__ = [
     "Bus",
     "BusError",
     "Context",
+    "Erasure",
     "Event",
     "Failure",
     "JobContext",
@@ -35,6 +36,7 @@ if TYPE_CHECKING:
     from celerybus.bus import Bus
     from celerybus.context import Context
     from celerybus.engine.reporting import Failure
+    from celerybus.erasure.report import Erasure
     from celerybus.events.batch import BatchContext
     from celerybus.model.errors import BusError, RunFailed, RunPending
     from celerybus.model.events import Event
@@ -51,6 +53,7 @@ else:
         "BatchContext": "events.batch",
         "Bus": "bus",
         "Context": "context",
+        "Erasure": "erasure.report",
         "Failure": "engine.reporting",
         "BusError": "model.errors",
         "Event": "model.events",

@@ -13,6 +13,8 @@ from celerybus.context import Context
 from celerybus.engine.functions import checked_hook
 from celerybus.engine.handler import Handler
 from celerybus.engine.reporting import Failure
+from celerybus.erasure.report import Erasure
+from celerybus.erasure.request import Erase, EraseOptions
 from celerybus.events.batch import BatchContext, BatchSubscriber
 from celerybus.events.emit import Data, EmitManyOptions, EmitOptions, Emits, Emitted, pairs
 from celerybus.events.options import SubscriberOptions, Wanted
@@ -294,6 +296,20 @@ class Bus:
 
     async def acancel(self, run_or_event_id: str, /, *, session: AnyAsyncSession = None) -> bool:
         return await self._writer.awrite(Cancel(run_or_event_id), session)
+
+    def erase(self, *ids_and_addresses: Key, session: SyncSession = None, **options: Unpack[EraseOptions]) -> Erasure:
+        """Remove one person's data from all finished work. What unfinished work needs is listed in the answer."""
+        erase = Erase(ids_and_addresses, options, self._writer.context)
+        if session is None and self._writer.context is None and not self.runtime.is_in_callers_transaction():
+            return erase.in_batches(self.runtime.callers)
+        return self._writer.write(erase, session)
+
+    async def aerase(
+        self, *ids_and_addresses: Key, session: AnyAsyncSession = None, **options: Unpack[EraseOptions]
+    ) -> Erasure:
+        if session is None and self._writer.context is None:
+            return await self.runtime.in_thread(lambda: self.erase(*ids_and_addresses, **options))
+        return await self._writer.awrite(Erase(ids_and_addresses, options, self._writer.context), session)
 
     def notifications(
         self, *, session: SyncSession = None, **filters: Unpack[NotificationFilters]

@@ -23,6 +23,7 @@ _SECTIONS = {
         **dict.fromkeys(["retry", "discard", "replay", "prune", "retire"], "bulk"),
         **dict.fromkeys(["pause", "resume", "trigger", "cancel", "emit"], "control"),
         "unschedule": "schedules",
+        "erase": "erase",
     },
     "Serve": dict.fromkeys(["dashboard", "metrics"], "serving"),
     "Develop": {"init": "init", "dev": "dev", **dict.fromkeys(["check", "catalog", "migrate"], "codebase")},

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from sqlalchemy import Connection, Row, func, select
 
+from celerybus.model.erased import ERASED
 from celerybus.model.priorities import delivery_priority
 from celerybus.store import deliveries, fan_out, keys, sql, tables
 from celerybus.store.wake_ups import Lane
@@ -22,8 +23,9 @@ def now(connection: Connection) -> datetime:
 
 
 def all_events(connection: Connection) -> Sequence[Row[*tuple[Any, ...]]]:
-    """Oldest first."""
-    return connection.execute(select(tables.events).order_by(tables.events.c.seq)).all()
+    """Oldest first. Not those that have been erased."""
+    e = tables.events.c
+    return connection.execute(select(tables.events).where(e.payload != ERASED).order_by(e.seq)).all()
 
 
 def delayed_events(connection: Connection) -> set[int]:

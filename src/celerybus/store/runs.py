@@ -9,6 +9,7 @@ from sqlalchemy import Connection, Float, bindparam, case, delete, func, null, s
 
 from celerybus.model import undo_reasons
 from celerybus.model.awaited import Since
+from celerybus.model.erased import erased_key
 from celerybus.store import deliveries, run_signals, stand_ins
 from celerybus.store.backends.later import Later
 from celerybus.store.backends.statements import Statement, upserting
@@ -91,6 +92,9 @@ class Started(NamedTuple):
 def insert(connection: Connection, new: NewRun) -> Started:
     while True:  # the run that has the key may finish between the two statements
         seq = _INSERT.scalar(connection, **new._asdict())
+        if seq is not None and new.once and (holder := _erased_holder(connection, new)):
+            connection.execute(delete(runs).where(r.seq == seq))
+            return Started(holder)
         if seq is not None:
             if new.deadline is not None:
                 run_signals.send_later(connection, [seq], undo_reasons.DEADLINE, new.deadline)
@@ -99,6 +103,12 @@ def insert(connection: Connection, new: NewRun) -> Started:
             return Started(holder)
         if connection.scalar(select(r.id).where(r.id == new.id)):  # a replay gives the same id
             return Started(new.id)
+
+
+def _erased_holder(connection: Connection, new: NewRun) -> str | None:
+    """Asked after the insert, which may have waited for the very erasure that hid the key."""
+    holder: str | None = connection.scalar(_HOLDER, {"handler": new.handler_id, "wanted": erased_key(new.key or "")})
+    return holder
 
 
 def free_key(connection: Connection, run_id: str) -> None:

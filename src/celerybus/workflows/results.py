@@ -3,6 +3,7 @@
 from typing import Any
 
 from celerybus.model import payloads, undo_reasons
+from celerybus.model.erased import ERASED
 from celerybus.model.errors import BusError, RunFailed, RunPending
 from celerybus.store.run_results import Standing
 from celerybus.store.run_signals import STUCK
@@ -35,6 +36,8 @@ def pending(workflow: Startable, run_id: str, status: str) -> RunPending:
 
 
 def _restored(workflow: Startable, run: str, standing: Standing) -> Any:
+    if standing.result == ERASED:
+        raise BusError(f"{run} has succeeded, but its result has been erased.")
     if standing.is_pruned:
         raise BusError(f"{run} has succeeded, but so long ago that its result has been pruned.")
     if standing.result_problem:

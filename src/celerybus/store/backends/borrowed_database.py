@@ -50,6 +50,9 @@ class BorrowedDatabase(Database):
     def adopt(self, engine: Engine) -> None:
         """There is only the test's connection."""
 
+    def purge_unused_space(self) -> bool:
+        return True  # the test's transaction is still open
+
     def exists(self) -> bool:
         return True
 

@@ -142,6 +142,10 @@ class Database(ABC):
     def script_opening(self, *, is_first: bool) -> list[str]:
         """The statements that begin a migration script."""
 
+    def purge_unused_space(self) -> bool:
+        """Clear erased text out of the files, unless that is a server's task. False if they were in use."""
+        return True
+
     # Health
 
     def exists(self) -> bool:

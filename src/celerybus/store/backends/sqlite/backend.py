@@ -5,6 +5,7 @@ from operator import itemgetter
 
 from sqlalchemy import URL, Connection, text
 
+from celerybus.model.erased import erased_key
 from celerybus.store.backends.base import Backend
 from celerybus.store.backends.borrowed import Lender
 from celerybus.store.backends.borrowed_database import BorrowedDatabase
@@ -22,6 +23,7 @@ _ADD_TO_OUTBOX = (
     "FROM bus_events WHERE id = ?"
 )
 _ADD_REFERENCE = "INSERT INTO bus_references SELECT ?, seq FROM bus_events WHERE id = ?"
+_HAS_KEY = "SELECT 1 FROM bus_events WHERE name = ? AND idempotency_key = ?"
 _HAS_TABLE = text("SELECT 1 FROM sqlite_master WHERE name = :name")
 _columns_of = itemgetter(*COLUMNS.values())
 
@@ -55,6 +57,8 @@ class SqliteBackend(Backend):
         try:
             if wraps:
                 run("BEGIN IMMEDIATE")
+            if (key := new[0].idempotency_key) and run(_HAS_KEY, (new[0].name, erased_key(key))).first():
+                return 0
             run(_ADD_EVENT, [(*_columns_of(event), clock.offset) for event in new])
             if found := [(reference, event.id) for event in new for reference in event.references]:
                 run(_ADD_REFERENCE, found)

@@ -10,7 +10,7 @@ from sqlalchemy import Connection, Engine, exc
 
 from celerybus.store.backends.database import PATIENCE, Database
 from celerybus.store.backends.handler_connection import HandlerConnection
-from celerybus.store.backends.sqlite import connections
+from celerybus.store.backends.sqlite import connections, purging
 from celerybus.store.backends.sqlite.connections import async_engine
 from celerybus.store.backends.sqlite.handler_connection import SqliteHandlerConnection
 
@@ -70,6 +70,9 @@ class SqliteDatabase(Database):
 
     def script_opening(self, *, is_first: bool) -> list[str]:
         return ["BEGIN IMMEDIATE"]
+
+    def purge_unused_space(self) -> bool:
+        return purging.purge(self.engine)
 
     def exists(self) -> bool:
         return os.path.exists(self.url.database or "")

@@ -1,0 +1,3 @@
+from tests.workflows.inline import inline
+
+__all__ = ["inline"]
