@@ -25,6 +25,22 @@ def test_their_defaults_hold_whatever_bus_threads_says_unless_overridden(tmp_pat
     assert (handler.threads(100), handler.flow.concurrency) == (threads, concurrency)
 
 
+@pytest.mark.parametrize(
+    ("url", "options", "expected"),
+    [
+        (None, {}, ("to", 8)),
+        (None, {"partition": "tenant", "partition_concurrency": None}, ("tenant", None)),
+        (None, {"partition": None}, None),
+        ("https://example.com/hook", {}, None),
+    ],
+)
+def test_webhooks_to_many_destinations_are_partitioned_by_them(url, options, expected):
+    bus = Bus(Celery(set_as_current=False))
+    bus.add_channel("hook", WebhookChannel(url, secret=b64encode(bytes(32)).decode()), **options)
+    (partitioning,) = (handler.flow.partitioning for handler in bus.runtime.handlers)
+    assert (partitioning and (partitioning.fields[0][1], partitioning.concurrency)) == expected
+
+
 class Line:
     sock = None
     is_closed = False

@@ -30,7 +30,7 @@ def counting(connection, spent):
 
 def cost_of_a_claim(bus, expecting):
     handler, spent = bus.runtime.handlers.get(Kind.SUBSCRIBER, "first"), []
-    request = claims.Request(Lane(handler.id, 100), 7, 1, 100, handler.flow, handler.patterns)
+    request = claims.Request(Lane(handler.id, 100), 7, 1, 100, handler.flow, handler.patterns, one_by_one=False)
     with bus.runtime.database.transaction() as connection, counting(connection, spent):
         rows = claims.claim(connection, request).rows
         settling.give_back(connection, settling.Claim(Kind.SUBSCRIBER, handler.id, 7), {r.subject: r.key for r in rows})

@@ -8,7 +8,6 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from datetime import UTC, datetime
 from email.utils import parsedate_to_datetime
-from typing import ClassVar
 
 import httpx
 from pydantic import SecretStr
@@ -40,7 +39,6 @@ SHORTEST_TOKEN = 12  # a shorter piece of a URL is taken for a word or a version
 class WebhookChannel:
     """Posts to `url`, or without one to each notification's `to`, which must then be a public address."""
 
-    default_options: ClassVar[Mapping[str, int]] = {"threads": 32}
     takes_envelope = False
 
     def __init__(
@@ -61,6 +59,12 @@ class WebhookChannel:
         self._timeout = seconds(timeout, "timeout", positive=True)
         self._public_only = not flag(allow_private, "allow_private") and url is None
         self._ssl_context = ssl_context
+
+    @property
+    def default_options(self) -> Mapping[str, object]:
+        """Among many destinations, one that hangs may hold only a quarter of one process's threads."""
+        by_destination = {"partition": "to", "partition_concurrency": 8}
+        return {"threads": 32, **(by_destination if self._url is None else {})}
 
     def __call__(self, notification: Notification) -> str | None:
         if given := [name for name in envelope.OPTIONS if getattr(notification, name)]:

@@ -42,7 +42,7 @@ def status(operations: Operations, max_wait: float | None, json: bool) -> None:
     if json:
         output.as_json(found)
         return
-    for section in (_levels, _all_handlers, _processes):
+    for section in (_levels, _all_handlers, _partitions, _processes):
         section(found)
     output.problems(found.problems)
     if not found.problems:
@@ -121,6 +121,22 @@ def _all_handlers(found: Status) -> None:
     if found.handlers:
         rows = ([each.name, each.kind, _standing(each), *_counts(each)] for each in found.handlers)
         output.table(["Handler", "Kind", "State", *_COUNTS], rows)
+        output.say()
+
+
+def _partitions(found: Status) -> None:
+    if notable := found.partitions.notable:
+        rows = (
+            [
+                styled("(none)", "dim") if each.value is None else each.value,
+                each.handler,
+                number(each.waiting),
+                span(each.oldest_wait),
+                span(each.held_for) if each.held_for else None,
+            ]
+            for each in notable
+        )
+        output.table(["Partition", "Handler", "Waiting>", "Oldest>", "Held for>"], rows)
         output.say()
 
 

@@ -43,6 +43,7 @@ def handler(views: Views, asked: Asked) -> Values:
         "section": _SECTIONS[found.kind],
         "handler": found,
         "activity": activity(views, asked.get("window"), name),
+        "partitions": views.partitions(name),
         "groups": views.failures(name),
         "ticks": views.ticks(found.name, limit=15) if found.kind is Kind.JOB else None,
         "page": None if found.kind is Kind.JOB else views.deliveries(name, limit=15),

@@ -34,8 +34,7 @@ class Sender(Handler):
     def __init__(
         self, name: str, channel: Callable[..., Any], declared: Declarations, options: Mapping[str, Any]
     ) -> None:
-        usual = {} if is_async(channel) else getattr(type(channel), "default_options", {})
-        options = {**usual, **options}
+        options = {**_defaults_of(channel, options), **options}
         super().__init__(channel, Common.of(self.kind, name, options, LimitedOptions.__annotations__.keys() - {"name"}))
         check_signature(channel, str(self), "notification")
         self._declared = declared
@@ -77,3 +76,12 @@ def _note_refusals(attempt: Attempt, refused: Sequence[str]) -> None:
         noted = payloads.encode(payloads.decode(work.envelope) | {"refused": list(refused)})
         with suppress(Exception):  # to fail now would send it again
             attempt.commit_alone(lambda on: notifications.replace_envelope(on, attempt.subject, work.envelope, noted))
+
+
+def _defaults_of(channel: Any, given: Mapping[str, Any]) -> dict[str, Any]:
+    if is_async(channel) or not hasattr(type(channel), "default_options"):
+        return {}
+    usual = dict(channel.default_options)
+    if "partition" in given and given["partition"] is None:
+        usual.pop("partition_concurrency", None)
+    return usual

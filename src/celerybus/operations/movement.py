@@ -12,8 +12,8 @@ from celerybus.operations.directory import delivery_id
 from celerybus.operations.jobs import tick_after
 from celerybus.operations.values import Backlog, LevelStatus, Problem
 from celerybus.operations.words import listed, one_line, several, span
-from celerybus.store import attempts, wake_ups
-from celerybus.store.operating import survey
+from celerybus.store import attempts, shared_limits, wake_ups
+from celerybus.store.operating import partitions, survey
 from celerybus.store.operating.paging import AnyRow
 from celerybus.store.wake_ups import Lane
 
@@ -39,6 +39,7 @@ class Movement:
         self._census, self._connection = census, census.directory.connection
         self._attempts = survey.last_attempts(self._connection)
         self._fresh_attempts = [row for row in self._attempts if census.seconds_since(row.at) < STALLED_AFTER]
+        self._sharing = shared_limits.waiting_handlers(self._connection, STALLED_AFTER)
         self._troubles: defaultdict[str, list[tuple[float, str, AnyRow]]] = defaultdict(list)
         for process in census.live:
             for trouble in json.loads(process.troubles or "[]"):
@@ -46,11 +47,13 @@ class Movement:
                     self._troubles[trouble["what"]].append((trouble["seconds"], trouble["error"], process))
 
     def is_moving(self, handler_id: int) -> bool:
-        """It is running, has just run, or has made all the calls that its rate limit allows."""
+        """It is running, has just run, or has made all the calls that its limits allow."""
         return (
             any(self._is_alive(process_id) for process_id in self._census.claims[handler_id])
             or any(each.handler_id == handler_id for each in self._fresh_attempts)
             or self._is_at_its_rate(handler_id)
+            or handler_id in self._sharing
+            or self._are_its_partitions_held(handler_id)
         )
 
     def behind(self, severity: Literal["error", "warning"], handler_id: int) -> Problem:
@@ -65,6 +68,13 @@ class Movement:
         return bool(
             sum(calls for at, calls in json.loads(row.recent_calls or "[]") if at > edge) >= (row.rate_calls or 1)
         )
+
+    def _are_its_partitions_held(self, handler_id: int) -> bool:
+        """Each waits for its rate or its batch, or has only just stopped doing so."""
+        if self._census.directory.by_id[handler_id].scheme is None:
+            return False
+        due_in = partitions.first_due_in(self._connection, handler_id)
+        return due_in is not None and due_in > -STALLED_AFTER
 
     def is_held_back(self, handler_id: int) -> bool:
         """At every level, its work is gathering for a batch, or waits for more urgent work that moves."""

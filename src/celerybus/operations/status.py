@@ -8,6 +8,7 @@ from celerybus.operations.census import COUNT_CAP, Census, total
 from celerybus.operations.directory import Directory
 from celerybus.operations.hints import hints_in
 from celerybus.operations.movement import Movement
+from celerybus.operations.partitions import partitions_of
 from celerybus.operations.problems import problems_in
 from celerybus.operations.values import Status
 
@@ -20,7 +21,7 @@ def status(opened: Callable[[], AbstractContextManager[Directory]], exact: bool,
         census = Census(directory, 2**31 - 1 if exact else COUNT_CAP)
         movement = Movement(census, max_wait)
         problems, stalls, unwanted = problems_in(census, movement, max_wait), movement.stalls(), census.unwanted()
-        hints = hints_in(census)
+        hints, partitions = hints_in(census), partitions_of(directory.connection, list(directory.by_id.values()))
     for pause in SECOND_LOOKS:
         if not stalls:
             break
@@ -40,4 +41,5 @@ def status(opened: Callable[[], AbstractContextManager[Directory]], exact: bool,
         census.processes(),
         unwanted,
         hints,
+        partitions,
     )

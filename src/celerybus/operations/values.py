@@ -67,6 +67,27 @@ class LevelStatus:
 
 
 @dataclass(frozen=True, slots=True)
+class Partition:
+    kind: Kind
+    handler: str
+    value: str | None  # None for the work that has none
+    waiting: int  # due, and not started
+    oldest_wait: float
+    held_for: float | None  # until its rate, or its batch's wait, lets it go on
+
+
+@dataclass(frozen=True, slots=True)
+class Partitions:
+    largest: list[Partition] = field(default_factory=list)
+    oldest: list[Partition] = field(default_factory=list)
+
+    @property
+    def notable(self) -> list[Partition]:
+        """Both, for one table."""
+        return list(dict.fromkeys([*self.largest, *self.oldest]))
+
+
+@dataclass(frozen=True, slots=True)
 class Process:
     role: str  # worker or beat
     host: str
@@ -103,6 +124,7 @@ class Status:
     processes: list[Process]
     unwanted: list[Unwanted]
     hints: list[str] = field(default_factory=list)  # what would make work go faster
+    partitions: Partitions = field(default_factory=Partitions)
 
 
 @dataclass(frozen=True, slots=True)

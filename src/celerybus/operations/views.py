@@ -30,6 +30,7 @@ from celerybus.operations.census import Census
 from celerybus.operations.deliveries import Wanted
 from celerybus.operations.directory import Directory
 from celerybus.operations.inputs import When
+from celerybus.operations.partitions import partitions_of
 from celerybus.operations.values import Page
 from celerybus.store.operating import subjects
 from celerybus.store.operating.access import Access, current_time
@@ -76,6 +77,10 @@ class Views:
     def handler(self, name: str, kind: str | None = None) -> values.HandlerStatus:
         with self._open() as db:
             return Census(db).of_handler(db.find(name, kind))
+
+    def partitions(self, name: str, kind: str | None = None) -> values.Partitions:
+        with self._open() as db:
+            return partitions_of(db.connection, [db.find(name, kind)])
 
     def events(
         self,

@@ -28,9 +28,13 @@ class Parameters:
             raise BusError(f"The {workflow} must take the run as its first parameter.")
         self._signature = inspect.Signature(parameters[1:])
         self._defaults = {parameter.name: parameter.default for parameter in parameters[1:]}
-        if key is not None and key not in self._signature.parameters:
-            hint = did_you_mean(str(key), self._signature.parameters)
-            raise BusError(f"The {workflow} has key={key!r}, but no such parameter.{hint}")
+        if key is not None:
+            self.require("key", key)
+
+    def require(self, option: str, parameter: str) -> None:
+        if parameter not in self._signature.parameters:
+            hint = did_you_mean(str(parameter), self._signature.parameters)
+            raise BusError(f"The {self._workflow} has {option}={parameter!r}, but no such parameter.{hint}")
 
     def pack(self, args: Sequence[object], named: Mapping[str, object]) -> Call:
         try:

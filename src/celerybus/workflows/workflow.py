@@ -51,6 +51,8 @@ class Workflow(Startable):
             raise BusError(f"The {self} must be a plain `def`. Its steps may be `async def`.")
         self._declared = declared
         self._parameters = Parameters(function, str(self), options.get("key"))
+        for _, parameter in self.flow.partitioning.fields if self.flow.partitioning else ():
+            self._parameters.require("partition", parameter)
         self.frees_key_when_undone = options.get("once") == "succeeded"
         self.once = self.frees_key_when_undone or _once(options.get("once", False))
         deadline = options.get("deadline")

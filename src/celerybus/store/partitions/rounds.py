@@ -1,5 +1,6 @@
 """One claim's pass along the queue of turns. The caller must have the handler's lock."""
 
+import math
 from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import groupby
@@ -19,6 +20,8 @@ from celerybus.store.wake_ups import Lane
 
 # A claim of more deliveries than this has quick calls, and gives each turn several, since a turn has its own cost.
 _TURNS_IN_A_CLAIM = 32
+# Calls that run in turn make a newcomer wait for their whole slice, so one partition alone fills only this part of it.
+_OF_A_SLICE = 4
 _SPARE_TURNS = 8  # are read too, in case some are throttled
 _SORTED_IN_A_CLAIM = 250
 _WHILE_LOCKED = 0.1  # seconds until the next try at a turn whose deliveries another transaction has locked
@@ -53,6 +56,7 @@ class Round:
         self._connection, self._handler_id, self._flow, self._size = connection, lane.handler_id, flow, size
         self._concurrency, self._rate = flow.partitioning.concurrency, flow.partitioning.rate
         self._is_one_call = counts_as_one_call(flow, one_by_one=one_by_one)
+        self._longest_turn = math.ceil(size / _OF_A_SLICE) if one_by_one and not flow.batch_size else size
         self._scheme = labels.scheme_of(flow)
         self._lane = {"handler": lane.handler_id, "scheme": self._scheme, "up_to": int(lane.level)}
         self.shares: dict[int, int] = {}  # how many deliveries to claim, by turn, in their order
@@ -100,11 +104,11 @@ class Round:
 
     def _room(self, turn: Any) -> int:
         """How many more of its deliveries this claim may have."""
-        given, room = self._given[turn.partition_id], _ANY_NUMBER
+        given, room = self._given[turn.partition_id], self._longest_turn
         if self._is_gathering(turn):
             return 0
         if self._concurrency and not self._is_one_call:
-            room = self._concurrency - self._running[turn.partition_id] - given
+            room = min(room, self._concurrency - self._running[turn.partition_id] - given)
         if window := self._windows.get(turn.partition_id):
             room = min(room, window.room * _ANY_NUMBER if self._flow.batch_size else window.room - given)
         return room
@@ -118,12 +122,12 @@ class Round:
         return self.now if self._rate and not self._flow.batch_size else None
 
     def in_order(self, rows: Sequence[Any]) -> list[Any]:
-        """By level, and then one of each partition in turn. Those that were in a crash are first, as in any claim."""
+        """By level, then one of each partition, smallest first. Those that were in a crash lead, as in any claim."""
         by_turn = defaultdict(list)
         for row in sorted(rows):
             by_turn[row.turn_id].append(row)
         ranked = [
-            (not row.strikes, turn.level, rank, index, row)
+            (not row.strikes, turn.level, rank, turn.waiting, index, row)
             for index, turn in enumerate(self._turns)
             for rank, row in enumerate(by_turn.get(turn.id, ()))
         ]
