@@ -23,7 +23,8 @@ def check_out(run: Run, cart_id: str) -> Purchase:
     return run.step(sum_up, order_ids)
 
 
-@bus.workflow
+# Sellers take turns, so a rush on one's goods does not keep the others' customers waiting.
+@bus.workflow(partition="seller_id")
 def buy_from(run: Run, seller_id: str, cart_id: str) -> str:
     order_id = run.step(create_order, cart_id, seller_id, compensate=cancel_order)
     fulfil_order(run, order_id)
