@@ -64,7 +64,7 @@ def test_a_quarantine_takes_one_delivery_and_never_stalls_a_whole_worker(
 
 def test_a_group_of_suspects_shrinks_with_each_death_and_one_that_was_charged_is_alone():
     def rows(strikes, crashes=0, number=200):
-        return [SimpleNamespace(strikes=strikes, crashes=crashes)] * number
+        return [SimpleNamespace(strikes=strikes, crashes=crashes, key=None)] * number
 
     def sizes(side_by_side):
         return [len(first_group(rows(strikes), side_by_side=side_by_side)) for strikes in (0, 1, 2, 3, 4, 5, 50)]
@@ -74,6 +74,12 @@ def test_a_group_of_suspects_shrinks_with_each_death_and_one_that_was_charged_is
     assert len(first_group(rows(1, crashes=1), side_by_side=True)) == 1
     for first, second in [(rows(1, number=3), rows(0)), (rows(0, number=3), rows(1)), (rows(1, number=3), rows(1, 1))]:
         assert first_group(first + second, side_by_side=False) == first
+
+
+def test_a_group_gathers_its_like_from_the_whole_claim_but_keeps_each_key_in_order():
+    claimed = [(2, None), (0, None), (2, None), (1, "a"), (2, "a"), (2, "b")]
+    rows = [SimpleNamespace(at=at, strikes=strikes, crashes=0, key=key) for at, (strikes, key) in enumerate(claimed)]
+    assert [row.at for row in first_group(rows, side_by_side=False)] == [0, 2, 5]
 
 
 def test_windows_is_refused_by_name_at_the_import():

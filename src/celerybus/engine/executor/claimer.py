@@ -12,7 +12,7 @@ from celerybus.engine import troubles
 from celerybus.engine.attempt import Host
 from celerybus.engine.executor.open_slices import OpenSlices
 from celerybus.engine.executor.partition_searches import PartitionSearches
-from celerybus.engine.executor.quarantine import first_group, group_size, is_suspect
+from celerybus.engine.executor.quarantine import LARGEST_GROUP, first_group, group_size, is_suspect
 from celerybus.engine.executor.sizing import ClaimSizer
 from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.handler import Handler
@@ -150,7 +150,9 @@ class Claimer:
             subjects = [row.subject for row in rows]
             made.subjects, made.bytes = next(loading.portions(connection, self.handler.kind, subjects))
             self.sizer.note_bytes(len(rows), len(made.subjects))
-        if surplus := found.rows[len(made.subjects) :]:
+        if len(made.subjects) < len(found.rows):
+            kept = set(made.subjects)
+            surplus = [row for row in found.rows if row.subject not in kept]
             self._cursors.clear()
             found.more = max(found.more, bool(rows))
             settling.give_back(connection, made.claim, {row.subject: row.key for row in surplus}, surplus)
@@ -162,7 +164,9 @@ class Claimer:
         if not any(map(_STRIKES, rows)):
             self.sizer.at_most = None
             return rows
-        self.sizer.at_most = group_size(rows[0], side_by_side=side_by_side)
+        size = group_size(rows[0], side_by_side=side_by_side)
+        # A group is picked from a larger claim, unless what is given back would have spent a rate.
+        self.sizer.at_most = size if size is None or self.handler.flow.has_rate else LARGEST_GROUP
         group = first_group(rows, side_by_side=side_by_side)
         if not is_suspect(rows[0], side_by_side=side_by_side):
             return group

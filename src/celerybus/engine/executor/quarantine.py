@@ -3,7 +3,6 @@
 import threading
 import time
 from collections.abc import Sequence
-from itertools import takewhile
 from typing import Any
 
 from celerybus.store.crashes import SUSPECT
@@ -11,7 +10,8 @@ from celerybus.store.crashes import SUSPECT
 _ALONE_IN_A_SHARED_PROCESS = 10.0  # seconds
 # One kill gives a strike to all the calls that run side by side, so it takes one more to make them suspects.
 _SUSPECT_AMONG_MANY = SUSPECT + 1
-_GROUPS = (64, 8, 1)  # for each strike that sets a delivery apart
+LARGEST_GROUP = 64
+_GROUPS = (LARGEST_GROUP, 8, 1)  # for each strike that sets a delivery apart
 
 
 def is_suspect(row: Any, *, side_by_side: bool) -> bool:
@@ -31,8 +31,15 @@ def group_size(row: Any, *, side_by_side: bool) -> int | None:
 
 
 def first_group(rows: Sequence[Any], *, side_by_side: bool) -> Sequence[Any]:
+    """The first row, and those like it wherever they stand. None passes another of its key."""
     size = group_size(rows[0], side_by_side=side_by_side)
-    return list(takewhile(lambda row: group_size(row, side_by_side=side_by_side) == size, rows[:size]))
+    group, passed_keys = [], set()
+    for row in rows:
+        if group_size(row, side_by_side=side_by_side) == size and row.key not in passed_keys:
+            group.append(row)
+        elif row.key is not None:
+            passed_keys.add(row.key)
+    return group[:size]
 
 
 class Quarantine:
