@@ -3,8 +3,10 @@
 import time
 
 import pytest
+from sqlalchemy import text
 
 from celerybus import Priority, RetryLater
+from celerybus.store import locks
 from tests.support.scenario import is_open, note, wait_at
 
 LEVELS = list(Priority)
@@ -85,6 +87,27 @@ def test_subscribers_that_hang_leave_room_for_urgent_work_and_for_their_own_leve
     site.open("erp")
     site.settle()
     assert site.outcomes("erp") == ["done"] * 1010
+
+
+def limited(bus):
+    for name in ("first", "second"):
+        bus.subscriber("order.placed", name=name, concurrency=1)(lambda event, ctx: note("ran"))
+
+
+def test_no_spare_process_is_added_while_the_pool_only_waits_for_the_database(production):
+    bus = production.deploy(limited)
+    worker = production.worker(concurrency=2)
+    long_waits = text(
+        "SELECT 1 FROM pg_stat_activity WHERE wait_event = 'advisory' AND datname = current_database() "
+        "AND now() - query_start > '1.5 s'"
+    )
+    with production.session() as session:
+        for handler in bus.runtime.handlers:
+            locks.lock(session.connection(), handler.id)
+        bus.emit("order.placed")
+        production.wait_until(lambda: len(production.rows(long_waits)) == 2)
+        assert len(worker.children()) == 2
+    production.wait_for_notes("ran", 2)
 
 
 @pytest.mark.slow

@@ -1,6 +1,7 @@
 """Adds a process to a worker's pool while slow handlers fill it, since nothing can pre-empt a running one."""
 
 import time
+from collections.abc import Callable
 from typing import Any
 
 from celery.worker import state
@@ -22,8 +23,9 @@ _KEEP_SPARE = 30.0
 class SpareProcesses:
     """Slow handlers are kept out of the spare processes. On the threads pool, the spares are threads."""
 
-    def __init__(self, consumer: Any, preemption: PreemptionFlags) -> None:
-        self._consumer, self._preemption = consumer, preemption
+    def __init__(self, consumer: Any, preemption: PreemptionFlags, held_tasks: Callable[[], int]) -> None:
+        """`held_tasks` counts those that wait for a handler. A slow database would only get slower with more."""
+        self._consumer, self._preemption, self._held_tasks = consumer, preemption, held_tasks
         self.prefetch = Prefetch(consumer)
         self._regular = 0
         self._spare = 0
@@ -38,6 +40,9 @@ class SpareProcesses:
         autoscaled = getattr(self._consumer.controller, "autoscaler", None)
         rested = time.monotonic() - self._failed_at > _KEEP_SPARE
         return growable and rested and self._regular > 1 and not autoscaled and state.should_stop is None
+
+    def _wants_another(self, stalled: int) -> bool:
+        return self._spare < min(stalled, self._held_tasks(), MOST_SPARE)
 
     def count_idle(self) -> None:
         """As a wake-up is taken: tell its process how many others it may call on."""
@@ -69,7 +74,7 @@ class SpareProcesses:
             self._needed_at = time.monotonic()
         if self._leaving:
             self._drop_an_idle_process()
-        elif len(stalled) >= processes and self._spare < min(len(ours), MOST_SPARE) and self._can_grow():
+        elif len(stalled) >= processes and self._wants_another(len(ours)) and self._can_grow():
             log.info("Slow work fills the pool (%s); adding a spare process or thread.", ", ".join(set(ours)))
             if self._resize(+1):
                 self._set_prefetch(+1)

@@ -70,6 +70,10 @@ class Tasks:
         signals.task_postrun.connect(self._on_other_task)
         signals.worker_process_shutdown.connect(self.stop_executor)
 
+    def count_held(self) -> int:
+        """How many of the pool's tasks wait for a handler's call."""
+        return self.parent.memory.held_tasks() if self.parent else 0
+
     def _on_other_task(self, sender: Any, task_id: str, signal: object, **_: object) -> None:
         if not sender.name.startswith(TASK_PREFIX):
             (self._other_tasks.add if signal is signals.task_prerun else self._other_tasks.discard)(task_id)

@@ -190,10 +190,11 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
 
     requires = ("celery.worker.consumer.tasks:Tasks",)
     runtime: Runtime
+    tasks: Tasks
 
     def __init__(self, consumer: Any, **options: object) -> None:
         super().__init__(consumer, **options)
-        self._spares = SpareProcesses(consumer, self.runtime.preemption)
+        self._spares = SpareProcesses(consumer, self.runtime.preemption, self.tasks.count_held)
         consumer.strategies = self._forwarder = WakeUpForwarder(Publisher(self.runtime.app), self._spares)
         self._looking: Any = None
 

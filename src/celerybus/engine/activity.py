@@ -5,6 +5,8 @@ import os
 import struct
 import threading
 import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from celerybus.engine.successes import Successes
@@ -16,7 +18,8 @@ from celerybus.store.settling import Claim
 # How long a call may go on past its time limit, blocked or swallowing the interrupt, before it is given up.
 GRACE = 2.0
 
-_PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _SUSPECT, _KILLED, _USED, _HEADER = range(10)
+_HEADER = 10
+_PID, _PROCESS_ID, _OPENED_AT, _LOOKED_AT, _ASYNC_CALLS, _OTHER_TASKS, _HELD, _SUSPECT, _KILLED, _USED = range(_HEADER)
 _CALL = struct.Struct(f"{1 + len(Call._fields)}d")
 _DISPLAY = _CALL.size // 8 + 1  # the last cell is the system's id of the thread that makes the calls
 _EVENT_LOOP, _FIRST_DUE, _SYNC = range(3)
@@ -112,6 +115,17 @@ class Activity:
     def count_async_calls(self, change: int) -> None:
         self._cells[_ASYNC_CALLS] += change
 
+    @contextmanager
+    def holding_a_task(self) -> Iterator[None]:
+        """While a Celery task lasts because of a handler's calls, and not because it waits for the database."""
+        with self._taking:
+            self._cells[_HELD] += 1
+        try:
+            yield
+        finally:
+            with self._taking:
+                self._cells[_HELD] -= 1
+
     def note_other_tasks(self, running: int) -> None:
         """The application's own Celery tasks share the process, and can end it."""
         self._cells[_OTHER_TASKS] = running
@@ -170,6 +184,11 @@ class Activity:
     def is_busy(self) -> bool:
         """Whether it is in code of the application's, which may keep its heartbeat from running."""
         return bool(self._cells[_ASYNC_CALLS] or self._cells[_OTHER_TASKS] or self._executing())
+
+    @property
+    def held_tasks(self) -> int:
+        """How many Celery tasks cannot end until a call does. One that keeps the GIL holds up any task."""
+        return int(self._cells[_HELD]) or int(self.is_unresponsive and self.is_busy)
 
     def overdue(self, at: float) -> Timed | None:
         """A call that only waits is late through no fault of its own while other code keeps the GIL."""

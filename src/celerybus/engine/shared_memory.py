@@ -82,5 +82,8 @@ class SharedMemory:
         mine = self.activities[index * _GENERATIONS : (index + 1) * _GENERATIONS]
         return min(mine, key=lambda each: each.opened_at, default=None)
 
+    def held_tasks(self) -> int:
+        return sum(each.held_tasks for each in self.activities if each.pid)
+
     def activity_of(self, process_id: int) -> Activity | None:
         return next((each for each in self.activities if each.process_id == process_id), None)

@@ -129,7 +129,8 @@ class Executor:
         if calls is None:
             return SyncRunner(claimer, self.recorder, self.activity, preemption, self._wait_shares)
         self._wait_shares.runs_side_by_side(handler.id)
-        return ConcurrentRunner(calls, claimer, self.recorder, self.host, sender, preemption, self._slices.quarantine)
+        quarantine = self._slices.quarantine
+        return ConcurrentRunner(calls, claimer, self.recorder, self.host, sender, preemption, quarantine, self.activity)
 
     def _calls_side_by_side(self, handler: Handler) -> Calls | None:
         flow, quarantine = handler.flow, self._slices.quarantine

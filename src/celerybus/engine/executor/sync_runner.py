@@ -41,7 +41,8 @@ class SyncRunner:
                 self._activity.note_suspect(current.claim.token)
             try:
                 on_processor = time.thread_time()
-                run_in_turn(current, self._recorder)
+                with self._activity.holding_a_task():
+                    run_in_turn(current, self._recorder)
                 self._wait_shares.add(
                     current.lane.handler_id, current.calls, current.busy, time.thread_time() - on_processor
                 )
