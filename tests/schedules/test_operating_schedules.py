@@ -51,6 +51,18 @@ def test_a_pause_outlasts_the_application_storing_it_again_and_then_catch_up_dec
     assert hours(site) == made
 
 
+@pytest.mark.parametrize("cron", ["@hourly", "0 * * * *"])
+def test_without_catch_up_a_tick_just_before_the_resume_is_not_emitted(site, cli, cron):
+    hourly(site, catch_up="none")
+    beat = Beat(site)
+    cli("pause digest")
+    beat.at(13.001)
+    cli("resume digest")
+    hourly(site, catch_up="none", cron=cron)
+    beat.at(13.002, 14)
+    assert hours(site) == [14]
+
+
 def test_trigger_emits_now_and_leaves_the_timetable_and_unschedule_asks(site, cli):
     hourly(site)
     event_id = cli("trigger digest").stdout.strip()

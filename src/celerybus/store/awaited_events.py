@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from sqlalchemy import BigInteger, Connection, Float, Integer, Text, and_, bindparam, func, insert, literal, select
 
 from celerybus.model.awaited import Awaited, Since
+from celerybus.store import cancels
 from celerybus.store.backends.statements import Statement
 from celerybus.store.runs import CANCELS, StoredRun, since_of
 from celerybus.store.sql import among, construct, now, seconds_since, upsert
@@ -23,6 +24,7 @@ class Found(NamedTuple):
     seq: int
     id: str
     name: str
+    was_delayed: bool = False
 
 
 _Seconds = construct("to_seconds", Float())
@@ -80,7 +82,8 @@ _due = (
 )
 _FALLEN_DUE = Statement(
     select(_due.seq, _Seconds(_due.due_at), _of_event(_due.seq, e.id), _of_event(_due.seq, e.payload))
-    .where(_due.due_at <= func.coalesce(_ENDS_AT, _due.due_at), _of_event(_due.seq, e.seq, _MAY_BE_TAKEN).is_not(None))
+    .where(_due.due_at <= func.coalesce(_ENDS_AT, _due.due_at))
+    .where(_of_event(_due.seq, e.seq, e.cancelled_at.is_(None), _MAY_BE_TAKEN).is_not(None))
     .order_by(_due.due_at, _due.seq)
     .limit(_PAGE)
     .offset(bindparam("skipped", type_=Integer))
@@ -115,6 +118,14 @@ def oldest(connection: Connection, run: StoredRun, position: int, wanted: Iterab
     return min(filter(None, found), default=None)
 
 
+def oldest_certain(connection: Connection, run: StoredRun, position: int, wanted: Collection[Awaited]) -> Found | None:
+    """To act on. It may wait for the application's transaction, so the caller must hold no lock."""
+    found = oldest(connection, run, position, wanted)
+    while found and found.was_delayed and cancels.turns_out_cancelled(connection, found.seq):
+        found = oldest(connection, run, position, wanted)
+    return found
+
+
 def _fallen_due(connection: Connection, wanted: Awaited, given: dict[str, Any]) -> Iterator[Found]:
     """Its first page travels with the next statement."""
 
@@ -122,7 +133,7 @@ def _fallen_due(connection: Connection, wanted: Awaited, given: dict[str, Any]) 
         for skipped in count(_PAGE, _PAGE):
             for seq, came_at, event_id, payload in rows:
                 if wanted.is_met_by(payload):
-                    yield Found(came_at, seq, event_id, wanted.name)
+                    yield Found(came_at, seq, event_id, wanted.name, was_delayed=True)
             if len(rows) < _PAGE:
                 return
             rows = _FALLEN_DUE.rows(connection, **given, skipped=skipped)

@@ -42,7 +42,8 @@ class Move(NamedTuple):
 def _replacing(insert: Any) -> Any:
     new = insert.excluded
     is_same = s.timetable == new.timetable
-    owes_shared_tick = s.next_tick == bindparam("latest_tick", type_=Moment)  # it is due by both timetables
+    is_shared = s.next_tick == bindparam("latest_tick", type_=Moment)  # it is due by both timetables
+    owes_shared_tick = is_shared & (s.ticks_after < s.next_tick)
     next_tick = case((is_same | owes_shared_tick, s.next_tick), else_=new.next_tick)
     ticks_after = case(
         (is_same, s.ticks_after),

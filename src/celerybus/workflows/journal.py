@@ -78,7 +78,8 @@ class Journal(History):
     def read(self, query: Callable[[Connection], T]) -> T:
         """Between steps, in a transaction of its own."""
         try:
-            return self._attempt.open_transaction().run(query)
+            with _again_after_a_conflict():
+                return self._attempt.open_transaction().run(query)
         finally:
             self._attempt.close_transaction()
 

@@ -40,7 +40,7 @@ class Triggers:
     def _look(self, connection: Connection) -> tuple[bool, awaited_events.Found | None]:
         if not waits.are_registered(connection, self._run.seq, CANCELS, self._cancelling):
             return False, None
-        return True, awaited_events.oldest(connection, self._run, CANCELS, self._cancelling)
+        return True, awaited_events.oldest_certain(connection, self._run, CANCELS, self._cancelling)
 
     def _register(self, connection: Connection) -> None:
         waits.end(connection, self._run.seq, CANCELS)

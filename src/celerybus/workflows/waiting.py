@@ -6,7 +6,6 @@ from typing import Any
 from sqlalchemy import Connection
 
 from celerybus.store import awaited_events, branches, loading, run_signals, waits
-from celerybus.store.awaited_events import Found
 from celerybus.store.runs import StepStatus
 from celerybus.workflows.history import Entry
 from celerybus.workflows.journal import Journal
@@ -23,12 +22,12 @@ def decide(journal: Journal, wait: Wait, entry: Entry, joined: Collection[int]) 
         if joined:
             awaited_events.inherit_taken(connection, run, branches.below(connection, run.seq, joined))
 
-    def oldest(connection: Connection) -> Found | None:
-        return awaited_events.oldest(connection, run, position, wait.wanted)
+    def has_nothing_come(connection: Connection) -> bool:
+        return awaited_events.oldest(connection, run, position, wait.wanted) is None
 
     def look(connection: Connection) -> tuple[float, Any]:
         left = awaited_events.seconds_left(connection, run.seq, position)  # first, so an event that was in time is seen
-        found = oldest(connection)
+        found = awaited_events.oldest_certain(connection, run, position, wait.wanted)
         return left[0][0], found and next(iter(loading.load_events(connection, [found.seq])), None)
 
     def end(connection: Connection) -> None:
@@ -46,7 +45,7 @@ def decide(journal: Journal, wait: Wait, entry: Entry, joined: Collection[int]) 
         left, event = journal.read(look)
         if event is not None or left <= 0:
             break
-        journal.park(run_signals.FOR_AN_EVENT, left, lambda connection: oldest(connection) is None)
+        journal.park(run_signals.FOR_AN_EVENT, left, has_nothing_come)
     entry = entry.having(StepStatus.DONE, TIMED_OUT if event is None else wait.record_of(event))
     journal.commit_alone(entry, also=end)
     return entry

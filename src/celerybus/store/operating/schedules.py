@@ -41,5 +41,6 @@ def pause(connection: Connection, seq: int) -> bool:
 
 def resume(connection: Connection, seq: int) -> bool:
     due_at = case((s.next_tick > now(), s.next_tick), else_=now())  # the pause does not count as a beat's lateness
-    resumed = update(schedules).where(s.seq == seq, ~ACTIVE).values(paused_at=None, due_at=due_at)
-    return bool(connection.execute(resumed).rowcount)
+    ticks_after = case(((s.catch_up == "none") & (s.ticks_after < now()), now()), else_=s.ticks_after)
+    resumed = update(schedules).where(s.seq == seq, ~ACTIVE)
+    return bool(connection.execute(resumed.values(paused_at=None, due_at=due_at, ticks_after=ticks_after)).rowcount)
