@@ -233,3 +233,69 @@ def test_what_pruning_keeps_for_a_once_key_is_erased_too(busy, inline):
     assert places(busy.site, *HERS) <= {"bus_runs.key", "bus_terms.term", "shop.db"}
     assert places(busy.site, *set(HERS) - {"marylebone"}) == set()
     assert busy.bus.start(busy.flows.lend, "c_7", "Lovelace") == busy.loan
+
+
+def test_what_is_erased_before_it_is_indexed_stops_neither_the_index_nor_a_search(inline):
+    bus, command = inline.bus, CommandLine(inline.bus)
+    shop(bus, [])
+    inline.deploy()
+    for who in (ADA, OTHERS[1]):
+        order(bus, who)
+    inline.drain()
+    bus.erase("c_7", end_unfinished=True)
+    assert "order.placed" in command("search bob@example.org").stdout
+    indexer = Indexer(bus.runtime.database)
+    while indexer.step() < 5:
+        pass
+    assert "order.placed" in command("search bob@example.org").stdout
+    command("search ada@example.com", code=4)
+    assert places(inline.site, *HERS) == set()
+
+
+@pytest.mark.parametrize("site", ["embedded"], indirect=True)
+def test_a_number_is_the_persons_only_in_its_field(inline):
+    bus = inline.bus
+
+    @bus.subscriber("*")
+    def pass_on(event, ctx):
+        if "street" in event.metadata:
+            ctx.emit(f"copy.{event.name}", event.metadata)
+
+    inline.deploy()
+    for name, data, street in [
+        ("customer.created", {"id": 7}, "Marylebone"),
+        ("order.placed", {"id": 1, "customer": {"id": 7}}, "Marylebone"),
+        ("digest.due", {"customer_ids": [7, 8]}, "Dorset"),
+        ("order.paid", {"id": 7, "customer_id": 70, "total": 7}, "Dorset"),
+    ]:
+        bus.emit(name, data, metadata={"street": street})
+    inline.drain()
+    erased = bus.erase("customer_id=7").by_name
+    assert set(erased) == {
+        "customer.created",
+        "copy.customer.created",
+        "order.placed",
+        "copy.order.placed",
+        "digest.due",
+    }
+    assert places(inline.site, "marylebone") == set()
+
+
+@pytest.mark.parametrize("site", ["embedded"], indirect=True)
+def test_a_window_of_once_per_holds_until_it_ends(inline):
+    bus, sent = inline.bus, []
+    shop(bus, sent)
+    inline.deploy()
+
+    def remind():
+        bus.notify(to="ada@example.com", channel="email", template="reminder", once_per=3600)
+        inline.drain()
+        return len(sent)
+
+    remind()
+    assert bus.erase("ada@example.com").notifications == 1
+    inline.prune()
+    assert remind() == 1
+    assert places(inline.site, *HERS) <= {"shop.db", "shop.db-wal"}
+    inline.advance(3600)
+    assert remind() == 2

@@ -33,6 +33,16 @@ ID = UUID("0b0f5c1e-7a52-4d0e-9c57-3f6f0f4b8a11")
         (12345678, ['{"id":12345678}'], ["123456789", "0.12345678", "ord_12345678"]),
         (2**70, [payloads.encode({"id": 2**70})], [payloads.encode({"id": 2**71})]),
         ("customer_id=42", ['{"customer_id":42}', "{'customerId': '42'}"], ['{"order_id":42}', "customer_id=420"]),
+        (
+            "customerId=42",
+            [
+                '{"customer":{"a":{},"id":42}}',
+                '{"customer_ids":[4,42]}',
+                '{"customers":[{"pk":42}]}',
+                '{"customer":42}',
+            ],
+            ['{"customer":{"id":7,"order":{"id":42}}}', '{"customers":42}', '{"customer":7,"order_ids":[42]}'],
+        ),
         ("Ada Lovelace", ["ADA LOVELACE"], ["Ada Lovelaces"]),
         ("email", ['{"user":"email"}'], ['{"email":"x"}', "email@example.com"]),
     ],

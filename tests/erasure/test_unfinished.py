@@ -97,6 +97,8 @@ def test_what_came_of_an_erased_event_is_found_again_by_its_own_person_only(inli
     inline.drain(waiting=False)
     report = bus.erase("c_7")
     assert (report.by_name, states(report.unfinished)) == ({"order.placed": 1}, [("label.wanted", "delayed")])
+    assert not report.unfinished[0].is_mentioned
+    assert "what came of their data" in CommandLine(bus)("erase c_7 --dry-run").stdout
     assert places(inline.site, "c_7") == set()
     assert bus.erase("c_8", end_unfinished=True).ended == []
     inline.drain()
@@ -124,6 +126,28 @@ def test_an_event_is_kept_for_the_run_that_has_yet_to_wait_for_it(inline):
     assert bus.result(ship, run_id) == "Marylebone"
     assert bus.erase("c_7").by_name == {"address.given": 1, "ship": 1}
     assert places(inline.site, *HERS) == set()
+
+
+@pytest.mark.parametrize("is_waiting", [False, True])
+def test_an_event_is_kept_for_a_run_without_a_key_too(inline, is_waiting):
+    bus = inline.bus
+
+    @bus.workflow
+    def ship(run, parcel):
+        run.sleep(0 if is_waiting else 60)
+        return run.wait_for("address.given", match={"order_id": parcel.get("order_id", "O_1")}).data["street"]
+
+    inline.deploy()
+    run_id = bus.start(ship, {} if is_waiting else {"order_id": "O_1"})
+    inline.drain(waiting=False)
+    inline.operations.pause("ship")
+    bus.emit_many([("address.given", {**ADA, "order_id": each}) for each in ("O_1", "O_2")])
+    inline.drain(waiting=False)
+    report = bus.erase("c_7")
+    assert (report.events, states(report.unfinished)) == (1, [("address.given", "awaited")])
+    inline.operations.resume("ship")
+    inline.drain()
+    assert bus.result(ship, run_id) == "Marylebone"
 
 
 @on_sqlite
@@ -176,11 +200,11 @@ def test_it_joins_a_session_or_a_handler_which_may_erase_its_own_event(inline):
     async def forget(event, ctx):
         reports.append(await bus.aerase(event.data["customer_id"], end_unfinished=True))
 
-    @bus.subscriber("customer.banned", priority=1)
+    @bus.subscriber("customer.banned", priority=10)
     def forget_too(event, ctx):
         reports.append(bus.erase(event.data["customer_id"], end_unfinished=True))
 
-    @bus.subscriber("customer.banned", priority=5)
+    @bus.subscriber("customer.banned", priority=50)
     def tell_the_erp(event, ctx):
         write(ctx, "told")
 
@@ -229,6 +253,7 @@ def test_the_command_says_what_it_found_and_asks(inline, caplog):
     asked = command("erase c_7", typed="n\n", code=1).stdout
     assert "This will erase 1 event" in asked
     assert "cart.left" in asked
+    assert "--yes" in command("erase c_7 --json", code=1).stderr  # with no terminal
     assert command.json("erase c_7 --dry-run")["by_name"] == {"order.placed": 1}
     assert "Erased 1 event." in command("erase c_7", typed="y\n", code=1).stdout
     answer = command.json("erase c_7 --end-unfinished --yes")

@@ -10,6 +10,7 @@ from celerybus import Attachment
 from celerybus.store import tables
 from celerybus.store.sql import now
 from tests.cli.running import CommandLine
+from tests.erasure.dumps import places
 from tests.upgrade import shop
 from tests.upgrade.releases import Release
 
@@ -150,3 +151,27 @@ def test_what_a_release_left_is_finished_once_and_its_keys_hold(site, released_s
         command(f"replay {subscriber} --yes")
     site.settle()
     assert_all_was_done_once(site, also=ORDERS)
+
+
+def test_what_a_release_left_is_erased_and_its_keys_hold(site, released_source):
+    site.deploy(shop.shop, migrate=False)
+    leave_one_of_everything(site, Release(site, released_source))
+    site.open("upgraded")
+    bus = site.deploy(shop.next_shop, migrate=False)
+    CommandLine(bus)("migrate")
+    CommandLine(bus)("resume ledger")
+    site.worker()
+    wait_for_standing(site, NOT_DUE | FAILED)
+
+    report = bus.erase("ada@example.com", "placed_id=20", end_unfinished=True, wait=30)
+    assert (report.runs, report.unfinished) == (2, [])
+    assert places(site, "ada@example", 'a3f9"') - {"shop.db", "shop.db-wal"} == set()
+
+    mails = len(site.notes("mail"))
+    shop.do_what_is_pruned(bus)
+    shop.do_what_is_kept(bus)
+    for kind in ("pruned", "kept"):
+        before, after = site.notes(f"ids of the {kind}")
+        assert after["ids"] == before["ids"]
+    assert [mail.status for mail in bus.notifications(to="Ada <ada@example.com>")] == []
+    assert len(site.notes("mail")) == mails

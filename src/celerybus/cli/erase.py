@@ -91,10 +91,16 @@ def _tell(report: Erasure, end_unfinished: bool) -> None:
         output.note("A run that is held or failed waits for a person to retry, cancel or discard it.")
 
 
+def _about(work: Unfinished) -> str:
+    if work.is_shared:
+        return "other people too"
+    return "the person" if work.is_mentioned else "what came of their data"
+
+
 def _list(work: list[Unfinished]) -> None:
     output.say("Unfinished work needs the data:", "yellow")
     rows = [
-        (each.kind, each.id, each.name, each.handler, output.state(each.state), "other people too" * each.is_shared)
+        (each.kind, each.id, each.name, each.handler, output.state(each.state), _about(each))
         for each in work[:_MOST_LISTED]
     ]
     output.table(["KIND", "ID", "NAME", "HANDLER", "STATE", "ABOUT"], rows)

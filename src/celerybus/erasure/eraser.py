@@ -17,7 +17,7 @@ from celerybus.erasure.mentions import tie_in
 from celerybus.erasure.person import Person
 from celerybus.erasure.report import Erasure, Unfinished
 from celerybus.erasure.traces import Traces
-from celerybus.store.erasing import marks, unfinished, wiping
+from celerybus.store.erasing import awaiting, marks, unfinished, wiping
 from celerybus.store.erasing.columns import OF_SCHEDULES
 from celerybus.store.erasing.reading import Transactions, batches, rows
 from celerybus.store.erasing.unfinished import AWAITED, NOT_FANNED_OUT, Need
@@ -74,7 +74,7 @@ class Eraser:
     def _schedules(self) -> None:
         is_ending = self._options.end_unfinished and not self._options.dry_run
         for row in rows(self._transactions, schedules, ["seq"], OF_SCHEDULES, None, "event_name"):
-            if any(map(self._person.is_in, row[: len(OF_SCHEDULES)])):
+            if self._person.is_in(*row[: len(OF_SCHEDULES)]):
                 is_shared = tie_in(self._person, zip(OF_SCHEDULES, row, strict=False)).is_shared
                 found = Unfinished("schedule", row.name, row.event_name, "scheduled", None, is_shared)
                 (self._report.ended if is_ending else self._report.unfinished).append(found)
@@ -136,7 +136,7 @@ class Eraser:
             if kind is Kind.SUBSCRIBER:
                 free = set(seqs) - self._given_up(kind, seqs) - {need.seq for need in found}
                 ids = {seq: self._left[kind, seq].references for seq in free}
-                found += self._transactions.read(partial(unfinished.awaited, ids, runs))
+                found += self._transactions.read(partial(awaiting.needs, ids, runs))
             for need in found:
                 needs[kind, need.seq].append(need)
         return dict(needs)
@@ -181,4 +181,5 @@ class Eraser:
             for need in () if record.is_branch else own:
                 names = self._finder.handlers[Kind.WORKFLOW if need.state == AWAITED else record.kind]
                 handler = names.get(need.handler_id or 0) if record.kind is Kind.SUBSCRIBER else None
-                yield Unfinished(_NOUNS[record.kind], record.id, record.name, need.state, handler, record.tie.is_shared)
+                about = record.tie.is_shared, record.is_mentioned
+                yield Unfinished(_NOUNS[record.kind], record.id, record.name, need.state, handler, *about)

@@ -2,7 +2,7 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -72,11 +72,11 @@ class Finder:
     def _mentioning(self) -> Iterator[Key]:
         """A first look, which may take too many."""
         for kind, names in CONTENTS.items():
-            for row in rows(self._transactions, SUBJECTS[kind], ["seq"], names):
-                if self._person.is_in("\n".join(filter(None, row[: len(names)]))):
+            for row in rows(self._transactions, SUBJECTS[kind], ["seq"], names, None, *_FACTS[kind]):
+                if self._person.is_in(*_contents(kind, row)):
                     yield kind, row.seq
         for row in rows(self._transactions, steps, ["run_seq", "position"], OF_STEPS):
-            if self._person.is_in("\n".join(filter(None, row[: len(OF_STEPS)]))):
+            if self._person.is_in(*row[: len(OF_STEPS)]):
                 yield Kind.WORKFLOW, row.run_seq
 
     def _marked(self) -> list[Record]:
@@ -127,11 +127,11 @@ class Finder:
         if is_erased(kind, row):
             return None
         cause = Cause.load(row.cause)
-        texts = [(name, getattr(row, name)) for name in CONTENTS[kind] if name != "cause"]
+        texts = [each for each in zip(CONTENTS[kind], _contents(kind, row), strict=True) if each[0] != "cause"]
         texts += [("cause", cause.correlation_id), *cause.trace.items()]
         of_steps = self._texts_of_steps(row.seq) if kind is Kind.WORKFLOW else []
         if is_mentioned := any(self._person.is_in(text) for _, text in (*texts, *of_steps)):
-            tie = tie_in(self._person, [*texts, *of_steps])
+            tie = Tie(is_shared=True) if kind is Kind.JOB else tie_in(self._person, [*texts, *of_steps])
         elif inherited is None or (not inherited.is_shared and is_of_another(texts, inherited.fields)):
             return None
         else:
@@ -151,6 +151,15 @@ class Finder:
             for row in found
             for name in (["name"] if row.status in HAS_A_TRACEBACK else OF_STEPS)
         ]
+
+
+def _contents(kind: Kind, row: Any) -> Sequence[str | None]:
+    """A payload is put under what its event is about, since the `id` of `customer.created` is a customer's."""
+    contents: Sequence[str | None] = row[: len(CONTENTS[kind])]
+    if kind is not Kind.SUBSCRIBER:
+        return contents
+    about = row.name.rpartition(".")[0].rpartition(".")[2]
+    return f'{{"{about}":{contents[0]}}}', *contents[1:]
 
 
 def _effects_of(kind: Kind, own_id: str, cause: Cause) -> tuple[str | None, str | None]:

@@ -2,11 +2,10 @@
 
 import re
 from collections.abc import Collection, Iterable, Iterator
-from typing import Any, NamedTuple
-
-from pydantic_core import from_json
+from typing import NamedTuple
 
 from celerybus.erasure.person import Person
+from celerybus.erasure.values import Value, values_in
 
 Texts = Iterable[tuple[str, str | None]]  # a record's, each with the name of its column or step
 
@@ -20,19 +19,13 @@ class Tie(NamedTuple):
     fields: frozenset[str] = frozenset()  # such as customer_id: those that have held the person's id on the way here
 
 
-class _Value(NamedTuple):
-    path: str  # the same for the items of a list
-    field: str
-    text: str
-
-
 def tie_in(person: Person, texts: Texts) -> Tie:
     """Of a record that mentions the person."""
     own: set[tuple[str, str]] = set()
     others: set[tuple[str, str]] = set()
     fields = set()
     for value in _values(texts):
-        is_own = person.is_in(value.text) or person.is_in(f"{value.field}={value.text}")
+        is_own = person.is_in(value.text, value.spelt_out)
         (own if is_own else others).add((value.path, _shape(value.text)))
         if is_own and value.field.endswith(("_id", "Id")) and value.field not in ("resource_id", "correlation_id"):
             fields.add(value.field)
@@ -51,27 +44,5 @@ def _shape(text: str) -> str:
     return prefix[0] if (prefix := _PREFIX.match(text)) else f"{any(map(str.isdigit, text))} {' ' in text}"
 
 
-def _values(texts: Texts) -> Iterator[_Value]:
-    for name, stored in texts:
-        try:
-            whole = from_json(stored or "null")
-        except ValueError:
-            whole = stored
-        yield from _within(name, name, whole)
-
-
-def _within(path: str, field: str, value: Any) -> Iterator[_Value]:
-    if isinstance(value, list):
-        for item in value:
-            yield from _within(path, field, item)
-    elif isinstance(value, dict):
-        for key, item in value.items():
-            if key.startswith("$"):  # a tag of `payloads`
-                yield from _within(path, field, item)
-            elif "@" in key or any(map(str.isdigit, key)):  # a mapping by id
-                yield _Value(f"{path} keys", "", key)
-                yield from _within(f"{path}.*", key, item)
-            else:
-                yield from _within(f"{path}.{key}", key, item)
-    elif value is not None:
-        yield _Value(path, field, str(value))
+def _values(texts: Texts) -> Iterator[Value]:
+    return (value for name, stored in texts for value in values_in(name, stored))

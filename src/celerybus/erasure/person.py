@@ -7,6 +7,7 @@ from contextlib import suppress
 from typing import NamedTuple
 
 from celerybus.erasure.readings import plain, readings
+from celerybus.erasure.values import values_in
 from celerybus.model.errors import BusError
 from celerybus.model.names import checked_key, digest
 from celerybus.store.terms import unquoted
@@ -26,6 +27,7 @@ class _Term(NamedTuple):
     spelling: str  # the same however it was typed
     clue: str  # in lower case: a text without it cannot match, which is quick to see
     pattern: re.Pattern[str]
+    field_clue: str = ""  # of one that was given with its field
 
 
 class Person:
@@ -39,11 +41,18 @@ class Person:
         ]
         self._in_any_case = [re.compile(term.pattern.pattern, re.IGNORECASE) for term in self._terms]
 
-    def is_in(self, stored: str | None) -> bool:
-        for text in readings(stored) if stored else ():
+    def is_in(self, *stored: str | None) -> bool:
+        """In any of them."""
+        for text in readings("\n".join(filter(None, stored))):
             folded = text.casefold()
-            for _, clue, pattern in self._terms:
-                if clue in folded and pattern.search(folded if pattern.flags & re.IGNORECASE else text):
+            for _, clue, pattern, field_clue in self._terms:
+                if clue not in folded or field_clue not in folded:
+                    continue
+                if pattern.search(folded if pattern.flags & re.IGNORECASE else text):
+                    return True
+                if field_clue and any(
+                    pattern.match(value.spelt_out) for each in stored for value in values_in("", each)
+                ):
                     return True
         return False
 
@@ -92,9 +101,10 @@ def _address(name: str, domain: str) -> _Term:
 def _in_field(field: str, value: str, what: str) -> _Term:
     if field.lower() in ("id", "pk", "key"):
         raise BusError(f"{what} has a field that anything may have. Name one such as customer_id.")
-    name = "_?".join(field.split("_"))  # customerId too
-    pattern = rf"""(?<!\w)(?i:{name})["']?\s*[:=]\s*["']?{re.escape(value)}(?![\w-]|\.\d)"""
-    return _Term(f"{field}={value}", value.casefold(), re.compile(pattern))
+    words = re.sub("(?<=[a-z])(?=[A-Z])", "_", field).lower().removesuffix("_id").split("_")
+    name = "_?".join(words) + "(?:_?id)?"  # customerId and customer too
+    pattern = rf"""(?<!\w)(?i:{name})["']?\s*[:=]\s*["']?{re.escape(value)}(?![\w@-]|[.:]\d)"""
+    return _Term(f"{'_'.join(words)}={value}", value.casefold(), re.compile(pattern), words[0])
 
 
 def _number(text: str, what: str) -> _Term:

@@ -9,15 +9,15 @@ from html import unescape
 from urllib.parse import unquote
 
 # With any number of backslashes, since JSON and reprs end up inside one another.
-_ESCAPE = re.compile(r"\\+(?:u([0-9a-fA-F]{4})|(x[0-9a-fA-F]{2}(?:\\+x[0-9a-fA-F]{2})*)|([bfnrt])|)")
+_ESCAPE = re.compile(r"\\+(?:(u[0-9a-fA-F]{4}|U000[0-9a-f]{5})|(x[0-9a-fA-F]{2}(?:\\+x[0-9a-fA-F]{2})*)|([bfnrt])|)")
 _ENCODED = re.compile(r'"\$(bytes|text|int)":"([\w+/=-]+)"')  # tags of `payloads`
 
 
 def readings(stored: str) -> Iterator[str]:
-    text = plain(_unescaped(stored) if "\\" in stored else stored)
+    text = _unescaped(stored)
     yield text
     if "%" in text:
-        yield plain(unquote(unquote(text)))  # twice, for a link within a link
+        yield _unescaped(unquote(unquote(text)))  # twice, for a link within a link
     if "&" in text:
         with suppress(ValueError):  # a number too long for a character
             yield plain(unescape(text))
@@ -32,14 +32,16 @@ def plain(text: str) -> str:
 
 
 def _unescaped(text: str) -> str:
+    if "\\" not in text:
+        return plain(text)
     halves = _ESCAPE.sub(_meant, text)  # JSON writes a rare letter as two escapes
-    return halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return plain(halves.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
 
 
 def _meant(escape: re.Match[str]) -> str:
     code, octets, control = escape.groups()
     if code:
-        return chr(int(code, 16))
+        return chr(int(code[1:], 16))
     if not octets:
         return " " if control else ""
     raw = bytes.fromhex(re.sub(r"[\\x]", "", octets))

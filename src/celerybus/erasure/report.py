@@ -13,6 +13,7 @@ class Unfinished:
     state: str
     handler: str | None = None  # the subscriber that has yet to finish with an event, or the workflow that may want it
     is_shared: bool = False  # it is about other people too, whose part would end with it
+    is_mentioned: bool = True  # if not, it only came of a record that mentions the person
 
 
 @dataclass(slots=True)

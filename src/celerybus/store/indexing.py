@@ -11,6 +11,7 @@ from typing import Any
 from pydantic_core import from_json, to_json
 from sqlalchemy import BigInteger, Connection, Row, Select, delete, func, literal, select, update
 
+from celerybus.model.erased import ERASED
 from celerybus.model.names import references_in
 from celerybus.store import locks, terms
 from celerybus.store.backends.registry import backend_of
@@ -143,6 +144,8 @@ def _add(connection: Connection, kind: Kind, rows: Sequence[AnyRow]) -> None:
 
 def _new_terms(kind: Kind, row: AnyRow) -> set[str]:
     """Without those that an index has had since the row was stored, which for the usual event is all of them."""
+    if kind is Kind.SUBSCRIBER and row.payload == ERASED:
+        return set()
     found = terms_of(kind, row)
     if kind is Kind.SUBSCRIBER:
         has = references_in(fields) if found and type(fields := from_json(row.payload)) is dict else []

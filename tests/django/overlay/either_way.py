@@ -48,6 +48,22 @@ def test_an_emit_joins_atomic_and_its_savepoints(settle):
     assert rows("alone", "outer", "keyed")
 
 
+def test_an_erasure_joins_it_too(settle):
+    person = f"c_{time.time_ns()}"
+    first = note(person, idempotency_key=person)
+    bus.notify(to=f"{person}@example.com", channel="email", template="receipt")
+    assert settle() == []
+    with transaction.atomic():
+        assert bus.erase(person).events == 1
+        transaction.set_rollback(True)
+    said = StringIO()
+    call_command("bus", "erase", person, "--yes", stdout=said)
+
+    assert "Erased 1 event, 1 notification" in said.getvalue()
+    assert async_to_sync(bus.aerase)(person).by_name == {}
+    assert note(person, idempotency_key=person) == first
+
+
 def test_a_notification_a_start_and_an_async_emit_join_it_too(settle):
     with transaction.atomic():
         bus.notify(to="undone@example.com", channel="email", template="receipt")

@@ -9,8 +9,8 @@ from celerybus.model.outcomes import Outcome
 from celerybus.store import run_signals, settling, waits
 from celerybus.store.operating import listing, mending
 from celerybus.store.runs import PAUSES
-from celerybus.store.sql import among, now, one_of
-from celerybus.store.tables import Kind, events, handlers, outbox, runs, steps, taken_events, watches
+from celerybus.store.sql import among, now
+from celerybus.store.tables import Kind, events, handlers, outbox, runs, steps
 
 DISCARDED = "discarded, to erase its data"
 CANCELLED = "cancelled: to erase its data"
@@ -44,32 +44,6 @@ def needs(connection: Connection, kind: Kind, seqs: Collection[int]) -> list[Nee
         found = [Need(seq, NOT_FANNED_OUT if due_at is None else "delayed") for seq, due_at in waiting]
     own = listing.unfinished(connection, handler_names(connection, kind), seqs)
     return found + [Need(row.subject, row.standing, row.handler_id) for row in own]
-
-
-def awaited(ids_by_event: dict[int, list[str]], run_seqs: Collection[int], connection: Connection) -> list[Need]:
-    """The events that an unfinished run may yet wait for: one of these runs, or one whose key is an id in the event."""
-    if not (wanted := waits.still_wanted(connection, ids_by_event)):
-        return []
-    keys = {"keys": list({each for seq in wanted for each in ids_by_event[seq]})}
-    unfinished = select(r.seq, r.handler_id, r.key, r.created_at).where(r.finished_at.is_(None))
-    candidates = [
-        *connection.execute(unfinished.where(among(r.seq, run_seqs), r.parent_seq.is_(None))),
-        *connection.execute(unfinished.where(one_of(r.key, "keys"), r.key.is_not(None)), keys),
-    ]
-    watched = {tuple(row) for row in connection.execute(select(watches.c.handler_id, watches.c.name))}
-    t = taken_events.c
-    taking = select(t.root_seq, t.event_seq).where(among(t.root_seq, [run.seq for run in candidates]))
-    taken = {tuple(row) for row in connection.execute(taking)}
-    came = select(e.seq, e.name, func.coalesce(e.due_at, e.created_at)).where(e.cancelled_at.is_(None))
-    found = []
-    for seq, name, came_at in connection.execute(came.where(among(e.seq, wanted))).all():
-        for run in candidates:
-            is_related = run.seq in run_seqs or run.key in ids_by_event[seq]
-            is_watched = (run.handler_id, name) in watched and run.created_at <= came_at
-            if is_related and is_watched and (run.seq, seq) not in taken:
-                found.append(Need(seq, AWAITED, run.handler_id))
-                break
-    return found
 
 
 def withdraw_events(seqs: Collection[int], connection: Connection) -> None:
