@@ -22,7 +22,7 @@ from celerybus.notifications.notify import Notice, NotificationFilters, NotifyOp
 from celerybus.origins import Origin
 from celerybus.schedules.schedule import Schedule, ScheduleOptions, Unschedule
 from celerybus.store.sqlalchemy_internals import greenlet_spawn
-from celerybus.transactions.base import HandlerTransaction, Write
+from celerybus.transactions.base import Amendment, HandlerTransaction, Write
 from celerybus.workflows.cancel import Cancel
 from celerybus.workflows.start import Start
 
@@ -224,7 +224,13 @@ class Context:
         return answer
 
     async def _awrite(self, write: Write[T]) -> T:
-        return await self._in_turn(lambda transaction: transaction.write(write))
+        def at_once(transaction: HandlerTransaction) -> T:
+            if (waiting := transaction.waiting_for_commit) and isinstance(write, Amendment):
+                for each in waiting:
+                    write.refuse_to_overtake(each)
+            return transaction.write(write)
+
+        return await self._in_turn(at_once)
 
     async def _aread(self, query: Callable[[Connection], T]) -> T:
         return await self._in_turn(lambda transaction: transaction.run(query))

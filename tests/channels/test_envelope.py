@@ -111,6 +111,7 @@ def test_a_bcc_that_is_not_ascii_asks_for_smtputf8(start_smtp, mailer):
         ({"reply_to": "nobody"}, "reply_to must be one address"),
         ({"cc": "a@example.com, b@example.com"}, "cc must be one address"),
         ({"bcc": ["a@example.com>\r\nRCPT TO:<eve@example.com"]}, "bcc must be one address"),
+        ({"cc": "=?utf-8?q?eve?=@example.com"}, "cc must be one address"),  # which Django would send to eve@
         ({"bcc": 7}, "an address or a list"),
         ({"cc": ["a@example.com"] * 25, "bcc": ["b@example.com"] * 25}, "49 addresses"),
         ({"headers": {"X-A": "a\nBcc: eve@example.com"}}, "one line"),

@@ -58,6 +58,34 @@ def test_a_handlers_schedule_commits_with_it(testbus, heard, form):
     assert ([event.data["id"] for event in heard], testbus.schedules()) == (["good"], {})
 
 
+def test_an_awaited_call_is_not_silently_undone_by_an_earlier_one_that_waits_for_the_commit(testbus, heard):
+    bus = testbus.bus
+
+    @bus.workflow
+    def open_shop(run):
+        pass
+
+    @bus.subscriber("seller.joined")
+    async def change_ones_mind(event, ctx):
+        ctx.schedule("digest", "digest.due", every="1h")
+        with pytest.raises(BusError, match="aschedule"):
+            await ctx.aunschedule("digest")
+        with pytest.raises(BusError, match="aschedule"):
+            await bus.aschedule("digest", "digest.due", every="2h")
+        with pytest.raises(BusError, match="aemit"):
+            await ctx.acancel(ctx.emit("digest.due", delay="1h"))
+        with pytest.raises(BusError, match="astart"):
+            await ctx.acancel(ctx.start(open_shop))
+        await ctx.aschedule("other", "digest.due", every="2h")
+        assert await ctx.acancel(await ctx.aemit("digest.due", delay="1h"))
+
+    testbus.drain()
+    bus.emit("seller.joined")
+    testbus.drain()
+    timetables = {name: each.timetable for name, each in testbus.schedules().items()}
+    assert timetables == {"digest": "every 3600 s", "other": "every 7200 s"}
+
+
 def test_at_holds_from_a_handler_a_run_and_a_branch(testbus, heard):
     bus, at = testbus.bus, testbus.now + timedelta(days=2)
 

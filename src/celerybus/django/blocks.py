@@ -24,6 +24,9 @@ class Waiting(Generic[T]):
     def __bool__(self) -> bool:
         return bool(self._entries)
 
+    def items(self) -> list[T]:
+        return [item for _, item in self._entries]
+
     def add(self, item: T) -> None:
         self._entries.append((_inside.get(), item))
 

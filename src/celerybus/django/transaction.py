@@ -161,6 +161,10 @@ class OnDjango(OnConnection):
     def write_at_commit(self, write: Write[object]) -> None:
         self.blocks.writes.add(write)
 
+    @property
+    def waiting_for_commit(self) -> list[Write[object]]:
+        return self.blocks.writes.items()
+
     def flush(self) -> None:
         """Django keeps no change in memory. But as the function returns, this is the place to object."""
         wrappers = list(self._wrappers.values())

@@ -7,7 +7,7 @@ from typing import Any
 from pydantic import SecretStr
 
 from celerybus.model.errors import BusError
-from celerybus.notifications.mailbox import CONTROL, Mailbox
+from celerybus.notifications.mailbox import CONTROL, ENCODED_WORD, Mailbox
 
 OPTIONS = ("sender", "reply_to", "cc", "bcc", "headers")
 
@@ -19,7 +19,6 @@ LONGEST_WORD = 900  # a header can be folded only at a space, and a line of mail
 _NAME = re.compile(r"[A-Za-z\d][\w.-]{0,59}", re.ASCII)
 _SET_BY_OPTION = {"from": "sender", "sender": "sender", "to": "to", "cc": "cc", "bcc": "bcc", "reply-to": "reply_to"}
 _RESERVED = re.compile(r"subject|date|message-id|mime-version|return-path|received|(content|resent)-.*")
-_ENCODED_WORD = re.compile(r"=\?[^?]*\?[bq]\?", re.IGNORECASE)
 _LINKS = re.compile(r"<[a-z]+:[!-;=?-~]+>( *, *<[a-z]+:[!-;=?-~]+>)*", re.ASCII | re.IGNORECASE)
 
 
@@ -79,7 +78,7 @@ def _header_value(name: str, value: object) -> str | SecretStr:
     text = value.get_secret_value() if isinstance(value, SecretStr) else value
     if not isinstance(text, str) or not 0 < len(text := text.strip()) <= LONGEST_VALUE or CONTROL.search(text):
         raise BusError(f"The header {name} must be one line of text, of 1 to {LONGEST_VALUE:,} characters.")
-    if _ENCODED_WORD.search(text):  # mail libraries decode these, line breaks and all
+    if ENCODED_WORD.search(text):  # which may hide a line break
         raise BusError(f"The header {name} must be plain text, with no encoded word (=?...?=).")
     if text.isascii() and max(map(len, re.findall(" *[^ ]+", text))) > LONGEST_WORD:
         raise BusError(f"The header {name} has more than {LONGEST_WORD} characters with no space to fold it at.")

@@ -14,6 +14,7 @@ CONTROL = re.compile(r"[\x00-\x1f\x7f-\x9f\u2028\u2029\ud800-\udfff]")
 NAMED = re.compile(r'(?:"(?P<quoted>(?:[^"\\]|\\.)*)" *|(?P<bare>.*))<(?P<address>[^<>]*)>')
 ANOTHER_ADDRESS = re.compile(r"[^\s@]@[^\s@]+\s*[,;>]")  # in a name without quotes: the text is a list
 ENCODED_WORDS = re.compile(r"(=\?[\w-]+\?[bq]\?[^\s?]*\?= *)+", re.ASCII | re.IGNORECASE)
+ENCODED_WORD = re.compile(r"=\?[^?]*\?[bq]\?", re.IGNORECASE)  # its start. Mail libraries decode it, wherever it is
 LOCAL_PART = re.compile(r'[^\s()<>\[\]:;@\\,"]+')
 
 
@@ -35,7 +36,7 @@ class Mailbox:
             name = re.sub(r"\\(.)", r"\1", named["quoted"]) if named["quoted"] else _decoded(bare)
             address = named["address"].strip()
         local_part, _, domain = address.rpartition("@")
-        if not (LOCAL_PART.fullmatch(local_part) and local_part.isprintable()):
+        if not (LOCAL_PART.fullmatch(local_part) and local_part.isprintable()) or ENCODED_WORD.search(local_part):
             raise refusal
         try:
             return cls(name.strip(), local_part, idna.encode(domain, uts46=True).decode().removesuffix("."))

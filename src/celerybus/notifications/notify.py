@@ -88,7 +88,7 @@ class Notice:
         resource_id = checked_key(given["resource_id"], "resource_id") if "resource_id" in given else None
         tenant = checked_key(given["tenant"], "tenant") if "tenant" in given else None
         locale, envelope = checked_locale(given.get("locale")), checked_envelope(given)
-        data, sealed = _contents(given.get("data", {}), given.get("attachments", ()), envelope.get("headers", {}))
+        data, parts = _contents(given.get("data", {}), given.get("attachments", ()), envelope.get("headers", {}))
         shown_envelope = payloads.masked(payloads.encode(envelope, "The headers")) if envelope else None
         # Stored keys are digests of this, so without a tenant it must stay as it is.
         what = (channel, template, _same_person(recipient), resource_id, *([tenant] if tenant else []))
@@ -104,7 +104,7 @@ class Notice:
             checked_key(given["idempotency_key"], "idempotency_key") if "idempotency_key" in given else None
         )
         self._content = (
-            digest(what, sealed or data, locale, shown_envelope) if origin.scope and not self._given_key else ""
+            digest(what, _sealed(parts) or data, locale, shown_envelope) if origin.scope and not self._given_key else ""
         )
 
         self._channel = registry.get(Kind.CHANNEL, channel)
@@ -122,7 +122,7 @@ class Notice:
             template=template,
             resource_id=resource_id,
             data=data,
-            sealed=sealed,
+            sealed=_sealed(_unfit_for_first_release(parts) if tenant or locale or envelope else parts),
             once_per=once_per,
             expires_in=seconds(given["expires_in"], "expires_in", positive=True) if "expires_in" in given else None,
             tenant=tenant,
@@ -221,8 +221,8 @@ def _same_person(recipient: str) -> str:
     return (mailbox["named"] or mailbox["bare"]).lower() if mailbox else recipient
 
 
-def _contents(data: object, attachments: Any, headers: Mapping[str, object]) -> tuple[str, str | None]:
-    """The data as the log shows it, and what is kept only until the send is over."""
+def _contents(data: object, attachments: Any, headers: Mapping[str, object]) -> tuple[str, list[str]]:
+    """The data as the log shows it, and the parts that are kept only until the send is over: data, files, headers."""
     if not isinstance(data, Mapping | BaseModel):
         raise BusError(f"A notification's data must be a mapping or a model, not {type(data).__name__}.")
     if not isinstance(attachments, list | tuple) or not all(
@@ -233,24 +233,33 @@ def _contents(data: object, attachments: Any, headers: Mapping[str, object]) -> 
     masked = payloads.masked(whole)
     has_secret_header = any(isinstance(value, SecretStr) for value in headers.values())
     if masked == whole and not attachments and not has_secret_header:
-        return whole, None
+        return whole, []
     sealed = [whole, payloads.encode(list(attachments), "The attached content", limit=MAX_ATTACHED_BYTES)]
     if has_secret_header:
         sealed.append(payloads.encode(headers, "The headers"))
-    return masked, f"[{','.join(sealed)}]"
+    return masked, sealed
+
+
+def _unfit_for_first_release(parts: list[str]) -> list[str]:
+    """A worker of 0.1.0 would send it with no regard to its tenant, locale or envelope. It fails on a third part."""
+    return parts + ["null"] * (3 - len(parts))
+
+
+def _sealed(parts: list[str]) -> str | None:
+    return f"[{','.join(parts)}]" if parts else None
 
 
 def from_row(row: Any, *, unsealed: bool = False) -> Notification:
-    is_sealed = unsealed and row.sealed
-    data, attachments, *whole_headers = payloads.decode(row.sealed) if is_sealed else (payloads.decode(row.data), ())
+    parts = payloads.decode(row.sealed) if unsealed and row.sealed else []
+    data, attachments, headers = [*parts, None, None, None][:3]
     envelope = payloads.decode(row.envelope) if row.envelope else {}
     return Notification(
         id=row.id,
         to=row.recipient,
         channel=row.channel,
         template=row.template,
-        data=data,
-        attachments=tuple(Attachment(**each) for each in attachments),
+        data=payloads.decode(row.data) if data is None else data,
+        attachments=tuple(Attachment(**each) for each in attachments or ()),
         created_at=row.created_at.astimezone(UTC),
         resource_id=row.resource_id,
         tenant=row.tenant,
@@ -259,7 +268,7 @@ def from_row(row: Any, *, unsealed: bool = False) -> Notification:
         reply_to=envelope.get("reply_to"),
         cc=tuple(envelope.get("cc", ())),
         bcc=tuple(envelope.get("bcc", ())),
-        headers=whole_headers[0] if whole_headers else envelope.get("headers", {}),
+        headers=headers or envelope.get("headers", {}),
         refused=tuple(envelope.get("refused", ())),
         event_id=row.causation_id,
         status=row.status,

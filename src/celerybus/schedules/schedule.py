@@ -17,6 +17,7 @@ from celerybus.schedules.catch_up import CatchUp, CatchUpOption
 from celerybus.schedules.timetable import timetable
 from celerybus.store import schedules
 from celerybus.store.schedules import NewSchedule
+from celerybus.transactions.base import Write
 
 
 class ScheduleOptions(TypedDict, total=False):
@@ -32,9 +33,21 @@ def checked_schedule_name(name: object) -> str:
     return checked_key(name, "A schedule's name")
 
 
-class Schedule:
+class _Change:
+    def __init__(self, name: object) -> None:
+        self.name = checked_schedule_name(name)
+
+    def refuse_to_overtake(self, waiting: Write[object]) -> None:
+        if isinstance(waiting, Schedule) and waiting.name == self.name:
+            raise BusError(
+                f"An earlier call stores the schedule {self.name!r:.80} only at the commit, and would undo this one. "
+                "Make that call `await ctx.aschedule(...)`."
+            )
+
+
+class Schedule(_Change):
     def __init__(self, catalog: Catalog, name: object, event: object, data: object, options: Mapping[str, Any]) -> None:
-        name = checked_schedule_name(name)
+        super().__init__(name)
         refuse_unknown(options, ScheduleOptions.__annotations__, "an option of schedule")
         if isinstance(data, str):
             raise BusError(f"The event's data cannot be the text {data!r:.80}. A cron line is given as cron=.")
@@ -43,7 +56,7 @@ class Schedule:
         )
         packed, priority = catalog.pack(event, data), options.get("priority")
         self._new = NewSchedule(
-            name,
+            self.name,
             str(self._timetable),
             CatchUpOption.read(options).catch_up,
             packed.name,
@@ -63,15 +76,12 @@ class Schedule:
         return None, None
 
 
-class Unschedule:
-    def __init__(self, name: object) -> None:
-        self._name = checked_schedule_name(name)
-
+class Unschedule(_Change):
     def answer_without_database(self) -> bool:
         raise BusError("In an async handler, an unschedule must be `await ctx.aunschedule(...)`.")
 
     def to(self, connection: Connection) -> tuple[bool, None]:
-        return schedules.remove(connection, self._name), None
+        return schedules.remove(connection, self.name), None
 
 
 def _metadata(given: Any) -> str | None:

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Protocol, TypeVar, runtime_checkable
 
 from sqlalchemy import Connection
 
@@ -24,6 +24,13 @@ class Write(Protocol[Result_co]):
 
     def answer_without_database(self) -> Result_co:
         """The answer without asking the database, or a BusError if only the database knows it."""
+
+
+@runtime_checkable
+class Amendment(Protocol):
+    """A write that changes or takes back an earlier one, and so must not reach the database before it."""
+
+    def refuse_to_overtake(self, waiting: Write[object]) -> None: ...
 
 
 class WakeUps(Protocol):
@@ -109,6 +116,11 @@ class HandlerTransaction(Transaction):
     @abstractmethod
     def write_at_commit(self, write: Write[object]) -> None:
         """For an async handler's calls that are not awaited. A rollback before then takes the write along."""
+
+    @property
+    @abstractmethod
+    def waiting_for_commit(self) -> Sequence[Write[object]]:
+        """What `write_at_commit` still has."""
 
     @abstractmethod
     def commit(self, mark: Callable[[Connection], T]) -> T:

@@ -1,7 +1,7 @@
 """The emits, notifications and starts that an async handler has not awaited. They wait here for the commit."""
 
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
 from sqlalchemy import event
@@ -29,6 +29,9 @@ class DeferredWrites:
 
     def __bool__(self) -> bool:
         return bool(self._waiting)
+
+    def __iter__(self) -> Iterator[Write[object]]:
+        return (each.write for each in self._waiting)
 
     def add(self, write: Write[object]) -> None:
         session = self._session

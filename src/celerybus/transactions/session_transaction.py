@@ -125,6 +125,10 @@ class OnSession(OnConnection):
         self._deferred.add(write)
         self._wrote_in = self.session.get_transaction()
 
+    @property
+    def waiting_for_commit(self) -> list[Write[object]]:
+        return list(self._deferred or ())
+
     def _require_session_in_step(self) -> None:
         """The session would refuse to commit, but only after the mark, which may carry the COMMIT."""
         if self._rolled_back_in and self._rolled_back_in is self.session.get_transaction() and self.session.is_active:
