@@ -2,18 +2,18 @@
 
 import os
 import random
-import statistics
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
 from pathlib import Path
+from typing import NamedTuple
 from zoneinfo import ZoneInfo, available_timezones
 
 import click
 import psutil
-from sqlalchemy import Engine, create_engine, func, select, text
+from sqlalchemy import Engine, create_engine, delete, func, select, text, update
 
 from benchmarks.schedules_app import make_bus
 from celerybus import Bus
@@ -22,6 +22,10 @@ from celerybus.store.urls import database_url
 from harness import Postgres, Process, Redis, celery_beat
 
 FEW = 10
+EDITS = 10
+_TIME_TO_STORE = 5  # seconds
+
+s = tables.schedules.c
 
 _COPIED = ", ".join(column.name for column in tables.schedules.c if column.name not in ("seq", "name"))
 _COPY = text(
@@ -35,17 +39,25 @@ _WORK = text(
 )
 
 
+class Idling(NamedTuple):
+    queries_a_second: float
+    pages_a_query: float
+    percent_of_a_core: float
+
+
 class Bench:
     def __init__(self, bus: Bus, engine: Engine, beat: Process) -> None:
         self._bus, self._engine, self._beat = bus, engine, beat
         self._idle = 1
         bus.schedule("idle", "digest.due", {"seller_id": "s"}, every="30000d")
 
-    def idle(self, schedules: int, seconds: float) -> str:
+    def add_idle(self, up_to: int) -> None:
         with self._engine.begin() as connection:
-            connection.execute(_COPY, {"names": "idle", "first": self._idle, "last": schedules - 1, "most": None})
-        self._idle = schedules
+            connection.execute(_COPY, {"names": "idle", "first": self._idle, "last": up_to - 1, "most": None})
+        self._idle = up_to
         time.sleep(1)
+
+    def watch_idle(self, seconds: float) -> Idling:
         beat = psutil.Process(self._beat.pid)
         with self._engine.begin() as connection:
             connection.execute(text("SELECT pg_stat_statements_reset()"))
@@ -53,26 +65,36 @@ class Bench:
             time.sleep(seconds)
             used = sum(beat.cpu_times()[:2]) - before
             calls, pages = map(float, connection.execute(_WORK).one())
-        return f"{calls / seconds:.1f} queries/s, {pages / calls:.1f} pages each, {used / seconds:.1%} of a core"
+        return Idling(calls / seconds, pages / calls, 100 * used / seconds)
 
-    def edit(self, repeats: int) -> str:
+    def edit(self, number: int) -> float:
         """From the call that makes a far-off schedule due at once, until its event has committed."""
-        took, pauses = [], random.Random(1)
-        for number in range(repeats):
-            name = f"edited.n{number}"
-            self._bus.schedule(name, name, every="30000d")
-            time.sleep(pauses.uniform(0.3, 0.6))
-            began = time.time()
-            self._bus.schedule(name, name, every="10ms")
-            self._wait_for(name, 1, every=0.005)
-            took.append(time.time() - began)
-            self._bus.unschedule(name)
-        return f"median {statistics.median(took):.2f} s, worst {max(took):.2f} s of {repeats}"
+        name = f"edited.n{number}"
+        self._bus.schedule(name, name, every="30000d")
+        time.sleep(random.Random(number).uniform(0.3, 0.6))
+        began = time.time()
+        self._bus.schedule(name, name, every="10ms")
+        self._wait_for(name, 1, every=0.005)
+        took = time.time() - began
+        self._bus.unschedule(name)
+        return took
 
-    def burst(self, schedules: int) -> str:
-        """From their common tick, until the last event has committed. Their cron lines are in every time zone."""
+    def bursts(self, schedules: int, rounds: int) -> Iterator[float]:
+        """Cron lines tick at most once a minute, so for each round after the first the schedules are wound back."""
+        tick = (datetime.now(UTC) + timedelta(seconds=60 + _TIME_TO_STORE)).replace(second=0, microsecond=0)
+        self._add_due_at(tick, schedules)
+        yield self._burst(tick, schedules)
+        for _ in range(rounds - 1):
+            due_at = datetime.now(UTC) + timedelta(seconds=2)
+            owing = {"ticks_after": tick - timedelta(seconds=1), "next_tick": tick, "due_at": due_at}
+            with self._engine.begin() as connection:
+                connection.execute(delete(tables.events).where(tables.events.c.name == "digest.due"))
+                connection.execute(update(tables.schedules).where(s.name.startswith("digest:")).values(owing))
+            yield self._burst(due_at, schedules)
+
+    def _add_due_at(self, tick: datetime, schedules: int) -> None:
+        """Their cron lines are in every time zone."""
         zones = sorted(available_timezones())
-        tick = (datetime.now(UTC) + timedelta(seconds=75)).replace(second=0, microsecond=0)
         with self._engine.begin() as connection:
             for number, zone in enumerate(zones[:schedules]):
                 local, name = tick.astimezone(ZoneInfo(zone)), f"digest:{number}"
@@ -83,14 +105,17 @@ class Bench:
             missing = max(schedules - len(zones), 0)
             copies = {"names": "digest:%", "first": 1, "last": schedules // len(zones), "most": missing}
             connection.execute(_COPY, copies)
-        time.sleep(tick.timestamp() - time.time())  # which raises if storing them took too long
+
+    def _burst(self, due_at: datetime, schedules: int) -> float:
+        """From when they are due, until the last event has committed."""
+        time.sleep(due_at.timestamp() - time.time())  # which raises if storing them took too long
         self._wait_for("digest.due", schedules, every=0.05)
-        took = time.time() - tick.timestamp()
+        took = time.time() - due_at.timestamp()
         with self._engine.connect() as connection:
             counts = select(func.count(), func.count(tables.events.c.metadata.distinct()))
             if tuple(connection.execute(counts.where(tables.events.c.name == "digest.due")).one()) != (schedules,) * 2:
                 raise RuntimeError("A tick was lost or doubled.")
-        return f"{took:.2f} s"
+        return took
 
     def _wait_for(self, name: str, events: int, every: float) -> None:
         emitted, deadline = select(func.count()).where(tables.events.c.name == name), time.monotonic() + 60
@@ -125,15 +150,24 @@ def _bench() -> Iterator[Bench]:
 @click.command()
 @click.option("--idle", type=click.IntRange(FEW + 1), default=100_000, show_default=True, help="Schedules not due.")
 @click.option("--due", type=click.IntRange(1), default=10_000, show_default=True, help="Schedules due together.")
-@click.option("--seconds", type=click.FloatRange(1), default=5, show_default=True, help="To watch an idle beat.")
-def main(idle: int, due: int, seconds: float) -> None:
-    """Print the figures as a Markdown table. It waits up to 75 s for a whole minute, at which cron lines tick."""
+@click.option("--seconds", type=click.FloatRange(1), default=2, show_default=True, help="To watch an idle beat.")
+@click.option("--rounds", type=click.IntRange(1), default=3, show_default=True)
+def main(idle: int, due: int, seconds: float, rounds: int) -> None:
+    """Print every round, as a Markdown table. It waits about a minute at most for the cron lines to tick."""
     with _bench() as bench:
-        click.echo("| Case | Result |\n| --- | --- |")
-        for schedules in (FEW, idle):
-            click.echo(f"| An idle beat, with {schedules:,} schedules | {bench.idle(schedules, seconds)} |")
-        click.echo(f"| From an edit to its first event, among those | {bench.edit(10)} |")
-        click.echo(f"| {due:,} more, due together, until all are emitted | {bench.burst(due)} |")
+        click.echo("| Case | Each round | Target |\n| --- | --- | --- |")
+        for schedules, target in ((FEW, ""), (idle, f"no more than with {FEW}")):
+            bench.add_idle(schedules)
+            queries, pages, core = zip(*(bench.watch_idle(seconds) for _ in range(rounds)), strict=True)
+            _row(f"An idle beat with {schedules:,} schedules: queries a second", queries, target)
+            _row("The same: pages that a query reads", pages, target and "only those of a deeper index")
+            _row("The same: % of a core", core, target)
+        _row("Seconds from an edit to its first event, among those", map(bench.edit, range(EDITS)), "at most 1")
+        _row(f"Seconds until {due:,} more, due together, are all emitted", bench.bursts(due, rounds), "at most 5")
+
+
+def _row(case: str, rounds: Iterable[float], target: str) -> None:
+    click.echo(f"| {case} | {' / '.join(f'{each:.2f}' for each in rounds)} | {target} |")
 
 
 if __name__ == "__main__":

@@ -109,7 +109,14 @@ def _facts(subject: Subject) -> dict[str, object]:
         return {"data": subject.data, "metadata": subject.metadata, "idempotency key": subject.idempotency_key}
     if subject.kind == "notification":
         doubt = "an attempt was cut short while the provider had it" if subject.doubtful else None
-        return {"data": subject.data, "provider's id": subject.provider_id, "in doubt": doubt}
+        return {
+            "data": subject.data,
+            "tenant": subject.tenant,
+            "locale": subject.locale,
+            "envelope": subject.envelope,
+            "provider's id": subject.provider_id,
+            "in doubt": doubt,
+        }
     if subject.kind == "run":
         return {
             "branch of": subject.parent_id,
