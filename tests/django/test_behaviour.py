@@ -16,7 +16,7 @@ def test_under_pytest_django(make_project, variant):
     project = make_project(variant)
     project.manage("compilemessages")
 
-    project.pytest("either_way.py", "with_testbus.py", "orders/tests.py")
+    project.pytest("either_way.py", "with_testbus.py", "with_mail.py", "orders/tests.py")
 
     assert not (project.folder / "default.db").exists()
     assert not project.url or project.column("SELECT to_regclass('bus_events')") == [None]
