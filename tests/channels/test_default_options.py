@@ -29,6 +29,10 @@ def test_their_defaults_hold_whatever_bus_threads_says_unless_overridden(tmp_pat
     ("url", "options", "expected"),
     [
         (None, {}, ("to", 8)),
+        (None, {"threads": 200}, ("to", 50)),
+        (None, {"threads": 1}, ("to", 1)),
+        (None, {"concurrency": 8}, ("to", 2)),
+        (None, {"threads": 4, "partition_concurrency": 3}, ("to", 3)),
         (None, {"partition": "tenant", "partition_concurrency": None}, ("tenant", None)),
         (None, {"partition": None}, None),
         ("https://example.com/hook", {}, None),

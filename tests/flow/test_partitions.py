@@ -6,7 +6,8 @@ import pytest
 from celery import Celery
 from pydantic import BaseModel
 
-from celerybus import Bus, BusError, Priority, RetryLater, RunPending
+from celerybus import Bus, BusError, PermanentError, Priority, RetryLater, RunPending
+from celerybus.operations import Operations, Selection
 from celerybus.store.urls import database_url
 from celerybus.testing import TestBus
 
@@ -164,6 +165,64 @@ def test_runs_and_their_branches_are_in_their_parameters_partition(bus, testbus)
     testbus.drain()
 
     assert " ".join(shipped) == "a1 b1 a2 b2 a3 b3"
+
+
+def test_a_run_that_sleeps_or_forks_holds_no_place_and_a_child_workflow_has_its_own_partitions(bus, testbus):
+    @bus.workflow(partition="seller", partition_rate_limit="1/h")
+    def buy_from(run, seller: str) -> str:
+        return seller
+
+    @bus.workflow(partition="customer", partition_concurrency=1)
+    def check_out(run, customer: str, sellers: list[str]) -> list[str]:
+        run.sleep(60)
+        return run.map(buy_from, sellers)
+
+    bus.start(check_out, "c", ["a", "a"])
+    bus.start(check_out, "c", ["b", "c"])
+    testbus.advance(61)
+    assert [run.status == "succeeded" for run in testbus.runs(check_out)] == [False, True]
+    testbus.advance(HOUR)
+    assert [run.status for run in testbus.runs(check_out)] == ["succeeded"] * 2
+
+
+def test_a_retry_by_an_operator_keeps_to_the_rate(bus, testbus):
+    attempts = []
+
+    @bus.subscriber("listed", partition="seller", partition_rate_limit="1/h")
+    def fails_once(event, ctx):
+        attempts.append(event.data["n"])
+        if len(attempts) == 1:
+            raise PermanentError("not yet")
+
+    emit(bus, "a1")
+    testbus.drain(raise_errors=False)
+    assert Operations(bus).retry(Selection(everything=True)) == 1
+    testbus.advance(0.9 * HOUR)
+    assert attempts == ["a1"]
+    testbus.advance(0.2 * HOUR)
+    assert attempts == ["a1", "a1"]
+
+
+def test_an_operator_cancels_and_discards_runs_that_wait_for_their_turn(bus, testbus):
+    @bus.workflow(partition="seller", partition_rate_limit="1/h")
+    def export(run, seller: str) -> None: ...
+
+    operations = Operations(bus)
+    _, cancelled, discarded = (bus.start(export, "a") for _ in range(3))
+    testbus.drain()
+    operations.cancel(cancelled)
+    assert operations.discard(Selection(ids=[discarded])) == 1
+    testbus.advance(2 * HOUR, raise_errors=False)
+
+    assert [run.status for run in testbus.runs(export)] == ["succeeded", "compensated", "discarded"]
+    assert operations.status().partitions.largest == []
+
+
+def test_the_handlers_rate_opens_on_time_while_a_partition_is_held_for_longer(bus, testbus):
+    seen = subscribe(bus, partition="seller", partition_rate_limit="1/h", rate_limit="1/m")
+    emit(bus, "a1 a2 b1 c1")
+    testbus.advance(150)
+    assert seen == ["a1", "b1", "c1"]
 
 
 def test_a_run_here_and_now_keeps_to_its_partitions_rate(bus, testbus):

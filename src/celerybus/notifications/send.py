@@ -34,8 +34,7 @@ class Sender(Handler):
     def __init__(
         self, name: str, channel: Callable[..., Any], declared: Declarations, options: Mapping[str, Any]
     ) -> None:
-        options = {**_defaults_of(channel, options), **options}
-        super().__init__(channel, Common.of(self.kind, name, options, LimitedOptions.__annotations__.keys() - {"name"}))
+        super().__init__(channel, _with_defaults_of(channel, name, options))
         check_signature(channel, str(self), "notification")
         self._declared = declared
         self.takes_envelope: bool = getattr(channel, "takes_envelope", True)
@@ -78,10 +77,15 @@ def _note_refusals(attempt: Attempt, refused: Sequence[str]) -> None:
             attempt.commit_alone(lambda on: notifications.replace_envelope(on, attempt.subject, work.envelope, noted))
 
 
-def _defaults_of(channel: Any, given: Mapping[str, Any]) -> dict[str, Any]:
-    if is_async(channel) or not hasattr(type(channel), "default_options"):
-        return {}
-    usual = dict(channel.default_options)
+def _with_defaults_of(channel: Any, name: str, given: Mapping[str, Any]) -> Common:
+    usual = {} if is_async(channel) or not hasattr(type(channel), "default_options") else dict(channel.default_options)
     if "partition" in given and given["partition"] is None:
         usual.pop("partition_concurrency", None)
-    return usual
+    known = LimitedOptions.__annotations__.keys() - {"name"}
+    options = Common.of(Kind.CHANNEL, name, {**usual, **given}, known)
+    if not (usual.get("partition_concurrency") and usual.get("threads")):
+        return options
+    # A partition keeps its usual share of the sends at once, or with fewer of those one that hangs would hold them all.
+    at_once = min(filter(None, (options.threads, options.flow.concurrency)), default=1)
+    usual["partition_concurrency"] = max(1, usual["partition_concurrency"] * at_once // usual["threads"])
+    return Common.of(Kind.CHANNEL, name, {**usual, **given}, known)

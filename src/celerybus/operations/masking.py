@@ -1,10 +1,17 @@
 """The only way out for a stored payload, and so where its secrets are masked."""
 
+import re
 from typing import Any
 
 from pydantic_core import from_json, to_json
 
 from celerybus.model import payloads
+
+_URL_PASSWORD = re.compile(r"(://[^/:@]*:)[^/]*@")
+
+
+def without_password(address: str) -> str:
+    return _URL_PASSWORD.sub(rf"\1{payloads.MASK}@", address)
 
 
 def shown(stored: str | None) -> Any:

@@ -58,9 +58,18 @@ class Movement:
 
     def behind(self, severity: Literal["error", "warning"], handler_id: int) -> Problem:
         handler = self._census.handlers[handler_id]
-        how = ", at its rate limit" if self._is_at_its_rate(handler_id) else ", but moving" * self.is_moving(handler_id)
+        how = self._why_behind(handler_id)
         message = f"The {handler.kind} {handler.name} is behind{how}: {_waiting(handler.backlog, 'delivery')}."
         return Problem(severity, "slow", message)
+
+    def _why_behind(self, handler_id: int) -> str:
+        if handler_id in self._sharing:
+            return f", at the limit {self._census.directory.by_id[handler_id].shared_limit}"
+        if self._is_at_its_rate(handler_id):
+            return ", at its rate limit"
+        if (partitions.first_due_in(self._connection, handler_id) or 0) > 0:
+            return ", while its partitions wait for their rates or batches"
+        return ", but moving" * self.is_moving(handler_id)
 
     def _is_at_its_rate(self, handler_id: int) -> bool:
         row = self._census.directory.by_id[handler_id]

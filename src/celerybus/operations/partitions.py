@@ -3,11 +3,15 @@
 import json
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from heapq import nlargest
 
 from sqlalchemy import Connection
 
+from celerybus.model import payloads
+from celerybus.operations.masking import without_password
 from celerybus.operations.values import Partition, Partitions
+from celerybus.store.keys import key_of
 from celerybus.store.operating import partitions
 from celerybus.store.operating.paging import AnyRow
 from celerybus.store.partitions import labels
@@ -46,9 +50,19 @@ def _describe(connection: Connection, handler: AnyRow, turns: list[AnyRow]) -> P
         sample = subject or sample
     if sample is None:
         return None
-    value = labels.values_of(connection, kind, json.loads(handler.partition_fields), [sample])[sample]
+    fields = json.loads(handler.partition_fields)
+    value = labels.values_of(connection, kind, fields, [sample])[sample]
     if labels.partition_id(handler.id, value) != turns[0].partition_id:  # a deploy has just changed the field
         return None
     due_in = min(turn.due_in for turn in turns)
     waited = max(0.0, *(turn.waited for turn in turns))
-    return Partition(kind, handler.name, value, waiting, waited, due_in if due_in > 0 else None)
+    shown = labels.values_of(connection, kind, fields, [sample], _without_secrets)[sample]
+    return Partition(kind, handler.name, shown and without_password(shown), waiting, waited, max(due_in, 0) or None)
+
+
+def _without_secrets(stored: str, field: str | None) -> str | None:
+    """A secret's key is a digest of it, from which a short one could be guessed."""
+    with suppress(Exception):  # then it has no key but a digest of the whole payload
+        if isinstance(payloads.decode(stored).get(field), payloads.SECRETS):
+            return payloads.MASK
+    return key_of(stored, field)

@@ -1,21 +1,12 @@
 """Stored rows as values."""
 
-import re
-
-from celerybus.model import payloads
 from celerybus.model.names import references_in
 from celerybus.operations import run_records
 from celerybus.operations.directory import Directory
-from celerybus.operations.masking import shown
+from celerybus.operations.masking import shown, without_password
 from celerybus.operations.values import EventRecord, NotificationRecord, Subject, TickRecord
 from celerybus.store.operating.paging import AnyRow
 from celerybus.store.tables import Kind
-
-_URL_PASSWORD = re.compile(r"(://[^/:@]*:)[^/]*@")
-
-
-def _recipient(row: AnyRow) -> str:
-    return _URL_PASSWORD.sub(rf"\1{payloads.MASK}@", row.recipient)
 
 
 def event(row: AnyRow) -> EventRecord:
@@ -37,7 +28,7 @@ def notification(row: AnyRow) -> NotificationRecord:
     return NotificationRecord(
         row.id,
         row.channel,
-        _recipient(row),
+        without_password(row.recipient),
         row.template,
         row.resource_id,
         row.status,
@@ -82,7 +73,7 @@ def in_brief(kind: Kind, row: AnyRow) -> str:
         case Kind.SUBSCRIBER:
             return str(row.name)
         case Kind.CHANNEL:
-            return f"{row.template} to {_recipient(row)}"
+            return f"{row.template} to {without_password(row.recipient)}"
         case Kind.JOB:
             return f"tick of {row.scheduled_for:%Y-%m-%d %H:%M:%S} UTC"
     if row.parent_seq is not None:

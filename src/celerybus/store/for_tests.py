@@ -32,11 +32,11 @@ def delayed_events(connection: Connection) -> set[int]:
     return set(connection.scalars(select(tables.outbox.c.event_seq).where(tables.outbox.c.due_at.is_not(None))))
 
 
-def next_turns(connection: Connection) -> dict[Lane, float]:
-    """For each lane with partitions that are held back, the seconds until the first of them may go on."""
+def next_turns(connection: Connection, after: datetime) -> dict[Lane, float]:
+    """For each lane with partitions that were held back at that time, the seconds until the first may go on."""
     t = tables.turns.c
     query = select(t.handler_id, t.level, func.min(t.due_at) - sql.now_in_seconds()).group_by(t.handler_id, t.level)
-    rows = connection.execute(query.where(t.due_at > sql.now_in_seconds()))
+    rows = connection.execute(query.where(t.due_at > after.timestamp()))
     return {Lane(handler_id, level): wait for handler_id, level, wait in rows}
 
 

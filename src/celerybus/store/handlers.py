@@ -1,6 +1,5 @@
 """The record of which handlers exist and what they subscribe to, shared by processes with different code."""
 
-import json
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
@@ -10,7 +9,7 @@ from celerybus.model.awaited import Awaited
 from celerybus.model.flow import Flow
 from celerybus.store import locks, merging, naming, schema, waits
 from celerybus.store.naming import Named
-from celerybus.store.partitions.labels import scheme_of
+from celerybus.store.partitions.labels import fields_of, scheme_of
 from celerybus.store.sql import among, now, upsert
 from celerybus.store.tables import (
     Kind,
@@ -82,7 +81,7 @@ def _describe(connection: Connection, handler_id: int, given: Description) -> in
             batch_size=given.batch_size,
             max_runs=given.max_runs,
             rate_calls=given.rate_calls,
-            partition_fields=given.flow.partitioning and json.dumps(dict(given.flow.partitioning.fields)),
+            partition_fields=fields_of(given.flow),
             scheme=scheme_of(given.flow),
             scheme_seen_at=now(),
             shared_limit=given.flow.limit and given.flow.limit.name,
@@ -113,6 +112,15 @@ def confirm(connection: Connection, live: Mapping[int, Collection[str]]) -> bool
             .values(seen_at=now(), missing_since=None)
         ).rowcount
     return found == len(live) + len(pairs)
+
+
+def confirm_limits(connection: Connection, live: Mapping[int, Flow]) -> None:
+    """Record again whose calls count under each shared limit, in case a deploy that was taken back has changed it."""
+    query = select(handlers.c.id, handlers.c.shared_limit).where(among(handlers.c.id, live))
+    for handler_id, recorded in connection.execute(query).all():
+        limit = live[handler_id].limit
+        if (name := limit and limit.name) != recorded:
+            connection.execute(update(handlers).where(handlers.c.id == handler_id).values(shared_limit=name))
 
 
 def retire_missing(connection: Connection, *, unseen_for: float, retention: float) -> list[tuple[str, str]]:

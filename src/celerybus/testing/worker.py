@@ -105,9 +105,12 @@ class Worker:
         """Run all that is due. Returns False if a crash cut that short."""
         self.report_to_hooks(self.failures.append)
         self.held_back.clear()
+        with self.database.transaction(writes=False) as connection:
+            began = for_tests.now(connection)  # the clock runs on, so a turn may fall due just after the last look
         run_all_due(self.database, self.runtime.handlers, partial(self._run_slice, Counter()))
         with self.database.transaction(writes=False) as connection:
-            self.held_back |= for_tests.next_turns(connection)
+            for lane, wait in for_tests.next_turns(connection, began).items():
+                self.held_back[lane] = min(wait, self.held_back.get(lane, wait))
         has_crashed, self.crashes.has_struck = self.crashes.has_struck, False
         return not has_crashed
 

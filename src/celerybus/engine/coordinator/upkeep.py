@@ -28,6 +28,7 @@ class Subscriptions:
         live = {handler.id: handler.patterns for handler in self._known}
         with self._database.transaction() as connection:
             complete = handlers.confirm(connection, live)
+            handlers.confirm_limits(connection, {handler.id: handler.flow for handler in self._known})
             ended = handlers.retire_missing(connection, unseen_for=3 * CONFIRM_PERIOD, retention=self._retention)
         self._on_checked(complete)
         for name, pattern in ended:

@@ -31,7 +31,7 @@ _PREVAIL = (
     update(handlers)
     .where(h.id == bindparam("handler"))
     .where(or_(h.scheme.is_not_distinct_from(_SCHEME), h.scheme_seen_at < now(-_SCHEME_LASTS)))
-    .values(scheme=_SCHEME, scheme_seen_at=now())
+    .values(scheme=_SCHEME, scheme_seen_at=now(), partition_fields=bindparam("fields"))
 )
 _OF_HANDLER = select(t.id, t.waiting).where(t.handler_id == bindparam("handler")).limit(_TURNS_AT_ONCE)
 _OF_OTHER_SCHEMES = [_OF_HANDLER.where(side).order_by(t.scheme) for side in (t.scheme < _SCHEME, t.scheme > _SCHEME)]
@@ -62,7 +62,8 @@ def sort_batch(connection: Connection, handler_id: int, flow: Flow) -> bool:
 
 def prevails(connection: Connection, handler_id: int, flow: Flow) -> bool:
     """Whether these options are the ones in force: the last recorded, unless no worker has those."""
-    return bool(connection.execute(_PREVAIL, {"handler": handler_id, "ours": labels.scheme_of(flow)}).rowcount)
+    ours = {"handler": handler_id, "ours": labels.scheme_of(flow), "fields": labels.fields_of(flow)}
+    return bool(connection.execute(_PREVAIL, ours).rowcount)
 
 
 def of_other_schemes(connection: Connection, handler_id: int, flow: Flow) -> Sequence[Any]:
