@@ -1,5 +1,6 @@
 """What each path costs across a network: its round trips to PostgreSQL, and how many of them wait for the disk."""
 
+import threading
 from contextlib import contextmanager
 
 import pytest
@@ -33,6 +34,8 @@ def counting(monkeypatch):
     counts, under_way, is_lazy = [0, 0], Driver._under_way, {}
 
     def counted(driver, commands):
+        if threading.current_thread() is not threading.main_thread():  # such as a heartbeat that another test began
+            return under_way(driver, commands)
         sent = b" ".join(command.sql for command in commands)
         is_lazy[driver] = is_lazy.get(driver) or b"synchronous_commit" in sent
         if sent:  # and not a ping
