@@ -40,6 +40,9 @@ def notification(row: AnyRow) -> NotificationRecord:
         row.created_at,
         row.finished_at,
         row.causation_id,
+        row.tenant,
+        row.locale,
+        shown(row.envelope),
     )
 
 
