@@ -129,6 +129,7 @@ def busy(inline, monkeypatch):
     return SimpleNamespace(**ids, bus=bus, flows=flows, sent=sent, site=inline.site)
 
 
+@pytest.mark.slow
 def test_nothing_of_the_person_is_left_and_all_goes_on_holding(busy, inline):
     bus, site, operations = busy.bus, busy.site, inline.operations
     operations.requests.keep(operations.count_retry(Selection(everything=True)))

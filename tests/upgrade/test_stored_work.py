@@ -163,7 +163,7 @@ def test_what_a_release_left_is_erased_and_its_keys_hold(site, released_source):
     site.worker()
     wait_for_standing(site, NOT_DUE | FAILED)
 
-    report = bus.erase("ada@example.com", "placed_id=20", end_unfinished=True, wait=30)
+    report = bus.erase("ada@example.com", "placed_id=20", "placed_id=21", end_unfinished=True, wait=30)
     assert (report.runs, report.unfinished) == (2, [])
     assert places(site, "ada@example", 'a3f9"') - {"shop.db", "shop.db-wal"} == set()
 

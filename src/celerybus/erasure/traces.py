@@ -10,11 +10,11 @@ from sqlalchemy import Connection
 from celerybus.erasure.person import Person
 from celerybus.model.causes import Cause
 from celerybus.model.erased import ERASED
-from celerybus.store.erasing import marks, wiping
+from celerybus.store.erasing import marks, strays, wiping
 from celerybus.store.erasing.columns import REMARKS
 from celerybus.store.erasing.reading import BATCH, Transactions, batches, rows
 from celerybus.store.run_signals import FOR_AN_EVENT, FOR_BRANCHES
-from celerybus.store.tables import Kind, references, requests, run_keys, terms
+from celerybus.store.tables import references, requests, run_keys, terms
 
 _OWN_WORDS = (None, ERASED, FOR_AN_EVENT, FOR_BRANCHES)  # a run that waits is woken by the last two
 
@@ -49,17 +49,9 @@ class Traces:
     def _strays(self) -> int:
         """A record's own search terms go with it."""
         count = 0
-        for table, (text, seq) in ((terms, ("term", "subject")), (references, ("reference", "event_seq"))):
-            more = ["kind"] if table is terms else []
-            strays = (
-                row
-                for row in rows(self._transactions, table, [text, seq], [text], None, *more)
-                if self._person.may_be(row[0][2:] if more else row[0])  # a term begins with its kind
-                and self._transactions.read(
-                    partial(wiping.is_stray, Kind(row.kind) if more else Kind.SUBSCRIBER, row[1])
-                )
-            )
-            count += self._change(strays, partial(wiping.delete_rows, table))
+        for table, prefix in ((terms, 2), (references, 0)):  # a term begins with its kind
+            theirs = (row for row in strays.of(self._transactions, table) if self._person.may_be(row[0][prefix:]))
+            count += self._change(theirs, partial(wiping.delete_rows, table))
         return count
 
     def _run_keys(self) -> int:

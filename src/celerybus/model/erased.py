@@ -1,8 +1,7 @@
 """What an erasure leaves in the place of a person's data."""
 
 import re
-
-from celerybus.model.names import digest
+from hashlib import sha256
 
 # It is not JSON, so no release of the bus can read it as a payload and call a handler with that.
 ERASED = "(erased)"
@@ -11,8 +10,11 @@ _HIDDEN = "erased:"
 
 
 def erased_key(key: str) -> str:
-    """Stands for an idempotency key or a run's `once` key, which goes on stopping repeats."""
-    return _HIDDEN + digest(key)
+    """Stands for an idempotency key or a run's `once` key, which goes on stopping repeats.
+
+    An index on PostgreSQL computes the same digest.
+    """
+    return _HIDDEN + sha256(key.encode()).hexdigest()[:32]
 
 
 def is_an_erased_key(key: str) -> bool:

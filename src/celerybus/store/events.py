@@ -20,9 +20,9 @@ def insert(connection: Connection, new: Sequence[NewEvent]) -> int:
 
 
 def id_for_key(connection: Connection, name: str, key: str) -> str | None:
-    query = select(events.c.id).where(events.c.name == name, events.c.idempotency_key.in_([key, erased_key(key)]))
-    found: str | None = connection.scalar(query)
-    return found
+    named, stored = select(events.c.id).where(events.c.name == name), events.c.idempotency_key
+    found: str | None = connection.scalar(named.where(stored == key))
+    return found or connection.scalar(named.where(stored == erased_key(key)))
 
 
 def count_circling(connection: Connection, first_id: str) -> int:

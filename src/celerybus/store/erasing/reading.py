@@ -41,6 +41,10 @@ def rows(
             return
 
 
+def key_at(columns: Sequence[Any], values: Sequence[Any]) -> Any:
+    return tuple_(*(literal(value, column.type) for value, column in zip(values, columns, strict=True)))
+
+
 def _page(
     table: Table,
     key: Sequence[str],
@@ -52,18 +56,14 @@ def _page(
 ) -> tuple[Sequence[Any], Sequence[Any] | None]:
     """Also returns the key to go on after."""
     order = [table.c[name] for name in key]
-
-    def at(values: Sequence[Any]) -> Any:
-        return tuple_(*(literal(value, column.type) for value, column in zip(values, order, strict=True)))
-
     size = reduce(add, (func.coalesce(bytes_of(table.c[name]), 0) for name in texts))
-    rest = [true() if where is None else where, true() if after is None else tuple_(*order) > at(after)]
+    rest = [true() if where is None else where, true() if after is None else tuple_(*order) > key_at(order, after)]
     sizes = connection.execute(select(size, *order).where(*rest).order_by(*order).limit(PAGE)).all()
     if not sizes:
         return (), None
     fitting = len(list(takewhile(lambda total: total <= _BYTES_IN_A_PAGE, accumulate(row[0] for row in sizes)))) or 1
     last = sizes[fitting - 1][1:]
     query = select(*(table.c[name] for name in dict.fromkeys([*texts, *key, *more]))).where(
-        *rest, tuple_(*order) <= at(last), or_(*(table.c[name].is_not(None) for name in texts))
+        *rest, tuple_(*order) <= key_at(order, last), or_(*(table.c[name].is_not(None) for name in texts))
     )
     return connection.execute(query).all(), None if fitting == len(sizes) < PAGE else last

@@ -153,11 +153,6 @@ def erased_among(ids: Collection[str], connection: Connection) -> set[str]:
     return {found for query in queries for found in connection.scalars(query, {"ids": list(ids)})}
 
 
-def is_stray(kind: Kind, seq: int, connection: Connection) -> bool:
-    """Whether a search term has outlived its record, as it does if the first release pruned that."""
-    return connection.scalar(select(SUBJECTS[kind].c.seq).where(SUBJECTS[kind].c.seq == seq)) is None
-
-
 def delete_rows(table: Table, rows: Sequence[Any], connection: Connection) -> None:
     for row in rows:
         connection.execute(delete(table).where(*(key == getattr(row, key.name) for key in table.primary_key)))

@@ -1,9 +1,16 @@
 """Events, and their way to the subscribers."""
 
-from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, Table, Text
+from sqlalchemy import BigInteger, Boolean, Column, Index, Integer, Table, Text, text
 
 from celerybus.store.sql import Moment, construct
 from celerybus.store.tables._columns import Word, metadata, partial_index, required, subject_table
+
+# The digest of `erased_key`, whether the key has been erased or not. A key thus conflicts with its erased form, even
+# during the erasure. A look-up in the emit's statement would keep the plan that it got while the table was small.
+_AS_ERASED = (
+    "(CASE WHEN idempotency_key ~ '^erased:[0-9a-f]{32}$' THEN substr(idempotency_key, 8) "
+    "ELSE left(encode(sha256(CAST(replace(idempotency_key, chr(92), repeat(chr(92), 2)) AS bytea)), 'hex'), 32) END)"
+)
 
 events = subject_table(
     "bus_events",
@@ -23,6 +30,9 @@ events = subject_table(
     partial_index("bus_events_due", "name", "due_at", where="due_at IS NOT NULL"),
     Index("bus_events_name", "name", "seq"),
     partial_index("bus_events_key", "name", "idempotency_key", where="idempotency_key IS NOT NULL", unique=True),
+    partial_index(
+        "bus_events_erased_key", text(_AS_ERASED), "name", where="idempotency_key IS NOT NULL", unique=True
+    ).ddl_if(dialect="postgresql"),
     partial_index("bus_events_circling", "circling_from", where="circling_from IS NOT NULL"),
 )
 

@@ -5,7 +5,6 @@ from functools import cache
 
 from pydantic_core import to_json
 
-from celerybus.model.erased import erased_key
 from celerybus.store.backends.new_event import COLUMNS, INTO_EVENTS, INTO_OUTBOX, NewEvent
 from celerybus.store.backends.statements import Statement, spelt
 
@@ -25,26 +24,18 @@ def inserting(
         given["events"] = to_json(new).decode()
     if references := {event.id: event.references for event in new if event.references}:
         given["references"] = to_json(references).decode()
-    has_at = new[0].at is not None
-    if key := new[0].idempotency_key:
-        given |= {"keyed_name": new[0].name, "key": key, "erased_key": erased_key(key)}
-    parts = {"has_references": bool(references), "has_at": has_at, "has_key": bool(key)}
+    parts = {"has_references": bool(references), "has_at": new[0].at is not None}
     return _statement(as_json=as_json, may_repeat=may_repeat, **parts), given
 
 
 @cache
-def _statement(*, as_json: bool, may_repeat: bool, has_references: bool, has_at: bool, has_key: bool) -> Statement:
+def _statement(*, as_json: bool, may_repeat: bool, has_references: bool, has_at: bool) -> Statement:
     """Each part that is left out saves a tenth of the time."""
     if as_json:
         values = ", ".join(f"(e->>{at})" + "::int" * (name == "priority") for name, at in COLUMNS.items())
         source = f"SELECT {values}, {{now}} FROM (SELECT jsonb_array_elements(CAST(:events AS jsonb)) AS e) AS given"
     else:
         source = f"SELECT {', '.join(f':{name}' for name in COLUMNS)}, {{now}}"
-    if has_key:  # in either form, so that it is seen while an erasure changes the one into the other
-        source += (
-            " WHERE NOT EXISTS (SELECT FROM bus_events WHERE name = :keyed_name "
-            "AND idempotency_key IN (:key, :erased_key))"
-        )
     indexed = (
         ", indexed AS (INSERT INTO bus_references "
         "SELECT jsonb_array_elements_text(CAST(:references AS jsonb) -> id), seq FROM stored)"
