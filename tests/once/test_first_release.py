@@ -66,7 +66,7 @@ def test_a_replay_repeats_nothing_across_a_delay_and_a_runs_next_emit_is_no_repe
     site.wait_until(lambda: site.effects() == ["instalment"])
     with site.engine.begin() as connection:
         connection.execute(update(outbox).where(outbox.c.name == "reminder.due").values(due_at=now()))
-    site.wait_until(lambda: len(site.effects()) == 2 and [each.state for each in site.deliveries()] == ["scheduled"])
+    site.wait_until(lambda: len(site.effects()) == 2 and site.states() == ["scheduled"])
     worker.kill()
 
     inline = request.getfixturevalue("inline")

@@ -89,10 +89,6 @@ class Site:
     def effects(self):
         return [row.what for row in self.rows(select(effects).order_by(effects.c.id))]
 
-    def _of_handler(self, table, name):
-        query = select(table, tables.handlers.c.name).join(tables.handlers, tables.handlers.c.id == table.c.handler_id)
-        return query if name is None else query.where(tables.handlers.c.name == name)
-
     def attempts(self, name=None):
         from celerybus.store import attempts  # the upgrade tests import this module under releases that lack it
 
@@ -106,7 +102,13 @@ class Site:
 
     def deliveries(self, name=None):
         """Those that are unfinished or failed."""
-        return self.rows(self._of_handler(tables.deliveries, name))
+        table, handlers = tables.deliveries, tables.handlers
+        query = select(table, handlers.c.name).join(handlers, handlers.c.id == table.c.handler_id)
+        return self.rows(query if name is None else query.where(handlers.c.name == name))
+
+    def states(self):
+        """Of all deliveries. Every release has this column."""
+        return [state for (state,) in self.rows(select(tables.deliveries.c.state))]
 
     def wait_until(self, condition, timeout=60, what="the condition"):
         return wait_until(condition, timeout, what)

@@ -13,9 +13,7 @@ def test_nothing_is_sent_or_started_again_and_sleeping_runs_go_on(site, released
     release = Release(site, released_source)
     release.call(work)
     worker = release.worker(concurrency=1)
-    site.wait_until(
-        lambda: len(site.notes("mail")) == 6 and [each.state for each in site.deliveries()] == ["scheduled"] * 5
-    )
+    site.wait_until(lambda: len(site.notes("mail")) == 6 and site.states() == ["scheduled"] * 5)
     worker.kill()
 
     inline = request.getfixturevalue("inline")

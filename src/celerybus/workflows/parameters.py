@@ -104,7 +104,7 @@ class Parameters:
         if text.count("{") > 1 or run.unset or (given := payloads.decode(text)).keys() != self._defaults.keys():
             return None
         arguments = self._read(given)
-        return inspect.BoundArguments(self._signature, {name: arguments[name] for name in self._defaults})  # type: ignore[arg-type]
+        return inspect.BoundArguments(self._signature, {name: arguments[name] for name in self._defaults})
 
     def _read(self, arguments: Mapping[str, Any]) -> dict[str, Any]:
         arguments = {name: value for name, value in arguments.items() if name != BRANCH_MARK}
