@@ -87,6 +87,7 @@ class Slice:
         self.superseded: deque[Attempt] = deque()  # another process has taken these over
         self.unaccounted = 0  # deliveries neither recorded nor given back
         self.calls, self.busy = 0, 0.0
+        self.between_calls = 0.0  # seconds in which the next call waited for a commit
 
         self.more = False  # another claim would find work
         self.is_due_again = False  # it has a retry without a delay
@@ -172,7 +173,7 @@ class Slice:
     def note_pace(self) -> None:
         """Once it is over, for the size of the next claim."""
         self.carried.sizer.note_batch(self.size)
-        self.carried.sizer.note_times(self.calls, self.busy)
+        self.carried.sizer.note_times(self.calls, self.busy + self.between_calls)
 
     def start_next(self) -> Attempt | None:
         """For deliveries that run side by side. The parts of a batch still run in turn."""

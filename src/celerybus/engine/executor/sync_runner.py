@@ -70,7 +70,7 @@ def run_in_turn(current: Slice, recorder: Recorder) -> None:
         else:
             new_context().run(current.execute, attempt, display)
         if records_each:
-            recorder.record(current)
+            _record_now(current, recorder)
         elif not attempt.recorded:
             recorder.record_soon(attempt.duration)
         if current.must_give_way() and (attempt.batch is None or current.may_leave_batch):
@@ -80,5 +80,11 @@ def run_in_turn(current: Slice, recorder: Recorder) -> None:
 def _is_over(ahead: Attempt, current: Slice, recorder: Recorder) -> bool:
     """It is recorded first, or a crash could have it run again after the next of its key."""
     if ahead.started and not ahead.recorded:
-        recorder.record(current)
+        _record_now(current, recorder)
     return ahead.recorded and ahead.outcome in FINAL
+
+
+def _record_now(current: Slice, recorder: Recorder) -> None:
+    began = time.perf_counter()
+    recorder.record(current)
+    current.between_calls += time.perf_counter() - began
