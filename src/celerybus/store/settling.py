@@ -40,6 +40,7 @@ _FENCE = _MINE & (d.claim == bindparam("token"))
 _ONE = _FENCE & (d.subject == bindparam("this"))
 _MANY = THESE & (d.claim == bindparam("token"))
 
+_REMOVE_ONE = Statement(delete(deliveries).where(_ONE))
 _REMOVE_EACH = Statement(delete(deliveries).where(_MANY))
 _REMOVE_SPAN = Statement(delete(deliveries).where(_FENCE, d.subject.between(bindparam("first"), bindparam("last"))))
 _SPARSEST_SPAN = 30  # subjects in the span for each that is removed
@@ -101,8 +102,10 @@ def _remove(connection: Connection, claim: Claim, subjects: list[int], *, in_one
     """A delivery is done by being deleted."""
     fence = {"handler": claim.handler_id, "token": claim.token}
     first, last = min(subjects), max(subjects)
+    if first == last:  # a range would often be planned afresh
+        _REMOVE_ONE.require(connection, len(subjects), **fence, this=first)
     # Reading through a stretch of the index is several times as quick as looking each row up.
-    if first == last or (in_one_span and last - first < _SPARSEST_SPAN * len(subjects)):
+    elif in_one_span and last - first < _SPARSEST_SPAN * len(subjects):
         _REMOVE_SPAN.require(connection, len(subjects), **fence, first=first, last=last)
     else:
         _REMOVE_EACH.require(connection, len(subjects), **fence, subjects=subjects)
