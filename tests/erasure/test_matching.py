@@ -43,7 +43,24 @@ ID = UUID("0b0f5c1e-7a52-4d0e-9c57-3f6f0f4b8a11")
             ],
             ['{"customer":{"id":7,"order":{"id":42}}}', '{"customers":42}', '{"customer":7,"order_ids":[42]}'],
         ),
-        ("Ada Lovelace", ["ADA LOVELACE"], ["Ada Lovelaces"]),
+        ("customer.id=42", ['{"customer":{"id":42}}', r'"{\"customer_id\": \"42\"}"'], ['{"customer_id":"42/7"}']),
+        (f"customer_id={str(ID).upper()}", [f'{{"customer_id":"{ID}"}}'], [str(ID)[:-1] + "2"]),
+        (
+            "username=maria",
+            ['{"username":"maria"}', "?username=maria&x", '{"usernames":["maria"]}'],
+            ['{"username":"maria.lopez"}', '{"username":"maria lopez"}', "?username=maria.lopez"],
+        ),
+        ("username='maria.lopez'", ['{"username":"maria.lopez"}'], ['{"username":"maria"}']),
+        ("<a=b@example.com>", ["a=b@example.com"], ["b@example.com"]),
+        ("VXNlcjo0Mjg=", ['{"id":"VXNlcjo0Mjg="}'], ["VXNlcjo0Mjk="]),
+        ("Ada Lovelace", ["ADA LOVELACE", "Ada Lovelace's"], ["Ada Lovelaces", "Ada Lovelace-King", "Jo-Ada Lovelace"]),
+        (
+            "maria",
+            ["/u/maria/", "welcome:maria", "Blocked maria."],
+            ["maria-lopez", "ana.maria", "maria.lopez@example.com", "maria+shop@example.com"],
+        ),
+        ("maria.lopez", ["user:maria.lopez"], ["maria.lopez-diaz"]),
+        ("kQzXwPbnRt", ["welcome-kQzXwPbnRt", "kQzXwPbnRt.png"], ["kQzXwPbnRtx"]),
         ("email", ['{"user":"email"}'], ['{"email":"x"}', "email@example.com"]),
     ],
 )
@@ -76,6 +93,19 @@ def test_a_term_that_would_match_other_people_is_refused(term):
     with pytest.raises(BusError, match="Id or address 2 of 2") as raised:
         Person(["c_7", term])
     assert "c_7" not in str(raised.value)
+
+
+@pytest.mark.parametrize(
+    ("terms", "advice"),
+    [
+        (["customer_id=", "customerId=", "customer=", "customer_id=None"], "no value"),
+        (["email=ada@example.com", "phone=+15550109999", "name=Ada Lovelace", "customer_id=4,2"], "by itself"),
+    ],
+)
+def test_a_term_with_a_field_that_would_find_nothing_is_refused(terms, advice):
+    for term in terms:
+        with pytest.raises(BusError, match=advice):
+            Person([term])
 
 
 def test_some_term_is_needed():

@@ -17,7 +17,8 @@ _FEWEST_DIGITS = 7  # a shorter number is as likely to be a price, or the id of 
 
 _MAILBOX = re.compile(r'(?:(?:"[^"]*"\s*|[^@<>"]*)<)?([^\s@<>,;:"]+)@([\w-]+(?:\.[\w-]+)*)>?')
 _UUID = re.compile(r"(?:urn:uuid:|\{)?([0-9a-f]{8})" + r"-?([0-9a-f]{4})" * 3 + r"-?([0-9a-f]{12})\}?", re.IGNORECASE)
-_FIELD = re.compile(r"([A-Za-z]\w*) ?= ?([\w-]+)")
+_FIELD = re.compile(r"([A-Za-z][\w.-]*) ?= ?(.*)")
+_PADDED_BASE64 = re.compile(r"(?=.*[A-Z])(?!.*(?:_id|Id|ID)=)[\w-]+==?")  # an id, not a field with no value
 _NUMBER = re.compile(r"\+?[\d ().-]+")
 _DATE = re.compile(r"\d{4}-\d\d-\d\d")
 _IN_ANY_RECORD = frozenset({"null", "none", "true", "false", "erased", "undefined", "unknown"})
@@ -51,7 +52,7 @@ class Person:
                 if pattern.search(folded if pattern.flags & re.IGNORECASE else text):
                     return True
                 if field_clue and any(
-                    pattern.match(value.spelt_out) for each in stored for value in values_in("", each)
+                    pattern.fullmatch(value.spelt_out) for each in stored for value in values_in("", each)
                 ):
                     return True
         return False
@@ -71,14 +72,15 @@ def _term(given: object, what: str) -> _Term:
     if uuid := _UUID.fullmatch(text):
         parts = [part.lower() for part in uuid.groups()]
         return _in_any_case("-".join(parts), parts[0], rf"(?<![0-9a-f]){'-?'.join(parts)}(?![0-9a-f])")
+    is_bracketed = typed.strip().endswith(">")  # which is how to give an address that has a "="
+    if (field := _FIELD.fullmatch(text)) and not is_bracketed and not _PADDED_BASE64.fullmatch(text):
+        return _in_field(field[1], field[2].strip("\"'"), what)
     if "@" in text and "://" not in text and not re.fullmatch(r"@\w{3,}", text):
         if mailbox := _MAILBOX.fullmatch(text.casefold()) or _MAILBOX.fullmatch(typed.strip().casefold()):
             return _address(*mailbox.groups())
         raise BusError(f"{what} is not one whole address. Give each by itself, as in ada@example.com.")
     if "," in text or ";" in text or len(text.splitlines()) > 1:
         raise BusError(f"{what} looks like a list. Give each id and address by itself.")
-    if field := _FIELD.fullmatch(text):
-        return _in_field(field[1], field[2], what)
     if _NUMBER.fullmatch(text):
         return _number(text, what)
     return _word(text, what)
@@ -99,11 +101,21 @@ def _address(name: str, domain: str) -> _Term:
 
 
 def _in_field(field: str, value: str, what: str) -> _Term:
+    if _UUID.fullmatch(value):
+        return _term(value, what)  # nothing else has it, and it has several spellings
+    if not value or value.lower() in _IN_ANY_RECORD:
+        raise BusError(f"{what} has a field and no value. Give both, as in customer_id=42.")
+    if not re.fullmatch(r"[\w.-]+", value):
+        raise BusError(
+            f"{what} has a field before something that is not one plain id. Give an address, a phone number or "
+            "a name by itself, and an address that has a '=' between < and >."
+        )
     if field.lower() in ("id", "pk", "key"):
         raise BusError(f"{what} has a field that anything may have. Name one such as customer_id.")
-    words = re.sub("(?<=[a-z])(?=[A-Z])", "_", field).lower().removesuffix("_id").split("_")
+    words = re.sub("(?<=[a-z])(?=[A-Z])|[.-]", "_", field).lower().removesuffix("_id").split("_")
     name = "_?".join(words) + "(?:_?id)?"  # customerId and customer too
-    pattern = rf"""(?<!\w)(?i:{name})["']?\s*[:=]\s*["']?{re.escape(value)}(?![\w@-]|[.:]\d)"""
+    whole = rf"""(?:["']{re.escape(value)}\s*["']|{re.escape(value)}(?![\w@-]|[.:]\w))"""
+    pattern = rf"""(?<!\w)(?i:{name})["']?\s*[:=]\s*{whole}"""
     return _Term(f"{'_'.join(words)}={value}", value.casefold(), re.compile(pattern), words[0])
 
 
@@ -126,10 +138,17 @@ def _word(text: str, what: str) -> _Term:
     if is_short or text.lower() in _IN_ANY_RECORD:
         raise BusError(f"{what} is empty, or so short or common that other people's records would match it.")
     # A mark that the id itself has does not end it: c-7 is no part of c-7-1, though c_7 is of welcome-c_7.
-    marks = re.escape("".join(each for each in "-.:/" if each in text))
+    marks = re.escape("".join(each for each in "-.:/" if each in text) + ("" if has_digit else _joiners_of(text)))
     before, after = (rf"(?<!\w[{marks}])", rf"(?![{marks}]\w)") if marks else ("", "")
     if not has_digit:
-        after += r'(?!@|":)'  # neither the name in somebody's address, nor the name of a field
+        after += r'(?!(?:\+[\w.-]*)?@|":)'  # neither the name in somebody's address, nor the name of a field
     spelling = text.casefold() if " " in text else text
     pattern = rf"(?<![\w@]){before}{re.escape(spelling)}(?!\w){after}"
     return _Term(spelling, text.casefold(), re.compile(pattern, re.IGNORECASE if " " in text else 0))
+
+
+def _joiners_of(text: str) -> str:
+    """The marks that make a name part of somebody else's: Ann Lee-Smith, maria.lopez. A random id has none."""
+    if " " in text:
+        return "-"
+    return "-." if text.replace(".", "").isalpha() and text[1:] == text[1:].lower() else ""
