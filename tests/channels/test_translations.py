@@ -20,6 +20,9 @@ def translated(write_templates):
         | mail("locales/de-CH/", "Grüezi")
         | mail("locales/pt_BR/", "Oi")
         | mail("locales/sr-latn/", "Zdravo")
+        | mail("locales/zh/", "简体")
+        | mail("locales/zh-Hant/", "繁體")
+        | mail("locales/zh_HK/", "香港")
         | mail("hr/", "For the personnel department")
     )
 
@@ -31,6 +34,9 @@ def translated(write_templates):
         (["de", "DE", "de-AT", "de_DE@euro"], "Hallo", "de"),
         (["pt-br"], "Oi", "pt-BR"),
         (["sr_RS@latin", "sr-Latn-RS"], "Zdravo", "sr-Latn"),
+        (["zh-TW", "zh_MO.UTF-8", "zh-Hant-TW"], "繁體", "zh-Hant"),
+        (["zh-HK", "zh-Hant-HK"], "香港", "zh-HK"),
+        (["zh-CN", "zh-Hans-HK"], "简体", "zh"),
         ([None, "", "fr-CH", "es-419", "pt", "hr"], "Hello", None),
     ],
 )

@@ -10,6 +10,7 @@ _LOCALE = re.compile(
     re.ASCII | re.IGNORECASE,
 )
 _SCRIPTS = {"latin": "Latn", "cyrillic": "Cyrl"}
+_CHINESE_SCRIPTS = {"CN": "Hans", "SG": "Hans", "TW": "Hant", "HK": "Hant", "MO": "Hant"}
 
 
 def checked_locale(value: object) -> str | None:
@@ -25,9 +26,15 @@ def checked_locale(value: object) -> str | None:
 
 
 def fallbacks(locale: str | None) -> list[str]:
-    """The locale, and then each wider one: `zh-Hant-TW`, `zh-Hant`, `zh`."""
+    """The locale, and then each wider one: `sr-Latn-RS`, `sr-Latn`, `sr`."""
     parts = locale.split("-") if locale else []
-    return ["-".join(parts[:length]) for length in range(len(parts), 0, -1)]
+    wider = ["-".join(parts[:length]) for length in range(len(parts), 0, -1)]
+    # Chinese is named by its region or by its script, and plain `zh` may be in the other script.
+    for region, script in _CHINESE_SCRIPTS.items():
+        alike = [f"zh-{script}-{region}", f"zh-{region}"]
+        if named := [each for each in wider if each in alike]:
+            return list(dict.fromkeys([*wider[: wider.index(named[0]) + 1], *alike, f"zh-{script}", "zh"]))
+    return wider
 
 
 def _cased(part: str) -> str:
