@@ -106,6 +106,15 @@ def test_debounced_deliveries_keep_to_their_partitions_rate(bus, testbus):
     assert seen[2:] == ["a2"]
 
 
+@pytest.mark.parametrize("partition", ["seller", {"listed": "seller"}])
+def test_a_debounce_without_a_key_keeps_the_last_event_of_each_partition(bus, testbus, partition):
+    seen = subscribe(bus, partition=partition, debounce=5)
+    emit(bus, "a1 b1 a2 c1 b2")
+    bus.emit("listed", {"n": "no seller"})
+    testbus.advance(10)
+    assert sorted(seen) == ["a2", "b2", "c1", "no seller"]
+
+
 def test_a_batch_is_of_one_partition_and_gathers_by_itself(bus, testbus):
     batches = []
 
@@ -269,6 +278,9 @@ def misspell_a_field(bus):
     [
         (lambda bus: subscribe(bus, partition_concurrency=2), "need a partition="),
         (lambda bus: subscribe(bus, partition=3), "partition must be the name of a field"),
+        (lambda bus: subscribe(bus, partition="seller.id"), "cannot be a nested field.*'seller_id'"),
+        (lambda bus: subscribe(bus, partition={"listed": "seller.id"}), "cannot be a nested field"),
+        (lambda bus: bus.add_channel("chat", lambda notification: None, partition="data.shop"), "a nested field"),
         (lambda bus: subscribe(bus, partition={"sold": "id"}), "partition names no field for 'listed'"),
         (lambda bus: subscribe(bus, partition="a", partition_concurrency=0), "partition_concurrency must be a whole"),
         (lambda bus: subscribe(bus, partition="a", partition_rate_limit="9"), "partition_rate_limit must look like"),

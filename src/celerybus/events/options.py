@@ -33,10 +33,12 @@ def key_fields(
     patterns = [_pattern(catalog, each) for each in listed]
     if not patterns:
         raise BusError("A subscriber needs at least one event.")
-    key = options.get("key")
-    if key is None:
-        return dict.fromkeys(patterns, None if options.get("debounce") is None else ONE_KEY)
-    return {**_fields(catalog, patterns, key, "key")}
+    is_debounced = options.get("debounce") is not None
+    # One key for all partitions would let one tenant's event take the place of another's.
+    for option in ("key", "partition") if is_debounced else ("key",):
+        if options.get(option) is not None:
+            return {**_fields(catalog, patterns, options[option], option)}
+    return dict.fromkeys(patterns, ONE_KEY if is_debounced else None)
 
 
 def with_partition_fields(flow: Flow, catalog: Catalog, patterns: Collection[str], given: object) -> Flow:

@@ -44,6 +44,7 @@ class Subscriber(Handler):
         self._declared, self._catalog = declared, declared.catalog
         self.key_fields = key_fields(declared.catalog, wanted, options)
         self.patterns = tuple(self.key_fields)
+        self._required_keys = {} if options.get("key") is None else self.key_fields  # a partition may be missing
         self._debounce = debounce_of(options)
         self.flow = replace(self.flow, keyed=any(field is not None for field in self.key_fields.values()))
         self.flow = with_partition_fields(self.flow, declared.catalog, self.patterns, options.get("partition"))
@@ -96,7 +97,7 @@ class Subscriber(Handler):
 
     def _fields_of(self, name: str) -> dict[str, str]:
         """The payload fields that its options name for this event, by option."""
-        fields = {"key": field_for(self.key_fields, name)}
+        fields = {"key": field_for(self._required_keys, name)}
         if self.flow.partitioning and any(matches(pattern, name) for pattern in self.patterns):
             fields["partition"] = field_for(dict(self.flow.partitioning.fields), name)
         return {option: field for option, field in fields.items() if field}
@@ -104,7 +105,7 @@ class Subscriber(Handler):
     def _reader(self, attempt: Attempt, name: str) -> Callable[[Any, str | None], Any]:
         if not any(matches(pattern, name) for pattern in self.patterns):
             self._leave_to_others(attempt, name)
-        field = field_for(self.key_fields, name)
+        field = field_for(self._required_keys, name)
 
         def undeclared(fields: dict[str, Any], _unset: str | None) -> dict[str, Any]:
             if field and field not in fields:

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from celerybus.model.errors import BusError
 from celerybus.model.names import matches, specificity
 from celerybus.model.rates import Rate
 
@@ -24,6 +25,14 @@ class Partitioning:
     fields: tuple[tuple[str, str], ...]  # each event pattern with its field; other handlers have only EVERY_EVENT
     concurrency: int | None = None
     rate: Rate | None = None
+
+    def __post_init__(self) -> None:
+        for _, field in self.fields:
+            if "." in field:  # no payload would have it, so all tenants would share one partition and its limits
+                raise BusError(
+                    f"partition cannot be a nested field, as {field!r} is. "
+                    f"Give the value a top-level field of its own, such as {field.replace('.', '_')!r}."
+                )
 
 
 def field_for(fields: Mapping[str, str | None], event: str) -> str | None:
