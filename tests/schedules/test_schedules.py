@@ -261,6 +261,7 @@ def test_each_event_has_the_priority_of_its_own_schedule(site):
         ("d", {"every": 60}, "was given both"),
         ("d", {"cron": "0 0 30 2 *"}, "never fires"),
         ("d", {"timezone": "Europe/Pari"}, "Did you mean 'Europe/Paris'"),
+        ("d", {"cron": None, "every": "1d", "timezone": "Europe/Paris"}, "takes no timezone="),
         ("d", {"catch_up": True}, "catch_up must be"),
         ("d", {"data": "0 8 * * *"}, "given as cron="),
         ("d", {"tz": "UTC"}, "not an option of schedule"),

@@ -54,6 +54,8 @@ class Schedule(_Change):
         self._timetable = timetable(
             options.get("cron"), options.get("every"), options.get("timezone", "UTC"), of="schedule"
         )
+        if options.get("every") is not None and str(options.get("timezone", "UTC")).upper() != "UTC":
+            raise BusError("every= counts in UTC, and takes no timezone=. For a local time of day, use cron=.")
         packed, priority = catalog.pack(event, data), options.get("priority")
         self._new = NewSchedule(
             self.name,
