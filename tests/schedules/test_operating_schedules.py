@@ -138,3 +138,17 @@ def test_a_delayed_event_is_cancelled_until_its_time_has_come(site, cli, way):
     assert "its time has come" in question.press("Cancel the event").text
     assert "Cancelled at" in cli(f"show {first}").output
     assert site.rows(select(tables.outbox.c.event_seq)) == [(emitted(site)[1].seq,)]
+
+
+def test_a_listing_of_events_says_when_each_is_due_and_which_are_cancelled(site, cli):
+    cancelled, delayed = (site.bus.emit("sale.opened", at=NOON + HOUR) for _ in range(2))
+    plain = site.bus.emit("sale.opened")
+    site.bus.cancel(cancelled)
+
+    due = {each.id: each.due_at for each in Operations(site.bus).events().items}
+    assert due == {cancelled: None, delayed: NOON + HOUR, plain: None}
+    lines = {line.split()[0]: line for line in cli("events").stdout.splitlines()}
+    assert ["cancelled" in lines[each] for each in (cancelled, delayed, plain)] == [True, False, False]
+    assert "Due" in cli("events --state delayed").stdout
+    page = Visitor(site.bus).open("/events").text
+    assert (page.count("sale.opened cancelled"), page.count("sale.opened due")) == (1, 1)

@@ -14,8 +14,17 @@ def number(count: int, *, at_least: bool = False) -> str:
 
 def events(items: Sequence[values.EventRecord]) -> None:
     table(
-        ["ID", "Emitted>", "Event", "Data"],
-        ([e.id, relative(e.created_at), styled(e.name, "bold"), clipped(compact(e.data))] for e in items),
+        ["ID", "Emitted>", "Due>", "Event", "Data"],
+        (
+            [
+                e.id,
+                relative(e.created_at),
+                "cancelled" if e.cancelled_at else relative(e.due_at),
+                styled(e.name, "bold"),
+                clipped(compact(e.data)),
+            ]
+            for e in items
+        ),
     )
 
 

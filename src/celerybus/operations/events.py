@@ -51,7 +51,9 @@ def page(
         note = " ".join(gaps_of(hits)) or note
     found = subjects.find_events(connection, window, names, state, only)
     following = found.next or stopped
-    return Page([records.event(row) for row in found.rows], None if following is None else str(following), note)
+    due = {seq: row.due_at for seq, row in subjects.in_outbox(connection, [row.seq for row in found.rows]).items()}
+    items = [records.event(row, due.get(row.seq)) for row in found.rows]
+    return Page(items, None if following is None else str(following), note)
 
 
 def _names_for(directory: Directory, pattern: str) -> tuple[list[str], str | None]:

@@ -1,5 +1,7 @@
 """Stored rows as values."""
 
+from datetime import datetime
+
 from celerybus.model.names import references_in
 from celerybus.operations import run_records
 from celerybus.operations.directory import Directory
@@ -9,7 +11,7 @@ from celerybus.store.operating.paging import AnyRow
 from celerybus.store.tables import Kind
 
 
-def event(row: AnyRow) -> EventRecord:
+def event(row: AnyRow, due_at: datetime | None = None) -> EventRecord:
     return EventRecord(
         row.id,
         row.name,
@@ -21,6 +23,7 @@ def event(row: AnyRow) -> EventRecord:
         row.causation_id,
         row.idempotency_key,
         row.cancelled_at,
+        due_at,
     )
 
 

@@ -139,6 +139,7 @@ class EventRecord:
     causation_id: str | None
     idempotency_key: str | None
     cancelled_at: datetime | None = None  # of a delayed event
+    due_at: datetime | None = None  # in a listing, while it is delayed
     kind: Literal["event"] = "event"
 
 
