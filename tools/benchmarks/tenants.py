@@ -107,7 +107,7 @@ def drain(lab: Lab) -> Measures:
     with lab.rig(BUS, {"plain": 1, "partitioned": 1}) as rig:
         rig.warm_up("plain")
         _drain(rig, "partitioned", 2000)
-        for each, events in (("one each", 10_000), ("five each", 50_000)):
+        for each, events in (("one each", 10_000), ("ten each", 100_000)):
             sides = {f"{topic}, {each}": partial(_drain, rig, topic, events) for topic in rig.settings.topics}
             yield from _side_by_side(lab, sides)
 
@@ -149,7 +149,7 @@ def beside(lab: Lab) -> Measures:
 CASES = {
     "behind": Case(behind, {"another seller's": Against("behind/an urgent event", 2)}),
     "drain": Case(
-        drain, {f"partitioned, {each}": Against(f"drain/plain, {each}", 0.5) for each in ("one each", "five each")}
+        drain, {f"partitioned, {each}": Against(f"drain/plain, {each}", 0.5) for each in ("one each", "ten each")}
     ),
     "beside": Case(
         beside,

@@ -197,20 +197,23 @@ def _deliver_by_payload(connection: Connection, groups: list[_Group], partitione
     lanes = set()
     # In order of handler, because debouncing and sorting take the handler's lock.
     for handler_id, its_own in groupby(sorted(groups, key=_handler_of), _handler_of):
-        to_sort: list[sorting.New] = []
+        to_sort: dict[int, int] = {}  # each one's priority
+        their_keys: dict[int, str | None] = {}
         for subscription, priority, seqs in its_own:
-            keys = {seq: key_in.get((seq, subscription.key_field)) for seq in seqs}
+            field = subscription.key_field
+            keys = {} if field is None else {seq: key_in.get((seq, field)) for seq in seqs}
             if handler_id in partitioned and subscription.debounce is None:
-                to_sort += [sorting.New(seq, priority, key) for seq, key in keys.items()]
+                to_sort |= dict.fromkeys(seqs, priority)
+                their_keys |= keys
             else:
-                deliveries.add_many(connection, handler_id, priority, keys)
+                deliveries.add_many(connection, handler_id, priority, dict.fromkeys(seqs) | keys)
             if subscription.debounce is None:
                 lanes.add(Lane(handler_id, level_of(priority)))
             else:
                 waits_for = subscription.debounce, subscription.debounce_max
                 lanes |= debouncing.debounce(connection, handler_id, keys.values(), *waits_for)
         if to_sort:
-            sorting.add(connection, handler_id, partitioned[handler_id], sorted(to_sort))
+            sorting.add(connection, handler_id, partitioned[handler_id], to_sort, their_keys)
     return lanes
 
 

@@ -48,6 +48,8 @@ class Spelling:
     texts: str  # the JSON array of texts {0} as a table with the column `value`
     arrays: str  # the same for a JSON array of arrays,
     item: str  # and the item at index {0} of such a `value`
+    number_rows: str  # the same, and several times as quick, for arrays that have only integers and are of one length,
+    number: str  # and the integer at index {0} of such a row
     handlers_by_subjects: str  # each `handler.value` in the JSON array :handlers with each `subject.value` in :subjects
 
     # Both are NULL where there is one writer, whose rows commit in the order of their numbers.

@@ -2,7 +2,7 @@
 
 import json
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cache
+from functools import cache, lru_cache
 from typing import Any
 
 from sqlalchemy import Connection, select
@@ -30,6 +30,7 @@ def _number(*parts: object) -> int:
     return int(digest(*parts)[:16], 16) >> 1
 
 
+@lru_cache(maxsize=2**14)
 def partition_id(handler_id: int, value: str | None) -> int:
     return _number(handler_id, value)
 
@@ -47,12 +48,12 @@ def fields_of(flow: Flow) -> str | None:
 
 
 @cache
-def _salt(scheme: int | None, level: int) -> int:
-    return _number(scheme, int(level))
+def _salt(scheme: int | None, priority: int) -> int:
+    return _number(scheme, int(level_of(priority)))
 
 
 def turn_id(partition: int, scheme: int | None, priority: int) -> int:
-    return partition ^ _salt(scheme, level_of(priority))
+    return partition ^ _salt(scheme, priority)
 
 
 def values_of(

@@ -1,7 +1,7 @@
 """One claim's pass along the queue of turns. The caller must have the handler's lock."""
 
 import math
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Sequence
 from itertools import groupby
 from operator import attrgetter
@@ -57,6 +57,7 @@ class Round:
         self._concurrency, self._rate = flow.partitioning.concurrency, flow.partitioning.rate
         self._is_one_call = counts_as_one_call(flow, one_by_one=one_by_one)
         self._longest_turn = math.ceil(size / _OF_A_SLICE) if one_by_one and not flow.batch_size else size
+        self._has_no_limits = not (self._concurrency or self._rate or flow.batch_wait)  # which saves asking each turn
         self._scheme = labels.scheme_of(flow)
         self._lane = {"handler": lane.handler_id, "scheme": self._scheme, "up_to": int(lane.level)}
         self.shares: dict[int, int] = {}  # how many deliveries to claim, by turn, in their order
@@ -81,7 +82,7 @@ class Round:
         self._turns: list[Any] = []
         self._windows: dict[int, RateWindow] = {}
         self.shares, self._given, self._has_unread = {}, Counter(), False
-        for _, group in groupby(sorted(due, key=lambda turn: turn[:3]), attrgetter("level")):
+        for _, group in groupby(sorted(due), attrgetter("level")):
             at_level = list(group)
             self._turns += at_level
             self._share_among(at_level)
@@ -92,15 +93,18 @@ class Round:
     def _share_among(self, due: list[Any]) -> None:
         if self._rate:
             self._windows |= {each.partition_id: RateWindow(self._rate, each.recent_calls, self.now) for each in due}
-        wanted = [min(max(turn.waiting, 1), self._room(turn)) for turn in due]
-        left = self._size - self._given.total()
+        if self._has_no_limits:
+            wanted = [min(max(turn.waiting, 1), self._longest_turn) for turn in due]
+        else:
+            wanted = [min(max(turn.waiting, 1), self._room(turn)) for turn in due]
+        given, left = self._given, self._size - self._given.total()
         if self._flow.batch_size:  # a batch is of one partition
             first = None if self.shares else next((index for index, number in enumerate(wanted) if number), None)
             wanted = [number if index == first else 0 for index, number in enumerate(wanted)]
         for turn, share in zip(due, shares(wanted, left, max(1, self._size // _TURNS_IN_A_CLAIM)), strict=True):
             if share:
                 self.shares[turn.id] = share
-                self._given[turn.partition_id] += share
+                given[turn.partition_id] = given.get(turn.partition_id, 0) + share
 
     def _room(self, turn: Any) -> int:
         """How many more of its deliveries this claim may have."""
@@ -123,14 +127,12 @@ class Round:
 
     def in_order(self, rows: Sequence[Any]) -> list[Any]:
         """By level, then one of each partition, smallest first. Those that were in a crash lead, as in any claim."""
-        by_turn = defaultdict(list)
+        places = {turn.id: (turn.level, turn.waiting, index) for index, turn in enumerate(self._turns)}
+        ranks, ranked = dict.fromkeys(places, 0), []
         for row in sorted(rows):
-            by_turn[row.turn_id].append(row)
-        ranked = [
-            (not row.strikes, turn.level, rank, turn.waiting, index, row)
-            for index, turn in enumerate(self._turns)
-            for rank, row in enumerate(by_turn.get(turn.id, ()))
-        ]
+            level, waiting, index = places[turn_id := row.turn_id]
+            ranked.append((not row.strikes, level, ranks[turn_id], waiting, index, row))
+            ranks[turn_id] += 1
         return [each[-1] for each in sorted(ranked)]
 
     def end(self, taken: Sequence[Any], kept: Sequence[Any]) -> tuple[bool, float | None]:
@@ -138,25 +140,30 @@ class Round:
 
         Of the deliveries that were `taken` from their turns, those that are not `kept` wait for their keys.
         """
-        self._spend(Counter(row.partition_id for row in kept))
-        got = Counter(row.turn_id for row in taken)
-        moved, maybe_empty, going_on = [], set(), []
+        if not self._has_no_limits:
+            self._spend(Counter(row.partition_id for row in kept))
+        got = Counter([row.turn_id for row in taken])
+        moving, maybe_empty, going_on = [], [], False
         for turn in self._turns:
-            waiting, is_short = turn.waiting - got[turn.id], got[turn.id] < self.shares.get(turn.id, 0)
-            wait = self._wait_of(turn, is_short=is_short)
-            if turn.id in self.shares and (is_short or waiting <= 0):
-                maybe_empty.add(turn.id)
+            share, number = self.shares.get(turn.id, 0), got.get(turn.id, 0)
+            wait = (not self._has_no_limits and self._wait_of(turn)) or (_WHILE_LOCKED if number < share else 0.0)
+            if share and (number < share or turn.waiting <= number):
+                maybe_empty.append(turn.id)
             elif not wait and not self._is_full(turn.partition_id):
-                going_on.append(turn)
-            if wait or turn.id in self.shares:
-                moved.append(turns.Turn(turn.id, turn.level, turn.partition_id, max(waiting, 1), self.now + wait))
+                going_on = True
+            if wait or share:
+                moving.append((turn, number, wait))
         dropped = {each for (each,) in turns.drop_if_empty(self._connection, self._handler_id, maybe_empty)}
-        moved = [turn for turn in moved if turn.id not in dropped]
+        moved = [
+            turns.Turn(turn.id, turn.level, turn.partition_id, max(turn.waiting - number, 1), self.now + wait)
+            for turn, number, wait in moving
+            if turn.id not in dropped
+        ]
         turns.send_to_back(self._connection, self._handler_id, self._scheme, moved)
 
         if going_on or self._has_unread or self._has_unsorted:
             return True, None
-        times = [*self._openings, *(turn.due_at for turn in moved if turn.due_at and turn.due_at > self.now)]
+        times = [*self._openings, *(turn.due_at for turn in moved if turn.due_at > self.now)]
         return False, max(min(times) - self.now, _SHORTEST_WAIT) if times else None
 
     def _spend(self, kept: Counter[int]) -> None:
@@ -170,9 +177,9 @@ class Round:
     def _is_full(self, partition_id: int) -> bool:
         return self._concurrency is not None and self._running[partition_id] >= self._concurrency
 
-    def _wait_of(self, turn: Any, *, is_short: bool) -> float:
+    def _wait_of(self, turn: Any) -> float:
         if (window := self._windows.get(turn.partition_id)) and window.room == 0:
             return window.opens_in
         if self._is_gathering(turn):
             return float(self._flow.batch_wait - turn.waited)
-        return _WHILE_LOCKED if is_short else 0.0
+        return 0.0

@@ -1,9 +1,8 @@
 """Puts due deliveries behind their partitions' turns."""
 
 from collections import Counter
-from collections.abc import Sequence
-from functools import cache, partial
-from typing import Any, NamedTuple
+from collections.abc import Iterable, Mapping, Sequence
+from typing import Any
 
 from pydantic_core import to_json
 from sqlalchemy import Connection, Integer, bindparam, select
@@ -25,28 +24,38 @@ _UNSORTED = Statement(
     .limit(bindparam("size", type_=Integer))
     .with_for_update(skip_locked=True)
 )
+_INTO = "INSERT INTO bus_deliveries (subject, priority, partition_id, turn_id, key, handler_id, state, due_at) "
+_ADD_WITHOUT_KEYS = spelt(
+    _INTO + "SELECT {number(0)}, {number(1)}, {number(2)}, {number(3)}, NULL, :handler, 'partitioned', {now} "
+    "FROM {number_rows(:rows)}"
+)
 # It makes new deliveries, and changes those that exist, each found by its primary key.
 _PLACE = spelt(
-    "INSERT INTO bus_deliveries (subject, priority, key, partition_id, turn_id, handler_id, state, due_at) "
-    "SELECT CAST({item(0)} AS bigint), CAST({item(1)} AS int), {item(2)}, CAST({item(3)} AS bigint), "
-    "CAST({item(4)} AS bigint), :handler, 'partitioned', {now} FROM {arrays(:rows)} WHERE true "
+    _INTO + "SELECT CAST({item(0)} AS bigint), CAST({item(1)} AS int), CAST({item(2)} AS bigint), "
+    "CAST({item(3)} AS bigint), {item(4)}, :handler, 'partitioned', {now} FROM {arrays(:rows)} WHERE true "
     "ON CONFLICT (handler_id, subject) DO UPDATE SET state = 'partitioned', partition_id = excluded.partition_id, "
     "turn_id = excluded.turn_id, unspent_at = NULL "
     "WHERE bus_deliveries.claim IS NULL AND bus_deliveries.state IN ('ready', 'partitioned')"
 )
 
 
-class New(NamedTuple):
-    subject: int
-    priority: int
-    key: str | None
+Placed = tuple[int, int, int, int]  # a delivery's subject, priority, partition and turn
 
 
-def add(connection: Connection, handler_id: int, flow: Flow, new: Sequence[New]) -> None:
-    """Make deliveries that are sorted already. It takes the handler's lock, as late as it can."""
+def add(
+    connection: Connection, handler_id: int, flow: Flow, priorities: Mapping[int, int], keys: Mapping[int, str | None]
+) -> None:
+    """Make new deliveries, given by subject, that are sorted already. It takes the handler's lock as late as it can."""
     assert flow.partitioning is not None
-    found = partitions_of(connection, handler_id, flow.partitioning, [each.subject for each in new])
-    _place(connection, handler_id, flow, new, found)
+    found = partitions_of(connection, handler_id, flow.partitioning, list(priorities))
+    placed = _placed(flow, sorted(priorities.items()), found)
+    if keys:
+        _PLACE.send(
+            connection, handler=handler_id, rows=to_json([(*each, keys.get(each[0])) for each in placed]).decode()
+        )
+    else:
+        _ADD_WITHOUT_KEYS.send(connection, handler=handler_id, rows=to_json(placed).decode())
+    _join(connection, handler_id, flow, placed)
 
 
 def unsorted(connection: Connection, handler_id: int, size: int) -> Sequence[Any]:
@@ -65,7 +74,9 @@ def sort(connection: Connection, handler_id: int, flow: Flow, rows: Sequence[Any
     }
     unknown = [row.subject for row in rows if row.subject not in found]
     found |= partitions_of(connection, handler_id, flow.partitioning, unknown)
-    _place(connection, handler_id, flow, [New(row.subject, row.priority, None) for row in rows], found)
+    placed = _placed(flow, [(row.subject, row.priority) for row in rows], found)
+    _PLACE.send(connection, handler=handler_id, rows=to_json(placed).decode())
+    _join(connection, handler_id, flow, placed)
     if flow.partitioning.rate and (unspent := [row for row in rows if row.unspent_at is not None]):
         _, refunded = windows.load(connection, flow.partitioning.rate, {row.partition_id for row in unspent})
         for row in unspent:
@@ -78,20 +89,21 @@ def partitions_of(
     connection: Connection, handler_id: int, partitioning: Partitioning, subjects: list[int]
 ) -> dict[int, int]:
     values = labels.values_of(connection, Kind(partitioning.kind), dict(partitioning.fields), subjects)
-    id_of = cache(partial(labels.partition_id, handler_id))
-    return {subject: id_of(value) for subject, value in values.items()}
+    ids = {value: labels.partition_id(handler_id, value) for value in set(values.values())}
+    return {subject: ids[value] for subject, value in values.items()}
 
 
-def _place(connection: Connection, handler_id: int, flow: Flow, new: Sequence[New], found: dict[int, int]) -> None:
+def _placed(flow: Flow, priorities: Iterable[tuple[int, int]], found: Mapping[int, int]) -> list[Placed]:
     scheme = labels.scheme_of(flow)
-    alike = Counter((found[subject], priority) for subject, priority, _ in new)
-    turn_of = {each: labels.turn_id(each[0], scheme, each[1]) for each in alike}
-    rows = [(*each, found[each.subject], turn_of[found[each.subject], each.priority]) for each in new]
-    _PLACE.send(connection, handler=handler_id, rows=to_json(rows).decode())
+    return [
+        (subject, priority, found[subject], labels.turn_id(found[subject], scheme, priority))
+        for subject, priority in priorities
+    ]
 
-    joining: Counter[tuple[int, int, int]] = Counter()
-    for (partition_id, priority), number in alike.items():
-        joining[turn_of[partition_id, priority], int(level_of(priority)), partition_id] += number
+
+def _join(connection: Connection, handler_id: int, flow: Flow, placed: Sequence[Placed]) -> None:
+    levels = {priority: int(level_of(priority)) for priority in {each[1] for each in placed}}
+    joining = Counter([(turn_id, levels[priority], partition_id) for _, priority, partition_id, turn_id in placed])
     locks.lock(connection, handler_id)
-    full = flow.batch_size if flow.batch_wait else None
-    turns.join(connection, handler_id, scheme, [turns.Turn(*each, number) for each, number in joining.items()], full)
+    new, full = [(*turn, number) for turn, number in joining.items()], flow.batch_size if flow.batch_wait else None
+    turns.join(connection, handler_id, labels.scheme_of(flow), new, full)

@@ -2,7 +2,7 @@
 
 import time
 from collections import Counter
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from functools import cache
 from typing import Any, NamedTuple
 
@@ -40,7 +40,7 @@ class Turn(NamedTuple):
     level: int
     partition_id: int
     waiting: int
-    due_at: float | None = None  # None for now
+    due_at: float
 
 
 def waiting_of(handler_id: Any) -> ColumnElement[bool]:
@@ -53,17 +53,22 @@ def behind(turn_id: Any, column: Any, handler_id: Any = _HANDLER) -> Select[Any]
     return select(column).where(waiting_of(handler_id), d.turn_id == turn_id).order_by(*QUEUE_ORDER)
 
 
-_WRITE = (
-    "INSERT INTO bus_turns (id, level, partition_id, waiting, due_at, position, handler_id, scheme) SELECT "
-    "CAST({item(0)} AS bigint), CAST({item(1)} AS int), CAST({item(2)} AS bigint), CAST({item(3)} AS bigint), "
-    "coalesce(CAST({item(4)} AS double precision), {to_seconds({now})}), CAST({item(5)} AS bigint), :handler, :scheme "
-    "FROM {arrays(:turns)} WHERE true ON CONFLICT (id) DO UPDATE SET "
-)
+_INTO = "INSERT INTO bus_turns (id, level, partition_id, waiting, position, due_at, handler_id, scheme) "
+_OR_ELSE = " WHERE true ON CONFLICT (id) DO UPDATE SET "
 _JOIN = spelt(
-    _WRITE + "waiting = bus_turns.waiting + excluded.waiting, due_at = CASE WHEN bus_turns.due_at > excluded.due_at "
+    _INTO + "SELECT {number(0)}, {number(1)}, {number(2)}, {number(3)}, CAST(:first AS bigint) + {number(4)}, "
+    "{to_seconds({now})}, :handler, :scheme FROM {number_rows(:turns)}"
+    + _OR_ELSE
+    + "waiting = bus_turns.waiting + excluded.waiting, due_at = CASE WHEN bus_turns.due_at > excluded.due_at "
     "AND bus_turns.waiting + excluded.waiting >= CAST(:full AS bigint) THEN excluded.due_at ELSE bus_turns.due_at END"
 )
-_MOVE = spelt(_WRITE + "waiting = excluded.waiting, due_at = excluded.due_at, position = excluded.position")
+_MOVE = spelt(
+    _INTO + "SELECT CAST({item(0)} AS bigint), CAST({item(1)} AS int), CAST({item(2)} AS bigint), "
+    "CAST({item(3)} AS bigint), CAST(:first AS bigint) + CAST({item(5)} AS int), CAST({item(4)} AS double precision), "
+    ":handler, :scheme FROM {arrays(:turns)}"
+    + _OR_ELSE
+    + "waiting = excluded.waiting, due_at = excluded.due_at, position = excluded.position"
+)
 _THESE = among(t.id, "ids")
 _IS_EMPTY = behind(t.id, d.subject).limit(1).scalar_subquery().is_(None)
 _DROP_EMPTY = Statement(delete(turns).where(_THESE, _IS_EMPTY).returning(t.id))
@@ -71,15 +76,16 @@ _REOPEN = Statement(update(turns).where(_THESE, t.due_at > now_in_seconds()).val
 _SHRINK = Statement(update(turns).where(_THESE).values(waiting=t.waiting - bindparam("by", type_=Integer)))
 
 
-def _write(statement: Statement, connection: Connection, given: Sequence[Turn], **more: object) -> None:
-    if given:
+def _write(statement: Statement, connection: Connection, given: Iterable[Sequence[object]], **more: object) -> None:
+    if rows := [(*turn, index) for index, turn in enumerate(given)]:
         first = time.time_ns()  # the database's clock may not have moved since the last claim
-        rows = [(*turn, first + index) for index, turn in enumerate(given)]
-        statement.send(connection, turns=to_json(rows).decode(), **more)
+        statement.send(connection, turns=to_json(rows).decode(), first=first, **more)
 
 
-def join(connection: Connection, handler_id: int, scheme: int | None, new: Sequence[Turn], full: int | None) -> None:
-    """Count in new deliveries. A turn that was gathering a batch is due as soon as it has `full` of them."""
+def join(
+    connection: Connection, handler_id: int, scheme: int | None, new: Iterable[Sequence[int]], full: int | None
+) -> None:
+    """Count in new deliveries, given as all of a `Turn` but its time. One that gathers a batch is due at `full`."""
     _write(_JOIN, connection, new, handler=handler_id, scheme=scheme, full=full or _NEVER)
 
 

@@ -42,6 +42,11 @@ SPELLING = Spelling(
     texts="json_array_elements_text(CAST({0} AS json))",
     arrays="json_array_elements(CAST({0} AS json))",
     item="(value->>{0})",
+    number_rows=(  # OFFSET keeps it from parsing the text again for each use
+        "(SELECT CAST(replace(replace({0}, '[', '{{'), ']', '}}') AS bigint[]) OFFSET 0) AS given (numbers) "
+        "CROSS JOIN generate_subscripts(numbers, 1) AS place"
+    ),
+    number="numbers[place][{0} + 1]",
     # Lateral, so that each handler's rows lie together.
     handlers_by_subjects=(
         "unnest(CAST(translate(:handlers, '[]', '{{}}') AS int[])) AS handler (value) CROSS JOIN LATERAL "
