@@ -17,7 +17,7 @@ from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.reporting import Failure, Reporter
 from celerybus.engine.wake_up_sender import WakeUpSender
-from celerybus.model import forks
+from celerybus.model import forks, property_locks
 from celerybus.model.errors import BusError
 from celerybus.model.settings import Settings
 from celerybus.schedules.ticker import start_ticking
@@ -50,6 +50,7 @@ class Runtime:
         self._making = threading.Lock()
         savepoints.guard(self, Runtime._is_on_our_database)
         forks.in_child_of(self, Runtime._after_fork)
+        property_locks.renew_in_children()
 
     @cached_property
     def settings(self) -> Settings:

@@ -1,0 +1,36 @@
+"""A worker forks its pool's processes while its own threads are at work."""
+
+import functools
+import multiprocessing
+import threading
+
+import kombu.utils.objects
+import pytest
+from celery import Celery
+
+from celerybus import Bus
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded.*:DeprecationWarning")
+@pytest.mark.parametrize("library", [functools, kombu.utils.objects])
+def test_a_child_does_not_wait_for_the_lock_of_a_cached_property_that_another_thread_held(library):
+    Bus(Celery(set_as_current=False))
+    inside, forked = threading.Event(), threading.Event()
+
+    class Slow:
+        @library.cached_property
+        def value(self):
+            if not inside.is_set():
+                inside.set()
+                forked.wait()
+
+    thread = threading.Thread(target=lambda: Slow().value)
+    thread.start()
+    inside.wait()
+    child = multiprocessing.get_context("fork").Process(target=lambda: Slow().value)
+    child.start()
+    forked.set()
+    thread.join()
+    child.join(20)
+    child.kill()
+    assert child.exitcode == 0
