@@ -6,7 +6,19 @@ from functools import cache
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from sqlalchemy import BigInteger, Connection, Integer, bindparam, case, delete, null, or_, select, tuple_
+from sqlalchemy import (
+    BigInteger,
+    Connection,
+    Integer,
+    bindparam,
+    case,
+    delete,
+    literal_column,
+    null,
+    or_,
+    select,
+    tuple_,
+)
 
 from celerybus.model.flow import Flow
 from celerybus.model.names import matches, specificity
@@ -67,7 +79,7 @@ _MAY_MATCH = Statement(
 )
 # All of them, if they are few. That needs no names, so it can travel with the statement that takes the events.
 _FEW = 100
-_ALL_IF_FEW = Statement(_SUBSCRIPTIONS.union_all(_WATCHES).limit(_FEW + 1))
+_ALL_IF_FEW = Statement(_SUBSCRIPTIONS.union_all(_WATCHES).limit(literal_column(str(_FEW + 1))))  # so planned once
 
 _TAKEN = (o.event_seq, o.name, o.priority, o.priority_given)
 _NEXT = (
