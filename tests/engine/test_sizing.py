@@ -35,15 +35,6 @@ def test_a_claim_takes_a_tenth_of_a_seconds_rate_but_a_batch_is_one_call():
     assert ClaimSizer(Flow(rate=Rate(100, 1), batch_size=500)).size() == 500
 
 
-def test_a_batch_that_was_made_smaller_grows_back_to_its_size():
-    sizer, found = ClaimSizer(Flow(batch_size=10)), []
-    sizer.resize_batches(4)
-    for _ in range(5):
-        found.append(sizer.size())
-        sizer.note_batch(sizer.size())
-    assert found == [4, 6, 8, 10, 10]
-
-
 @given(st.lists(st.floats(0, 1000), max_size=20))
 def test_a_size_is_always_within_its_bounds(times):
     assert all(1 <= size <= LARGEST_SLICE for size in sizes(ClaimSizer(Flow()), *times))

@@ -126,6 +126,7 @@ def test_the_halves_of_a_failing_batch_keep_to_the_rate_too(site):
 
     assert sum(call["at"] < began + 1 for call in site.notes("batch")) <= 4
     assert sorted(site.outcomes("metered_batches")) == [*["done"] * 15, "failed"]
+    assert len(site.notes("batch")) == 9  # no half is tried twice, whichever processes make the calls
 
 
 def test_a_paused_subscriber_loses_nothing_and_stops_no_other(site):

@@ -148,6 +148,41 @@ def test_a_bad_event_is_found_under_a_rate_while_other_partitions_go_on(bus, tes
     assert [calls.count(seller) for seller in "abcdefg"] == [5] * 7
 
 
+@pytest.mark.parametrize("limit", [{"rate_limit": "1/m"}, {"partition": "seller", "partition_rate_limit": "1/m"}])
+def test_a_search_under_a_rate_tries_each_half_once_and_then_batches_are_full_again(bus, testbus, limit):
+    sizes = []
+
+    @bus.batch_subscriber("listed", size=8, **limit)
+    def index(events, ctx):
+        sizes.append(len(events))
+        if any(event.data["n"] == "a5" for event in events):
+            raise PermanentError("refused")
+
+    emit(bus, " ".join(f"a{n}" for n in range(16)))
+
+    assert len(testbus.advance(HOUR, raise_errors=False)) == 1
+    assert sizes == [8, 4, 4, 2, 1, 1, 2, 8]
+
+
+@pytest.mark.parametrize("limit", [{"rate_limit": "1/m"}, {"partition": "seller", "partition_rate_limit": "1/m"}])
+def test_an_outage_under_a_rate_costs_few_calls_and_the_retry_is_a_full_batch(bus, testbus, limit):
+    sizes, is_down = [], True
+
+    @bus.batch_subscriber("listed", size=64, retry_backoff=HOUR, retry_jitter=False, **limit)
+    def index(events, ctx):
+        sizes.append(len(events))
+        if is_down:
+            raise ConnectionError
+
+    emit(bus, " ".join(f"a{n}" for n in range(64)))
+    testbus.advance(HOUR / 2, raise_errors=False)
+    assert sizes == [64, 32, 16, 8, 4, 2, 1, 1, 2, 1, 61]
+    is_down = False
+    testbus.advance(HOUR)
+    assert sum(sizes[11:]) == 64
+    assert len(sizes[14:]) <= 2  # the 61 fall due a moment apart
+
+
 @pytest.mark.parametrize("field", ["to", "tenant", "shop"])
 def test_a_channel_is_partitioned_by_recipient_tenant_or_data(bus, testbus, field):
     bus.add_channel("sms", lambda notification: None, partition=field)

@@ -9,7 +9,7 @@ from celerybus.store.database import Database
 from celerybus.store.revisions import VERSION_TABLE as VERSION_TABLE
 
 # Listed here so that an emit can check the version without importing Alembic.
-REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007", "0008", "0009", "0010", "0011", "0012")
+REVISIONS = ("0001", "0002", "0003", "0004", "0005", "0006", "0007", "0008", "0009", "0010", "0011", "0012", "0013")
 
 _VERSION = text(f"SELECT version_num FROM {VERSION_TABLE}")
 

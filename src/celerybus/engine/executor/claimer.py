@@ -18,7 +18,7 @@ from celerybus.engine.executor.slice import Carried, Slice
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
-from celerybus.store import claims, deliveries, fan_out, keys, limits, loading, settling, wake_ups
+from celerybus.store import batch_parts, claims, deliveries, fan_out, keys, limits, loading, settling, wake_ups
 from celerybus.store.cursors import ScanCursor
 from celerybus.store.database import Database
 from celerybus.store.tables import Kind
@@ -145,7 +145,10 @@ class Claimer:
         """Those of the claimed rows that may run together. The rest are given back."""
         rows = self._apart_from_suspects(made, found, may_quarantine=may_quarantine)
         if rows and self._searches:
-            rows = self._searches.fit(made, rows)
+            made.carried = self._searches.of(rows[0].partition_id)
+        if rows and self.handler.flow.batch_size and self.handler.flow.has_rate:
+            claimed, is_whole = [row.subject for row in rows], made.carried.search.blames_all
+            rows = rows[: batch_parts.take(connection, made.claim, claimed, whole=is_whole)]
         if rows:
             subjects = [row.subject for row in rows]
             made.subjects, made.bytes = next(loading.portions(connection, self.handler.kind, subjects))

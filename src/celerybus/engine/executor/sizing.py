@@ -18,7 +18,6 @@ class ClaimSizer:
         self._flow = flow
         self._by_time = 1
         self._by_bytes = _ANY_NUMBER
-        self._batch_size = flow.batch_size or 0
         self.seconds_each: float | None = None
         self.has_backlog = False
         self.at_most: int | None = None  # while deliveries that were in a crash are at the head of the queue
@@ -28,7 +27,7 @@ class ClaimSizer:
         flow = self._flow
         if wanted is None and self.has_backlog and self.seconds_each:
             wanted = max(self._by_time, min(_FEW, int(_FEW_SECONDS / self.seconds_each)))
-        size = min(self._batch_size or wanted or self._by_time, 2 * self._by_bytes, self.at_most or _ANY_NUMBER)
+        size = min(flow.batch_size or wanted or self._by_time, 2 * self._by_bytes, self.at_most or _ANY_NUMBER)
         if flow.rate and not flow.batch_size:
             size = min(size, flow.rate.per_claim)
         return size
@@ -44,16 +43,3 @@ class ClaimSizer:
     def note_bytes(self, claimed: int, fitting: int) -> None:
         """Of so many deliveries, only so many had payloads that fit in memory together."""
         self._by_bytes = fitting if fitting < claimed else min(2 * self._by_bytes, _ANY_NUMBER)
-
-    def resize_batches(self, to: int | None) -> None:
-        """While a failing batch is searched under a rate limit. None restores the full size."""
-        self._batch_size = to or self._flow.batch_size or 0
-
-    @property
-    def has_smaller_batches(self) -> bool:
-        return self._batch_size < (self._flow.batch_size or 0)
-
-    def note_batch(self, size: int) -> None:
-        """Batches that were made smaller grow back by a quarter each time."""
-        if self._batch_size >= size > 0 and (full := self._flow.batch_size):
-            self._batch_size = min(full, self._batch_size + self._batch_size // 4 + 1)

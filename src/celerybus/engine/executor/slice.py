@@ -83,6 +83,7 @@ class Slice:
         self.running: set[Attempt] = set()
         self.ended: deque[Attempt] = deque()  # to be recorded
         self.returned: deque[Attempt] = deque()  # to be given back, at no cost
+        self.part_size: int | None = None  # of their next batches, if they are the halves of one that failed
         self.moved: deque[Attempt] = deque()  # another slice of this process has taken these over
         self.superseded: deque[Attempt] = deque()  # another process has taken these over
         self.unaccounted = 0  # deliveries neither recorded nor given back
@@ -172,7 +173,6 @@ class Slice:
 
     def note_pace(self) -> None:
         """Once it is over, for the size of the next claim."""
-        self.carried.sizer.note_batch(self.size)
         self.carried.sizer.note_times(self.calls, self.busy + self.between_calls)
 
     def start_next(self) -> Attempt | None:
@@ -277,9 +277,9 @@ class Slice:
         self._end_badly(split.ended)
         if not self.handler.flow.has_rate:
             self._queue_batches(split.to_try)
-        elif split.to_try or split.blames_all:  # each part is a call, and only a claim can spend the rate
+        elif split.to_try:  # each part is a call, and only a claim can spend the rate
+            self.part_size = math.ceil(size / 2)
             self.returned += [each for part in split.to_try for each in part]
-            self.carried.sizer.resize_batches(None if split.blames_all else size // 2)
 
 
 def _link_lines(attempts: list[Attempt]) -> None:

@@ -5,7 +5,7 @@ from sqlalchemy import Connection
 from celerybus.engine.attempt import Attempt
 from celerybus.engine.executor.slice import Slice, drain
 from celerybus.model.outcomes import FINAL
-from celerybus.store import keys, limits, locks, settling
+from celerybus.store import batch_parts, keys, limits, locks, settling
 from celerybus.store.backends.registry import backend_of
 
 
@@ -42,6 +42,8 @@ class SliceRecord:
             locks.lock(connection, handler_id, shared=True)
             keys.unblock(connection, handler_id, self._freed)
         if self._returned:
+            if of.part_size:
+                batch_parts.note(connection, of.claim, [each.subject for each in self._returned], of.part_size)
             unstarted = [each.row for each in self._returned if not each.started]
             settling.give_back(connection, of.claim, {each.subject: each.key for each in self._returned}, unstarted)
             if of.takes_one_slot and not self._is_last:  # its slot was tied to its last delivery, now given back

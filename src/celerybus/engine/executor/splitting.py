@@ -19,7 +19,6 @@ _random = random.Random()  # an application may seed the shared generator
 class Split(NamedTuple):
     ended: Batch  # these have their verdicts
     to_try: list[Batch]  # in this order, at no cost in attempts
-    blames_all: bool
 
 
 class BatchSearch:
@@ -27,9 +26,15 @@ class BatchSearch:
 
     def __init__(self) -> None:
         self._failed = self._failed_alone = 0
+        self.blames_all = False  # so the next batch that fails need not be split
 
     def reset(self) -> None:
         self._failed = self._failed_alone = 0
+        self.blames_all = False
+
+    @property
+    def is_under_way(self) -> bool:
+        return self._failed > 0
 
     @property
     def wants_a_sample(self) -> bool:
@@ -49,12 +54,13 @@ class BatchSearch:
         rest = [each for part in to_try for each in part]
 
         is_last = any(each.retry.delay_after(each.failures + 1) is None for each in rest or batch)
-        if self._failed_alone < (_SAMPLES_BEFORE_FAILING if is_last else _SAMPLES):
-            return Split(ended, _with_a_sample_first(to_try) if rest and self.wants_a_sample else to_try, False)
+        self.blames_all = self._failed_alone >= (_SAMPLES_BEFORE_FAILING if is_last else _SAMPLES)
+        if not self.blames_all:
+            return Split(ended, _with_a_sample_first(to_try) if rest and self.wants_a_sample else to_try)
         if rest:
             verdicts.judge_alike(rest, failed)
             self.reset()
-        return Split([*ended, *rest], [], True)
+        return Split([*ended, *rest], [])
 
 
 def _halves(batch: Batch) -> list[Batch]:

@@ -52,6 +52,7 @@ deliveries = Table(
     Column("debounced_since", Moment),
     Column("error", Text),
     Column("checkpoint", BigInteger),  # stands for the last step or page that was committed
+    Column("largest_batch", Integer),  # that it may be in next; see `store.batch_parts`
     Column("partition_id", BigInteger),
     Column("turn_id", BigInteger),
     Column("unspent_at", Double),  # when it was counted against its partition's rate, if it then never started
