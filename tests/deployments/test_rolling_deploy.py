@@ -66,6 +66,13 @@ def test_a_rolling_deploy_adds_renames_and_removes_subscribers_and_changes_a_pay
     assert_no_attempt_was_spent(site)
 
 
+def test_an_old_worker_goes_on_with_a_subscriber_that_the_next_releases_migration_has_renamed(site):
+    site.deploy(old_release)
+    site.worker()
+    site.deploy(new_release).emit(NewOrder(n=1))
+    site.wait_until(lambda: "renamed 1" in site.effects(), timeout=20)
+
+
 def billing(bus):
     @bus.subscriber("work")
     def bill(event, ctx):

@@ -2,13 +2,15 @@
 
 import threading
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 from celerybus.celery.prefetch import Answer
-from celerybus.celery.publisher import Call, Publisher
-from celerybus.celery.queues import TASK_PREFIX
+from celerybus.celery.publisher import HANDLER_ID, Call, Publisher
+from celerybus.celery.queues import TASK_PREFIX, task_name
 from celerybus.celery.spare_processes import SpareProcesses
 from celerybus.engine.background import BackgroundLoop, log
+from celerybus.engine.handler import Registry
 
 Strategy = Callable[..., object]
 
@@ -19,9 +21,9 @@ _MOST_PASSES = 10  # then the dispatcher of a worker that has the handler sends 
 class WakeUpForwarder(dict[str, Strategy]):
     """Stands in for the consumer's table of tasks, where Celery would discard a name that it does not know."""
 
-    def __init__(self, publisher: Publisher, spares: SpareProcesses) -> None:
+    def __init__(self, publisher: Publisher, spares: SpareProcesses, handlers: Registry) -> None:
         super().__init__()
-        self._publisher, self._spares = publisher, spares
+        self._publisher, self._spares, self._handlers = publisher, spares, handlers
         self._waiting: dict[tuple[str, int], Call] = {}
         self._lock = threading.Lock()
         self._resting = True
@@ -30,7 +32,17 @@ class WakeUpForwarder(dict[str, Strategy]):
     def __missing__(self, task: str) -> Strategy:
         if not task.startswith(TASK_PREFIX):
             raise KeyError(task)
-        return lambda message, _body, ack, *_: self._pass_on(task, message, ack)
+        return partial(self._receive_unknown, task)
+
+    def _receive_unknown(self, task: str, message: Any, body: object, ack: Answer, *rest: object) -> None:
+        """During a deploy, this worker may have the handler under the name that it had before."""
+        handler_id = message.headers.get(HANDLER_ID)
+        own = next((task_name(each.kind, each.name) for each in self._handlers if each.id == handler_id), None)
+        if own is not None and own in self:
+            message.headers["task"] = own
+            self[own](message, body, ack, *rest)
+        else:
+            self._pass_on(task, message, ack)
 
     def __setitem__(self, task: str, strategy: Strategy) -> None:
         def receive(message: Any, body: object, ack: Answer, reject: Answer, *rest: object) -> None:
@@ -54,7 +66,7 @@ class WakeUpForwarder(dict[str, Strategy]):
         level, token, passes = message.decode()[0]
         if passes < _MOST_PASSES:
             with self._lock:
-                self._waiting[task, level] = Call(task, level, token, passes + 1)
+                self._waiting[task, level] = Call(task, level, token, passes + 1, message.headers.get(HANDLER_ID))
                 if self._resting:
                     self.background.poke()
 

@@ -23,6 +23,7 @@ _TIMEOUT = 2.0
 _REST_AFTER_FAILURE = 1.0
 _NOT_FOUND = 404
 MOST_ANNOUNCEMENTS = 10
+HANDLER_ID = "celerybus_handler"  # a header
 _IMPATIENT = {
     "redis": {"socket_timeout": _TIMEOUT, "socket_connect_timeout": _TIMEOUT, "retry_on_timeout": False},
     "amqp": {"read_timeout": _TIMEOUT, "write_timeout": _TIMEOUT},
@@ -30,12 +31,13 @@ _IMPATIENT = {
 
 
 class Call(NamedTuple):
-    """A handler's task, and its arguments."""
+    """A handler's task, its arguments, and its id for a worker that knows it by an earlier name."""
 
     task: str
     level: int
     token: int
     passed_on: int = 0
+    handler_id: int | None = None
 
 
 class _Link:
@@ -114,16 +116,22 @@ class Publisher:
         producer.publish(body, exchange="", routing_key=queue, declare=declare, **options)
 
     def wake(self, wake_ups: Sequence[tuple[str, str, WakeUp]]) -> None:
-        self.send([Call(task_name(kind, name), int(each.lane.level), each.token) for kind, name, each in wake_ups])
+        self.send(
+            [
+                Call(task_name(kind, name), int(lane.level), token, 0, lane.handler_id)
+                for kind, name, (lane, token) in wake_ups
+            ]
+        )
 
     def send(self, calls: Sequence[Call]) -> None:
         def publish(producer: Producer) -> None:
             with producer.batch():
-                for task, *arguments in calls:
+                for task, *arguments, handler_id in calls:
                     level = Priority(arguments[0])
                     headers, properties, body, _ = self._app.amqp.as_task_v2(
                         str(uuid4()), task, arguments, ignore_result=True, argsrepr=level.name, kwargsrepr="{}"
                     )
+                    headers[HANDLER_ID] = handler_id
                     self._publish(producer, level.queue, body, headers=headers, serializer=serializer, **properties)
 
         serializer = self._app.conf.task_serializer

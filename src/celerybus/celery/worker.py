@@ -195,7 +195,8 @@ class ConsumerStep(bootsteps.StartStopStep):  # type: ignore[misc]
     def __init__(self, consumer: Any, **options: object) -> None:
         super().__init__(consumer, **options)
         self._spares = SpareProcesses(consumer, self.runtime.preemption, self.tasks.count_held)
-        consumer.strategies = self._forwarder = WakeUpForwarder(Publisher(self.runtime.app), self._spares)
+        self._forwarder = WakeUpForwarder(Publisher(self.runtime.app), self._spares, self.runtime.handlers)
+        consumer.strategies = self._forwarder
         self._looking: Any = None
 
     def start(self, consumer: Any) -> None:
