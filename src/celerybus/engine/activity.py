@@ -5,8 +5,6 @@ import os
 import struct
 import threading
 import time
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import NamedTuple
 
 from celerybus.engine.successes import Successes
@@ -115,16 +113,10 @@ class Activity:
     def count_async_calls(self, change: int) -> None:
         self._cells[_ASYNC_CALLS] += change
 
-    @contextmanager
-    def holding_a_task(self) -> Iterator[None]:
-        """While a Celery task lasts because of a handler's calls, and not because it waits for the database."""
+    def count_held_tasks(self, change: int) -> None:
+        """Celery tasks that last because of a handler's calls, and not because they wait for the database."""
         with self._taking:
-            self._cells[_HELD] += 1
-        try:
-            yield
-        finally:
-            with self._taking:
-                self._cells[_HELD] -= 1
+            self._cells[_HELD] += change
 
     def note_other_tasks(self, running: int) -> None:
         """The application's own Celery tasks share the process, and can end it."""

@@ -4,7 +4,6 @@ import threading
 import time
 from collections import deque
 
-from celerybus.engine.activity import Activity
 from celerybus.engine.background import BackgroundLoop
 from celerybus.engine.executor.calls import Calls
 from celerybus.engine.executor.claimer import Claimer
@@ -35,11 +34,10 @@ class ConcurrentRunner:
         sender: WakeUpSender,
         preemption: PreemptionFlags,
         quarantine: Quarantine,
-        activity: Activity,
     ) -> None:
         self.calls, self._claimer, self._recorder, self._host = calls, claimer, recorder, host
         self._sender, self._preemption, self._quarantine = sender, preemption, quarantine
-        self._handler, self._activity = claimer.handler, activity
+        self._handler = claimer.handler
         self._levels: set[int] = set()  # at which more may be due
         self._passed_on: deque[WakeUp] = deque(maxlen=2 * len(LEVELS))
         self._claiming = threading.Lock()
@@ -59,16 +57,11 @@ class ConcurrentRunner:
             claimed = self._claim(level, wake_up) if self._wants_more(level) else None
             if claimed is None:
                 self._leave_to_others(wake_up)
-        if claimed and claimed.is_quarantined:
-            self._keep_the_process_for(claimed)
+        # Celery gives a process no other task while this one lasts.
+        while claimed and claimed.is_quarantined and self._quarantine.holds_others_off:
+            time.sleep(GATHER_ENDINGS)
         if was_idle and self._levels:
             self._let_quick_calls_go_first()
-
-    def _keep_the_process_for(self, suspects: Slice) -> None:
-        """Celery gives a process no other task while this one lasts."""
-        with self._activity.holding_a_task():
-            while suspects.is_quarantined and self._quarantine.holds_others_off:
-                time.sleep(GATHER_ENDINGS)
 
     def _leave_to_others(self, wake_up: WakeUp) -> None:
         """Another process may have room. A wake-up that comes back has found none."""

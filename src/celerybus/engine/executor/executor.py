@@ -70,7 +70,8 @@ class Executor:
         self.host = ProcessHost(
             transactions, preemption, lambda: EventLoop(database, async_connections, activity), of_threads
         )
-        self._slices = slices = OpenSlices(Quarantine(has_process_to_spare=is_replaceable))
+        quarantine = Quarantine(has_process_to_spare=is_replaceable, count_held=activity.count_held_tasks)
+        self._slices = slices = OpenSlices(quarantine)
         self.recorder = BackgroundRecorder(database, process.id, slices, sender, reporter)
         stuck = StuckCalls(slices, self.recorder, self.host, activity, is_replaceable=is_replaceable)
         stuck.on_thread_lost = self._replace_thread
@@ -129,8 +130,7 @@ class Executor:
         if calls is None:
             return SyncRunner(claimer, self.recorder, self.activity, preemption, self._wait_shares)
         self._wait_shares.runs_side_by_side(handler.id)
-        quarantine = self._slices.quarantine
-        return ConcurrentRunner(calls, claimer, self.recorder, self.host, sender, preemption, quarantine, self.activity)
+        return ConcurrentRunner(calls, claimer, self.recorder, self.host, sender, preemption, self._slices.quarantine)
 
     def _calls_side_by_side(self, handler: Handler) -> Calls | None:
         flow, quarantine = handler.flow, self._slices.quarantine

@@ -2,7 +2,7 @@
 
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from celerybus.store.crashes import SUSPECT
@@ -43,19 +43,22 @@ def first_group(rows: Sequence[Any], *, side_by_side: bool) -> Sequence[Any]:
 
 
 class Quarantine:
-    def __init__(self, *, has_process_to_spare: bool) -> None:
+    def __init__(self, *, has_process_to_spare: bool, count_held: Callable[[int], None] = lambda change: None) -> None:
         """Where the process is the whole worker, other work is held off only for a short while."""
         self._longest = float("inf") if has_process_to_spare else _ALONE_IN_A_SHARED_PROCESS
         self._occupied = threading.Lock()
+        self._count_held = count_held
         self._ends = 0.0
 
     def enter(self) -> bool:
         if entered := self._occupied.acquire(blocking=False):
             self._ends = time.monotonic() + self._longest
+            self._count_held(+1)
         return entered
 
     def leave(self) -> None:
         self._ends = 0.0
+        self._count_held(-1)
         self._occupied.release()
 
     @property

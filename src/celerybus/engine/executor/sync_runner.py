@@ -39,16 +39,17 @@ class SyncRunner:
             current.display = self._activity.take_display()
             if current.is_quarantined:
                 self._activity.note_suspect(current.claim.token)
+            self._activity.count_held_tasks(+1)
             try:
                 on_processor = time.thread_time()
-                with self._activity.holding_a_task():
-                    run_in_turn(current, self._recorder)
+                run_in_turn(current, self._recorder)
                 self._wait_shares.add(
                     current.lane.handler_id, current.calls, current.busy, time.thread_time() - on_processor
                 )
                 over = current.must_give_way() or current.host.stopping or time.monotonic() - began > TASK_SECONDS
                 current.wakes_the_rest = over
             finally:
+                self._activity.count_held_tasks(-1)
                 self._activity.return_display(current.display)
                 self._recorder.close_soon(current)
             if current.must_give_way():
