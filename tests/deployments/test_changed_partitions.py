@@ -64,6 +64,34 @@ def test_a_backlog_is_sorted_again_by_the_new_options_while_an_old_worker_is_sti
     site.wait_until(lambda: not site.count(tables.turns))
 
 
+def gather(bus, size):
+    @bus.batch_subscriber("listed", partition="seller", size=size, wait="1h")
+    def index(events, ctx):
+        write(ctx, f"{len(events)} of {events[0].data['seller']}")
+
+
+def large_batches(bus):
+    gather(bus, 100)
+
+
+def small_batches(bus):
+    gather(bus, 3)
+
+
+def test_a_batch_that_is_gathering_goes_once_a_smaller_size_makes_it_full(production):
+    site = production
+    site.deploy(large_batches)
+    old = site.worker()
+    site.bus.emit_many([("listed", {"seller": "a"})] * 3)
+    site.wait_until(lambda: any(each.held_for for each in Operations(site.bus).partitions("index").largest))
+    old.stop()
+    site.deploy(small_batches)
+    site.worker()
+
+    site.wait_until(site.effects)
+    assert site.effects() == ["3 of a"]
+
+
 def test_the_workers_options_come_back_after_a_deploy_that_never_started(production):
     site = production
     hold_a_backlog(site)

@@ -39,7 +39,8 @@ def partition_id(handler_id: int, value: str | None) -> int:
 def scheme_of(flow: Flow) -> int | None:
     """It changes with any option that decides which turn a delivery waits for, or when that is due."""
     given = flow.partitioning
-    return None if given is None else _number(given.fields, given.rate and tuple(given.rate), flow.batch_wait)
+    gathering = flow.batch_wait and (flow.batch_wait, flow.batch_size)
+    return None if given is None else _number(given.fields, given.rate and tuple(given.rate), gathering)
 
 
 def fields_of(flow: Flow) -> str | None:
