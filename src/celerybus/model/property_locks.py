@@ -18,7 +18,8 @@ def _all_classes() -> Iterator[type]:
     seen: set[int] = set()
     unvisited: list[type] = [object]
     while unvisited:
-        new = [each for each in type.__subclasses__(unvisited.pop()) if id(each) not in seen]
+        derived: list[type] = type.__subclasses__(unvisited.pop())
+        new = [each for each in derived if id(each) not in seen]
         seen.update(map(id, new))
         unvisited += new
         yield from new
