@@ -64,6 +64,11 @@ class Claimer:
                 raise
         return made
 
+    def look_from_the_start(self) -> None:
+        """More urgent work lies behind any cursor."""
+        for cursor in self._cursors.values():
+            cursor.rewind()
+
     def decline(self, wake_up: WakeUp) -> None:
         """Answer a wake-up without claiming, so that another can be sent."""
         with self._slices.connection_turn, self._database.contended(lazily=True) as connection:

@@ -154,5 +154,7 @@ class ConcurrentRunner:
         """
         overtaken_at = self._preemption.overtaken_at[LEVELS.index(min(self._levels))]
         announced, self._gave_way_at = overtaken_at > self._gave_way_at, time.monotonic()
+        if announced:
+            self._claimer.look_from_the_start()
         waits = not self._handler.is_async and (self._claimer.sizer.seconds_each or _QUICK_CALL) >= _QUICK_CALL
         return (announced and not waits) or self._host.stopping
