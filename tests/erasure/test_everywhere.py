@@ -17,6 +17,7 @@ from celerybus.store.sql import Moment, now
 from tests.cli.running import CommandLine
 from tests.dashboard.visitor import Visitor
 from tests.erasure.dumps import places
+from tests.erasure.impersonal import IMPERSONAL
 
 ADA = {"customer_id": "c_7", "email": "Ada@Example.com", "name": "Lovelace", "street": "Marylebone"}
 OTHERS = [
@@ -33,7 +34,7 @@ def test_every_text_column_is_accounted_for():
     for remarks in columns.REMARKS:
         accounted[remarks.table.name].update(remarks.replacements)
     whole = [("bus_steps", columns.OF_STEPS), ("bus_schedules", columns.OF_SCHEDULES)]
-    for table, names in [*whole, *columns.COPIES.items(), *columns.IMPERSONAL.items()]:
+    for table, names in [*whole, *columns.COPIES.items(), *IMPERSONAL.items()]:
         accounted[table].update(names)
 
     def is_text(column):
@@ -41,7 +42,7 @@ def test_every_text_column_is_accounted_for():
 
     stored = {(table.name, each.name) for table in tables.metadata.tables.values() for each in table.c if is_text(each)}
     assert stored == {(table, name) for table, names in accounted.items() for name in names}, (
-        "Say in store/erasing/columns.py whether this column can hold a person's data."
+        "List this column in store/erasing/columns.py if it can hold a person's data, and else in impersonal.py."
     )
 
 

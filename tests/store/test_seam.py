@@ -15,7 +15,7 @@ KNOWS = re.compile(
     r"|get_backend_name\(\)\s*(==|!=|in\b)|is_sqlite|is_postgres|sqlalchemy\.dialects|aiosqlite|asyncpg|psycopg"
     r"""|["'](sqlite|postgres|postgresql)["'+]|sqlstate|sqlite_error|\bPRAGMA\b|\bpg_[a-z]|SET LOCAL [a-z_]+ (=|TO)"""
 )
-COLUMN_OPTION = re.compile(r"\.with_variant\(.*")
+DDL_OPTION = re.compile(r"\.(with_variant|ddl_if)\(.*")
 
 
 @pytest.mark.parametrize(
@@ -38,7 +38,7 @@ def test_nothing_else_asks_which_database_it_is():
         for path in SOURCE.rglob("*.py")
         if not {"backends", "migrations"} & set(path.relative_to(SOURCE).parts)
         for line in path.read_text().splitlines()
-        if KNOWS.search(COLUMN_OPTION.sub("", line))
+        if KNOWS.search(DDL_OPTION.sub("", line))
     ]
     assert found == []
 

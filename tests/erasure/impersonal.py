@@ -1,0 +1,42 @@
+"""The text columns that an erasure need not read."""
+
+# Digests, the bus's own ids and words, and names from the application's code or settings.
+IMPERSONAL = {
+    "bus_attempts": ("outcome",),
+    "bus_deliveries": ("state",),
+    "bus_erasure_marks": ("kind", "digest", "fields"),
+    "bus_events": ("id", "causation_id", "name", "circling_from", "lineage"),
+    "bus_handlers": (
+        "kind",
+        "name",
+        "recent_calls",
+        "timetable",
+        "key_names",
+        "merged_ids",
+        "partition_fields",
+        "shared_limit",
+    ),
+    "bus_indexed": ("kind",),
+    "bus_limits": ("name", "recent_calls", "waiters"),
+    "bus_names": ("kind", "name", "standing"),
+    "bus_outbox": ("name",),
+    "bus_packs": ("microseconds",),
+    "bus_partition_windows": ("recent_calls",),
+    "bus_processes": ("role", "host", "queues", "last_seen_doing"),
+    "bus_requests": ("id",),
+    "bus_run_keys": ("key", "run_id", "likenesses"),
+    "bus_runs": ("id", "causation_id", "status", "patches", "snapshot"),
+    "bus_schedules": ("event_name", "timetable", "catch_up"),
+    "bus_statistics": ("outcome",),
+    "bus_steps": ("status", "fingerprint", "identities"),
+    "bus_subscriptions": ("pattern", "key_field"),
+    "bus_terms": ("kind",),
+    "bus_ticks": ("id", "cause", "causation_id", "status"),
+    "bus_unwanted": ("name",),
+    "bus_waits": ("shape", "match"),
+    "bus_watches": ("name", "shape", "fields"),
+    "notification_log": (
+        *("id", "causation_id", "status", "channel", "template", "locale"),
+        *("replay_key", "once_key", "ordinal_key"),
+    ),
+}
