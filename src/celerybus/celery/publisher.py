@@ -3,7 +3,7 @@
 import threading
 import time
 from collections.abc import Callable, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple, TypeVar
 from uuid import uuid4
 
@@ -11,6 +11,7 @@ from kombu import Consumer, Producer, Queue
 from kombu.exceptions import ChannelError
 from kombu.utils.encoding import bytes_to_str
 
+from celerybus.celery.first_use import apart_from_forks
 from celerybus.celery.queues import NEW_EVENTS_QUEUE, queue_named, task_name
 from celerybus.engine.background import log
 from celerybus.model.errors import BusError
@@ -88,11 +89,13 @@ class Publisher:
         self._app = app
         self._link = _Link(app.connection_for_write)
         self._using = threading.Lock()
+        self._is_new = True
         self._failed_at: float | None = None
         self._allowance = 0  # announcements that may be sent before the queue's length is read again
 
     def _try(self, action: Callable[[Producer], T]) -> T | None:
-        with self._using:
+        with self._using, apart_from_forks() if self._is_new else nullcontext():
+            self._is_new = False
             if self._failed_at is not None and time.monotonic() - self._failed_at < _REST_AFTER_FAILURE:
                 return None
             try:
