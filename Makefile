@@ -11,7 +11,7 @@ test: .venv/.dev
 	$(PYTEST) -m "not slow"
 
 test-slow: .venv/.dev
-	$(PYTEST) --dist load -m slow
+	$(PYTEST) -n 4 --dist worksteal -m slow  # these mostly wait
 
 check: .venv/.dev
 	$(BIN)/ruff check .
