@@ -138,6 +138,9 @@ def deployed(route, postgres, redis, folder, scenario=None, **conf):
         site = stack.enter_context(closing(Site(folder, *_production_urls(postgres, redis))))
         with site.engine.begin() as connection:
             connection.exec_driver_sql(_TENANT)
+            if route == "pooled psycopg2":  # a listener's SET reaches only one of the pooler's servers
+                for setting in ("work_mem = '5MB'", "app.region = 'eu'", "app.plan = 'gold'", "app.shard = '7'"):
+                    connection.exec_driver_sql(f'ALTER DATABASE "{site.engine.url.database}" SET {setting}')
         if route.startswith("pooled"):
             pooler = stack.enter_context(server(PgBouncer, postgres))
             site.conf["bus_database_url"] = pooler.url_for(site.database_url)
