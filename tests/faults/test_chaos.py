@@ -50,6 +50,13 @@ def test_a_fault_excuses_one_more_call_and_only_where_it_could_have_struck(strik
     assert list(Calls(calls, strikes, Options()).too_many())
 
 
+@pytest.mark.parametrize(("hung_in", "excuses"), [(11, True), (12, False)])
+def test_a_call_that_keeps_the_gil_is_killed_with_one_that_hangs_in_its_process(hung_in, excuses):
+    hung = Call("hangs_on_a_thread", 1, "evt_1", "key", 99, hung_in, 1, 0)
+    calls = [Call("holds_the_gil", 2, "evt_2", "key", at, pid, 1, 0) for at, pid in ((100, 11), (104, 13))]
+    assert Strikes([], [hung, *calls], Options()).calls_allowed(calls, 1) == 1 + excuses
+
+
 def test_only_a_servers_fault_excuses_a_slow_restart():
     def is_excused(victim, began):
         strikes = Strikes([Strike(victim, "freeze", began, began + 2)], [], Options())

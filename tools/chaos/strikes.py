@@ -74,8 +74,8 @@ def _by_rogues(calls: Iterable[Call]) -> Iterator[Strike]:
         if call.what == "hangs_on_a_thread":
             hung_at[call.pid] = call.at
         if call.what == "holds_the_gil" and call.at - hung_at.get(call.pid, 0) < _HANG_SECONDS:
-            # With the GIL taken, only a kill can stop the call that is past its limit.
-            yield Strike("child", "kill", call.at, call.at + _HANG_SECONDS, pids)
+            # With the GIL taken, only a kill can stop the call that is past its limit. That is neither's own harm.
+            yield Strike("child", "kill", (hung_at[call.pid] + call.at) / 2, call.at + _HANG_SECONDS, pids)
         if call.what == "holds_the_gil":
             yield Strike("child", "stall", call.at, call.at + books.GIL_SECONDS, pids)
         elif call.what in books.END_THEIR_PROCESS:
