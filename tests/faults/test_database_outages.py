@@ -4,6 +4,7 @@ import resource
 
 import pytest
 from sqlalchemy import text
+from sqlalchemy.event import listen
 
 from celerybus.store.processes import LEASE
 from tests.faults.workload import (
@@ -15,6 +16,7 @@ from tests.faults.workload import (
     wait_for_more_effects,
     worked,
 )
+from tests.support.scenario import is_open, note, wait_at, write
 
 
 @pytest.mark.slow
@@ -46,6 +48,31 @@ def test_after_an_outage_longer_than_a_lease_nobody_is_taken_for_dead(postgres_s
 def through(proxy, site):
     """The test's own bus stays on the direct route."""
     site.conf["bus_database_url"] = proxy.url_for(site.database_url)
+
+
+def frozen_while_connecting(bus):
+    @bus.subscriber("work")
+    async def awaited(event, ctx):
+        def wait_for_the_freeze(*_):
+            note("connected")
+            wait_at("frozen")
+
+        if not is_open("frozen"):
+            listen(ctx.session.sync_session.owner.engine, "connect", wait_for_the_freeze, insert=True)
+        await write(ctx, "written")
+
+
+@pytest.mark.slow
+def test_a_connection_that_freezes_as_it_is_set_up_is_given_up_too(production, proxy):
+    site, bus = production, production.deploy(frozen_while_connecting, bus_max_retries=0)
+    through(proxy, site)
+    site.worker(concurrency=1)
+    bus.emit("work")
+    site.wait_for_notes("connected")
+    proxy.freeze()
+    site.open("frozen")
+    site.settle(timeout=45)
+    assert site.effects() == ["written"]
 
 
 @pytest.mark.slow

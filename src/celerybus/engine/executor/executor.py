@@ -162,6 +162,7 @@ class Executor:
     def _cut_connections(self) -> None:
         """The server has stopped answering on them, and a handler would wait on one until its time limit."""
         self.host.drop_connections()
+        self._database.cut_new_connections()
         for _, attempt in self._slices.running():
             if transaction := attempt.transaction:
                 transaction.cut()

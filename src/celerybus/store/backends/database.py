@@ -156,6 +156,9 @@ class Database(ABC):
     def takes_writes(self, server_life: str | None = None) -> bool:
         """Asks on a new connection. With `server_life`, it must also be that server, not restarted since."""
 
+    def cut_new_connections(self) -> None:  # noqa: B027
+        """From any thread, once the server has gone silent: end those that are still being set up."""
+
     def was_unreachable(self, since: float) -> bool:
         """Whether any part of this process, such as its heartbeat, has been cut off since that monotonic time."""
         return False

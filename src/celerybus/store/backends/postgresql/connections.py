@@ -8,10 +8,12 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import TYPE_CHECKING, Any, cast
+from weakref import WeakSet
 
 import psycopg
 from sqlalchemy import URL, Connection, Dialect, Engine, create_engine, event, exc
 
+from celerybus.model import forks
 from celerybus.store.backends.database import renew_after_fork
 from celerybus.store.backends.postgresql import errors, terminating
 from celerybus.store.backends.postgresql.cursor import Cursor, send_by_driver
@@ -42,6 +44,10 @@ CONNECT_DEFAULTS = {
 # When this process last failed to open a connection to each database.
 unreachable_at: dict[URL, float] = {}
 
+# Open, and not yet handed to anyone who could cut them. libpq's timeout does not cover their first statements.
+_being_set_up: WeakSet[Any] = WeakSet()
+forks.in_child(_being_set_up.clear)
+
 
 def _for_libpq(url: URL) -> URL:
     return url.set(query={**CONNECT_DEFAULTS, **url.query}).difference_update_query(SCHEMA_OPTIONS)
@@ -60,7 +66,7 @@ def engine(url: URL, **options: Any) -> Engine:
             raise
 
     send_by_driver(made)
-    event.listen(made, "connect", partial(_set_up, url))
+    _set_up_connections(made, url)
     return renew_after_fork(made)
 
 
@@ -70,7 +76,7 @@ def async_engine(url: URL, connections: int) -> "AsyncEngine":
     made = create_async_engine(
         _for_libpq(url), pool_size=connections, max_overflow=0, pool_timeout=None, hide_parameters=True
     )
-    event.listen(made.sync_engine, "connect", partial(_set_up, url))
+    _set_up_connections(made.sync_engine, url)
     name_connections(made.sync_engine)
     return made
 
@@ -109,6 +115,16 @@ def tag_if_renamed(driver: Any) -> int | None:
     return process_id
 
 
+def _set_up_connections(of: Engine, url: URL) -> None:
+    event.listen(of, "connect", lambda _, record: _being_set_up.add(record.driver_connection), insert=True)
+    event.listen(of, "connect", partial(_set_up, url))
+
+
+def cut_those_being_set_up() -> None:
+    for driver in _being_set_up.copy():
+        cut(driver)
+
+
 def _set_up(url: URL, connection: Any, record: Any) -> None:
     driver = record.driver_connection
     cursor = connection.cursor()
@@ -128,6 +144,7 @@ def _set_up(url: URL, connection: Any, record: Any) -> None:
     cursor.close()
     connection.commit()
     note_use(record)
+    _being_set_up.discard(driver)
 
 
 def note_use(pooled: Any) -> None:

@@ -182,6 +182,9 @@ class PostgresDatabase(Database):
             return errors.is_crowded(error)
         return is_writable and server_life in (None, life)
 
+    def cut_new_connections(self) -> None:
+        connections.cut_those_being_set_up()
+
     def was_unreachable(self, since: float) -> bool:
         return max(connections.unreachable_at.get(self.url, -math.inf), terminating.own.ended_at) >= since
 
