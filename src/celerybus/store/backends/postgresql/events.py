@@ -24,8 +24,8 @@ def inserting(
         given["events"] = to_json(new).decode()
     if references := {event.id: event.references for event in new if event.references}:
         given["references"] = to_json(references).decode()
-    parts = {"has_references": bool(references), "has_at": new[0].at is not None}
-    return _statement(as_json=as_json, may_repeat=may_repeat, **parts), given
+    has_at = new[0].at is not None
+    return _statement(as_json=as_json, may_repeat=may_repeat, has_references=bool(references), has_at=has_at), given
 
 
 @cache
@@ -35,7 +35,7 @@ def _statement(*, as_json: bool, may_repeat: bool, has_references: bool, has_at:
         values = ", ".join(f"(e->>{at})" + "::int" * (name == "priority") for name, at in COLUMNS.items())
         source = f"SELECT {values}, {{now}} FROM (SELECT jsonb_array_elements(CAST(:events AS jsonb)) AS e) AS given"
     else:
-        source = f"SELECT {', '.join(f':{name}' for name in COLUMNS)}, {{now}}"
+        source = f"VALUES ({', '.join(f':{name}' for name in COLUMNS)}, {{now}})"
     indexed = (
         ", indexed AS (INSERT INTO bus_references "
         "SELECT jsonb_array_elements_text(CAST(:references AS jsonb) -> id), seq FROM stored)"
