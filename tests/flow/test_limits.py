@@ -10,7 +10,7 @@ import pytest
 from sqlalchemy import text, update
 
 from celerybus.store import tables
-from tests.support.scenario import first_time, note, wait_at
+from tests.support.scenario import first_time, most_at_once, note, wait_at
 
 
 def limited(bus):
@@ -66,13 +66,8 @@ def limited(bus):
 @pytest.fixture(scope="module")
 def site(shared_site):
     shared_site.deploy(limited)
-    for worker in [shared_site.worker(ready=False) for _ in range(2)]:
-        worker.wait_for_log(" ready.")
+    shared_site.workers(2)
     return shared_site
-
-
-def most_at_once(runs):
-    return max(sum(other["began"] <= run["began"] < other["at"] for other in runs) for run in runs)
 
 
 def test_a_slow_call_keeps_its_place_after_its_slice_has_given_back_the_rest(site):

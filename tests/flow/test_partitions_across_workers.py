@@ -15,7 +15,7 @@ from celerybus.channels import WebhookChannel
 from celerybus.operations import Operations, Selection
 from celerybus.store import tables
 from tests.channels.servers import HANG, http_server
-from tests.support.scenario import first_time, note, write
+from tests.support.scenario import first_time, most_at_once, note, write
 
 WAYS = ("in_turn", "threaded", "awaited", "batched", "run")
 
@@ -92,13 +92,8 @@ def tenants(bus):
 @pytest.fixture(scope="module")
 def site(shared_site):
     shared_site.deploy(tenants)
-    for worker in [shared_site.worker(ready=False) for _ in range(2)]:
-        worker.wait_for_log(" ready.")
+    shared_site.workers(2)
     return shared_site
-
-
-def most_at_once(calls):
-    return max(sum(other["began"] <= each["began"] < other["at"] for other in calls) for each in calls)
 
 
 def grouped(calls, *fields):

@@ -57,3 +57,8 @@ def first_time(what):
     except FileExistsError:
         return False
     return True
+
+
+def most_at_once(calls):
+    """Of notes that were made as calls ended, each with the time at which it `began`."""
+    return max(sum(other["began"] <= each["began"] < other["at"] for other in calls) for each in calls)

@@ -59,6 +59,11 @@ class Site:
             worker.wait_for_log(" ready.")
         return worker
 
+    def workers(self, number):
+        """They start side by side."""
+        for worker in [self.worker(ready=False) for _ in range(number)]:
+            worker.wait_for_log(" ready.")
+
     def beat(self, *flags, env=None):
         return self.keep(celery_beat("tests.support.app", self.folder, self.env | (env or {}), "-l", "info", *flags))
 
