@@ -23,6 +23,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 
+_DONE = Outcome.DONE
+
 
 class ClaimLost(BaseException):
     """The delivery now belongs to another process, so nothing of this attempt may be committed."""
@@ -65,34 +67,24 @@ class Assignment(Protocol):
 
 
 class Attempt:
-    # What most attempts never change is kept on the class: making one is on the hot path.
-    batch: "list[Attempt] | None" = None  # those that share its call and its fate, itself included
-    transaction: HandlerTransaction | None = None
+    # Only what few attempts read or change is kept on the class, since Python finds it there more slowly.
     task: "Task[Any] | None" = None
     thread: int | None = None  # if it has one to itself
-    display: CallDisplay | None = None  # where a call that is not async is shown to the supervisor
-    ahead: "Attempt | None" = None  # the one of its slice that is ahead of it in its key's line
-    started = 0.0
-    deadline = math.inf
     last_checkpoint: int | None = None
     part: str | None = None  # the step that an error is in
     is_in_started_step = False  # its start is stored, so if it never returns its outcome is unknown
-    has_returned = False  # an error from here on is in committing the function's work
     timed_out = False
     outage = False
     lost_backend: int | None = None
     used_lock: "threading.RLock | None" = None
     _borrows_loop = False  # its transaction is async, though its slice is not
 
-    # How it ended.
-    duration = 0.0
-    outcome = Outcome.DONE
+    # Of an attempt that ends badly.
     detail: str | None = None
     traceback: str | None = None
     error: BaseException | None = None
     delay = 0.0
     doubtful = False  # its outside call may have taken effect
-    recorded = False
 
     def __init__(self, assignment: Assignment, row: Any, work: Any) -> None:
         """`row` is the claimed delivery, and `work` what its handler has loaded for it."""
@@ -109,6 +101,15 @@ class Attempt:
         self.work = work
         self.retry = handler.retry
         self.is_async = handler.is_async
+        self.batch: list[Attempt] | None = None  # those that share its call and its fate, itself included
+        self.ahead: Attempt | None = None  # the one of its slice that is ahead of it in its key's line
+        self.transaction: HandlerTransaction | None = None
+        self.display: CallDisplay | None = None  # where a call that is not async is shown to the supervisor
+        self.started = self.duration = 0.0
+        self.deadline = math.inf
+        self.has_returned = False  # an error from here on is in committing the function's work
+        self.outcome = _DONE
+        self.recorded = False
 
     @property
     def row(self) -> tuple[Any, ...]:
