@@ -53,10 +53,10 @@ class Context:
     _part: tuple[object, ...] = ()  # the step or page
     _known_origin: Origin | None = None
     _one_at_a_time: asyncio.Lock | None = None
-    _ended = False
 
     def __init__(self, attempt: Attempt, declared: Declarations) -> None:
         self._attempt, self._declared = attempt, declared
+        self._ended = False
 
     @property
     def session(self) -> "EitherSession":
@@ -167,16 +167,16 @@ class Context:
 
     def _call(self, function: Callable[..., Any], *args: object) -> Any:
         """Call the user's function, with this as the context that `bus.emit` and its kin find."""
-        token = current.set(self)
+        attempt, token = self._attempt, current.set(self)
         try:
-            if not self._attempt.assignment.is_traced:
-                return self._attempt.call(function, *args)
+            if not attempt.assignment.is_traced:
+                return attempt.call(function, args)
             with self._span(function):
-                return self._attempt.call(function, *args)
+                return attempt.call(function, args)
         finally:
             self._ended = True
-            if self._attempt.used_lock is not None:
-                with self._attempt.lock:  # one of the handler's threads may be in the midst of an emit
+            if attempt.used_lock is not None:
+                with attempt.lock:  # one of the handler's threads may be in the midst of an emit
                     pass
             current.reset(token)
 

@@ -3,7 +3,7 @@
 import math
 import threading
 import time
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import contextmanager
 from inspect import isawaitable
 from typing import TYPE_CHECKING, Any, Protocol, TypeVar
@@ -127,7 +127,7 @@ class Attempt:
 
     # Calling
 
-    def call(self, function: Callable[..., Any], *args: object) -> Any:
+    def call(self, function: Callable[..., Any], args: Sequence[object]) -> Any:
         """Call the user's function, `def` or `async def`."""
         result = function(*args)
         if result is not None and isawaitable(result):

@@ -63,7 +63,8 @@ class Declaration:
             )
         except Exception as error:
             raise self._invalid(error) from None
-        mark_unset(model, unset)
+        if unset:
+            mark_unset(model, unset)
         return model
 
     def write(self, event: BaseModel) -> Packed:

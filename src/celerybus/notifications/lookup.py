@@ -47,7 +47,7 @@ class Lookup:
         attempt = ctx._attempt
 
         def look_up() -> Any:
-            found = attempt.call(self._function, *self._arguments(notification, ctx))
+            found = attempt.call(self._function, self._arguments(notification, ctx))
             attempt.has_returned = False  # the channel has not
             if attempt.transaction is not None and attempt.transaction.touched:
                 attempt.checkpoint(lambda connection: None, progressed=False)  # it may have just made the secret

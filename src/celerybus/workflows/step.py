@@ -78,7 +78,7 @@ class ReplayContext(BodyContext):
     """The same in a replay that has no attempt, and must have no effects."""
 
     def __init__(self, declared: Declarations) -> None:
-        self._declared = declared
+        self._declared, self._ended = declared, False
 
     @property
     def _attempt(self) -> Attempt:  # type: ignore[override]

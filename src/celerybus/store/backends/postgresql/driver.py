@@ -60,8 +60,13 @@ class Driver(psycopg.Connection[Any]):
         self._answered_at = time.monotonic()
 
     @cached_property
-    def _adapter(self) -> Any:
+    def _dumper(self) -> Any:
         return Transformer(self)
+
+    @cached_property
+    def _loader(self) -> Any:
+        """Without a connection it reads UTF-8, and gives times in UTC, which is quicker than in the session's zone."""
+        return Transformer(None if self.info.encoding == "utf-8" else self)
 
     @property
     def _has_begun(self) -> bool:
@@ -93,7 +98,7 @@ class Driver(psycopg.Connection[Any]):
         self, sql: bytes, values: Sequence[object] = (), on_rows: Callable[[PGresult], None] | None = None
     ) -> None:
         """An error in it is raised by whatever sends it."""
-        dumped = self._adapter.dump_sequence(values, [_AS_TEXT] * len(values)) if values else None
+        dumped = self._dumper.dump_sequence(values, [_AS_TEXT] * len(values)) if values else None
         self.queue_commands(Command(sql, dumped, on_rows=on_rows))
 
     def queue_plain(self, statements: Sequence[str]) -> None:
@@ -197,11 +202,11 @@ class Driver(psycopg.Connection[Any]):
         self._uses.clear()
 
     def rows_of(self, result: PGresult, make_row: Callable[[Any], Any]) -> list[Any]:
-        self._adapter.set_pgresult(result)
+        self._loader.set_pgresult(result)
         try:
-            rows: list[Any] = self._adapter.load_rows(0, result.ntuples, make_row)
+            rows: list[Any] = self._loader.load_rows(0, result.ntuples, make_row)
         finally:
-            self._adapter.set_pgresult(None)
+            self._loader.set_pgresult(None)
         return rows
 
     def cursor(self, *args: Any, **kwargs: Any) -> Any:
