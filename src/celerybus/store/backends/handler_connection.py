@@ -114,7 +114,6 @@ class HandlerConnection(InterceptedConnection):
 
     def start(self) -> None:
         """Hand it to the handler, once it is known to be alive."""
-        self.driver = self.connection.driver_connection
         self._info = dict(self.info)
         self._options = self._driver_options()
         self._is_watching = True
@@ -213,6 +212,7 @@ class HandlerConnection(InterceptedConnection):
         self.require_unlost()
         if self.invalidated:  # a statement was cancelled, and the handler has rolled back and goes on
             self._is_watching = False
+            self.driver = self.connection.driver_connection
             self.start()
         self._is_beginning = True  # listeners may run statements
         try:

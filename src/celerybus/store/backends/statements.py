@@ -273,6 +273,8 @@ async def _in_async_pipeline(driver: Any, steps: Sequence[tuple[str, Any]]) -> N
 
 def is_idle(driver: Any) -> bool:
     """Whether a connection of psycopg, psycopg2 or asyncpg is outside any transaction. Others are taken to be."""
+    if hasattr(driver, "pgconn"):
+        return not driver.pgconn.transaction_status
     if hasattr(driver, "is_in_transaction"):
         return not driver.is_in_transaction()
     return not getattr(getattr(driver, "info", None), "transaction_status", 0)

@@ -151,9 +151,8 @@ def note_use(pooled: Any) -> None:
     pooled.info[_USED_AT] = time.monotonic()
 
 
-def is_alive(pooled: Any, dialect: Dialect) -> bool:
+def is_alive(pooled: Any, driver: Any, dialect: Dialect) -> bool:
     """Asks the server only if the connection has lain idle, or has something to read, such as a shutdown notice."""
-    driver = pooled.driver_connection
     is_ours = isinstance(driver, Driver)
     try:
         if not is_idle(driver):

@@ -3,9 +3,9 @@
 import time
 from asyncio import CancelledError
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager, suppress
-from functools import cached_property, lru_cache
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import cache, cached_property, lru_cache
 from itertools import count
 from typing import Any, NamedTuple
 
@@ -41,6 +41,14 @@ def plain(sql: str) -> Command:
     return Command(sql.encode())
 
 
+@cache
+def _begin(level: psycopg.IsolationLevel | None, read_only: bool | None, deferrable: bool | None) -> Command:
+    isolation = f" ISOLATION LEVEL {level.name.replace('_', ' ')}" if level else ""
+    access = {None: "", True: " READ ONLY", False: " READ WRITE"}[read_only]
+    deferring = {None: "", True: " DEFERRABLE", False: " NOT DEFERRABLE"}[deferrable]
+    return Command(f"BEGIN{isolation}{access}{deferring}".encode())
+
+
 class Driver(psycopg.Connection[Any]):
     """What is queued goes out in libpq's pipeline mode, in one round trip, with the next statement or the COMMIT.
 
@@ -55,6 +63,7 @@ class Driver(psycopg.Connection[Any]):
         super().__init__(*args, **kwargs)
         self._queued: list[Command] = []
         self._statement_names: dict[object, bytes] = {}
+        self._preparing: dict[object, tuple[bytes, int]] = {}  # each one's name, and which result will tell
         self._uses: Counter[object] = Counter()
         self._must_deallocate = False
         self._answered_at = time.monotonic()
@@ -86,13 +95,9 @@ class Driver(psycopg.Connection[Any]):
         self._run([Command(b"")])
 
     def begin(self, command: bytes | None = None) -> None:
-        self._queued.append(Command(command or self._begin_as_configured()))
-
-    def _begin_as_configured(self) -> bytes:
-        level = f" ISOLATION LEVEL {self.isolation_level.name.replace('_', ' ')}" if self.isolation_level else ""
-        access = {None: "", True: " READ ONLY", False: " READ WRITE"}[self.read_only]
-        deferring = {None: "", True: " DEFERRABLE", False: " NOT DEFERRABLE"}[self.deferrable]
-        return f"BEGIN{level}{access}{deferring}".encode()
+        self._queued.append(
+            Command(command) if command else _begin(self.isolation_level, self.read_only, self.deferrable)
+        )
 
     def queue(
         self, sql: bytes, values: Sequence[object] = (), on_rows: Callable[[PGresult], None] | None = None
@@ -105,7 +110,7 @@ class Driver(psycopg.Connection[Any]):
         self.queue_commands(*map(plain, statements))
 
     def queue_commands(self, *commands: Command) -> None:
-        if not self._has_begun and not self.autocommit:
+        if not self._queued and not self.autocommit and not self._has_begun:
             self.begin()
         self._queued += commands
 
@@ -124,70 +129,77 @@ class Driver(psycopg.Connection[Any]):
     async def aexchange(self) -> PGresult:
         """As `exchange`, for statements so small that sending them never waits."""
         queued, self._queued = self._queued, []
-        with self._under_way(queued) as results:
+        results: list[PGresult] = []
+        try:
+            self._send(queued)
             await libpq.answer_begins(self.pgconn, self.patience)
-        return results[-1]
+            libpq.round_trip(self.pgconn, self.patience, results)
+        except BaseException as error:
+            self._abandon(error, results)
+            raise
+        return self._checked(queued, results)[-1]
 
     def _run(self, commands: list[Command]) -> list[PGresult]:
-        with self._under_way(commands) as results:
-            return results
-
-    @contextmanager
-    def _under_way(self, commands: list[Command]) -> Iterator[list[PGresult]]:
-        """Entering sends the commands. Leaving waits for their results, and fills the list with them."""
-        pgconn = self.pgconn
         results: list[PGresult] = []
-        fresh: dict[object, tuple[bytes, int]] = {}  # what is being prepared: its name, and which result will tell
         try:
-            sql, values, types, formats, result_format, _, _ = commands[0]
-            if len(commands) == 1 and (name := self._statement_names.get((sql, types))):
+            self._send(commands)
+            libpq.round_trip(self.pgconn, self.patience, results)
+        except BaseException as error:
+            self._abandon(error, results)
+            raise
+        return self._checked(commands, results)
+
+    def _send(self, commands: list[Command]) -> None:
+        pgconn, names = self.pgconn, self._statement_names
+        self._preparing = preparing = {}
+        if len(commands) > 1 or (commands[0].sql, commands[0].types) not in names:
+            pgconn.enter_pipeline_mode()
+        for sent, (sql, values, types, formats, result_format, recurs, _) in enumerate(commands):
+            key = (sql, types)
+            name = names.get(key) or (key in preparing and preparing[key][0])
+            if not name and self.prepares and (recurs or self._is_frequent(key)):
+                name = b"celerybus_%d" % next(_numbers)
+                preparing[key] = (name, sent + len(preparing))
+                pgconn.send_prepare(name, sql, types)
+                self._must_deallocate |= len(names) > _MOST_STATEMENTS
+            if name:
                 pgconn.send_query_prepared(name, values, formats, result_format)
             else:
-                pgconn.enter_pipeline_mode()
-                for sent, command in enumerate(commands):
-                    self._send(command, sent, fresh)
-                pgconn.pipeline_sync()
-            yield results
-            libpq.round_trip(pgconn, self.patience, results)
-            pgconn.exit_pipeline_mode()
-        except BaseException as error:
-            # After Ctrl-C or a time limit the statement would keep its locks. A cancelled task's is left to finish.
-            if not isinstance(error, psycopg.Error | CancelledError):
-                with suppress(psycopg.Error):
-                    self.cancel_safe(timeout=1)
-            pgconn.finish()  # with answers unread, it is of no more use
-            if not isinstance(error, psycopg.OperationalError) or all(each.status != _FAILED for each in results):
-                raise
-            fresh.clear()  # the server has hung up, and the results hold its reason
-        for key, (name, at) in reversed(fresh.items()):
+                pgconn.send_query_params(sql, values, types, formats, result_format)
+        if pgconn.pipeline_status:
+            pgconn.pipeline_sync()
+
+    def _abandon(self, error: BaseException, results: list[PGresult]) -> None:
+        """With answers unread, the connection is of no more use."""
+        # After Ctrl-C or a time limit the statement would keep its locks. A cancelled task's is left to finish.
+        if not isinstance(error, psycopg.Error | CancelledError):
+            with suppress(psycopg.Error):
+                self.cancel_safe(timeout=1)
+        self.pgconn.finish()
+        if isinstance(error, psycopg.OperationalError):
+            self._raise_failure(results)  # a server that hangs up gives its reason first
+
+    def _checked(self, commands: list[Command], results: list[PGresult]) -> list[PGresult]:
+        """One result for each command, if none has failed."""
+        for key, (name, at) in reversed(self._preparing.items()):
             if results[at].status == ExecStatus.COMMAND_OK:
                 self._statement_names[key] = name
                 del results[at]
         for command, result in zip(commands, results, strict=False):
             if command.on_rows and result.status == ExecStatus.TUPLES_OK:
                 command.on_rows(result)
+        self._raise_failure(results)
+        self._answered_at = time.monotonic()
+        return results
+
+    def _raise_failure(self, results: list[PGresult]) -> None:
         for result in results:
             if result.status == _FAILED:
                 self.failed_after_commit = any(each.command_status == b"COMMIT" for each in results)
                 failure = libpq.error_in(result, "utf-8" if self.closed else self.info.encoding)
                 if failure.sqlstate in _OUTDATED:
                     self.forget_statements()
-                raise failure
-        self._answered_at = time.monotonic()
-
-    def _send(self, command: Command, sent: int, fresh: dict[object, tuple[bytes, int]]) -> None:
-        sql, values, types, formats, result_format, recurs, _ = command
-        key = (sql, types)
-        name = self._statement_names.get(key) or (key in fresh and fresh[key][0])
-        if not name and self.prepares and (recurs or self._is_frequent(key)):
-            name = b"celerybus_%d" % next(_numbers)
-            fresh[key] = (name, sent + len(fresh))
-            self.pgconn.send_prepare(name, sql, types)
-            self._must_deallocate |= len(self._statement_names) > _MOST_STATEMENTS
-        if name:
-            self.pgconn.send_query_prepared(name, values, formats, result_format)
-        else:
-            self.pgconn.send_query_params(sql, values, types, formats, result_format)
+                raise failure from None
 
     def _is_frequent(self, key: object) -> bool:
         if len(self._uses) > _MOST_STATEMENTS:
@@ -228,7 +240,9 @@ class Driver(psycopg.Connection[Any]):
 
     def rollback(self) -> None:
         self.drop_queued()
-        if self._has_begun and self.patience is not None:
+        if not self._has_begun:
+            return
+        if self.patience is not None:
             self._run([Command(b"ROLLBACK", recurs=False)])
-        elif self._has_begun:
+        else:
             super().rollback()

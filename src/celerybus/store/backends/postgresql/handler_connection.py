@@ -39,7 +39,7 @@ class PostgresHandlerConnection(HandlerConnection):
         super().__init__(engine)
 
     def is_alive(self) -> bool:
-        return connections.is_alive(self.connection, self.dialect)
+        return connections.is_alive(self.connection, self.driver, self.dialect)
 
     def start(self) -> None:
         pooled = self.connection

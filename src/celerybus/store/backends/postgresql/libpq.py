@@ -30,6 +30,7 @@ def round_trip(pgconn: PGconn, patience: float | None, results: list[PGresult]) 
             if pgconn.status == _BAD:
                 raise psycopg.OperationalError("the connection is lost")
         elif (status := result.status) == _SYNC:
+            pgconn.exit_pipeline_mode()
             return
         else:
             results.append(result)
