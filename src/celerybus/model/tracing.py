@@ -15,7 +15,7 @@ def is_on() -> bool:
     if not hasattr(trace, "get_tracer_provider"):  # or another thread is still importing it
         return False
     assert trace is not None
-    return not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider | trace.NoOpTracerProvider)
+    return not isinstance(trace.get_tracer_provider(), (trace.ProxyTracerProvider, trace.NoOpTracerProvider))
 
 
 def current() -> dict[str, str]:
