@@ -67,15 +67,12 @@ class Driver(psycopg.Connection[Any]):
         self._uses: Counter[object] = Counter()
         self._must_deallocate = False
         self._answered_at = time.monotonic()
+        # Without a connection it reads UTF-8, and gives times in UTC, which is quicker than in the session's zone.
+        self._loader: Any = Transformer(None if self.info.encoding == "utf-8" else self)
 
     @cached_property
     def _dumper(self) -> Any:
         return Transformer(self)
-
-    @cached_property
-    def _loader(self) -> Any:
-        """Without a connection it reads UTF-8, and gives times in UTC, which is quicker than in the session's zone."""
-        return Transformer(None if self.info.encoding == "utf-8" else self)
 
     @property
     def _has_begun(self) -> bool:
@@ -150,8 +147,8 @@ class Driver(psycopg.Connection[Any]):
         return self._checked(commands, results)
 
     def _send(self, commands: list[Command]) -> None:
-        pgconn, names = self.pgconn, self._statement_names
-        self._preparing = preparing = {}
+        pgconn, names, preparing = self.pgconn, self._statement_names, self._preparing
+        preparing.clear()
         if len(commands) > 1 or (commands[0].sql, commands[0].types) not in names:
             pgconn.enter_pipeline_mode()
         for sent, (sql, values, types, formats, result_format, recurs, _) in enumerate(commands):
