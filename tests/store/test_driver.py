@@ -2,6 +2,7 @@
 
 import ctypes
 import threading
+import traceback
 from contextlib import suppress
 from datetime import date
 from decimal import Decimal
@@ -210,3 +211,13 @@ def test_a_statement_that_a_migration_has_outdated_fails_once_at_most(production
         read()
 
     assert [read() for _ in range(PREPARED_BY_THEN)] == [["id", "what", "more"]] * PREPARED_BY_THEN
+
+
+def test_an_error_in_sql_keeps_the_error_that_was_being_handled(database):
+    with pytest.raises(exc.DataError) as raised, database.transaction() as connection:
+        try:
+            raise TimeoutError("the provider is silent")
+        except TimeoutError:
+            connection.execute(text("SELECT 1 / 0"))
+
+    assert "TimeoutError: the provider is silent" in "".join(traceback.format_exception(raised.value))

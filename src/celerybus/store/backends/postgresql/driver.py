@@ -196,7 +196,7 @@ class Driver(psycopg.Connection[Any]):
                 failure = libpq.error_in(result, "utf-8" if self.closed else self.info.encoding)
                 if failure.sqlstate in _OUTDATED:
                     self.forget_statements()
-                raise failure from None
+                raise failure
 
     def _is_frequent(self, key: object) -> bool:
         if len(self._uses) > _MOST_STATEMENTS:
