@@ -27,14 +27,12 @@ class BackgroundRecorder(Recorder):
         super().__init__(database, process_id, slices, sender, reporter)
         self._closing: deque[tuple[Slice, float]] = deque()  # each with the time at which it was handed over
         self._latest_duration = 0.0
-        self._is_gathering = False  # a commit is coming that has whatever ends now
         self.connection_lock = threading.Lock()  # other background work takes it too, so that all share one connection
         self.background = BackgroundLoop("recorder", self._step)
 
     def record_soon(self, duration: float) -> None:
-        if not self._is_gathering:
-            self._is_gathering, self._latest_duration = True, duration
-            self.background.poke()
+        self._latest_duration = duration
+        self.background.poke()
 
     def close_soon(self, done: Slice) -> None:
         """Closes it here and now if the next claim or wake-up depends on that, or if the thread is behind."""
@@ -61,7 +59,6 @@ class BackgroundRecorder(Recorder):
 
     def _step(self) -> None:
         time.sleep(min(max(GATHER_ENDINGS, 2.5 * self._latest_duration), _LONGEST_GATHERING))
-        self._is_gathering = False
         closing = [each for each, _ in self._closing.copy()]
         try:
             with self.connection_lock:
