@@ -169,7 +169,7 @@ class Context:
         """Call the user's function, with this as the context that `bus.emit` and its kin find."""
         attempt, token = self._attempt, current.set(self)
         try:
-            if not attempt.assignment.is_traced:
+            if not attempt.slice.is_traced:
                 return attempt.call(function, args)
             with self._span(function):
                 return attempt.call(function, args)

@@ -64,7 +64,7 @@ class Writer:
 
     def _write_in(self, transaction: Transaction, write: Write[T]) -> T:
         # A handler's emit must first be checked for a loop.
-        if isinstance(write, Emits) and self.context is None and transaction.insert_quickly(write.new):
+        if isinstance(write, Emits) and self.context is None and transaction.emit_at_once(write.new):
             self._has_own_transactions |= isinstance(transaction, OwnTransaction)
             return _inserted(transaction, write)
         return transaction.write(write)
@@ -76,7 +76,7 @@ class Writer:
             return await _run_sync(session, lambda inner: self._write_in(self._transaction_for(inner), write))
         if self._has_own_transactions and isinstance(write, Emits) and len(write.new) == 1:
             transaction = self._transaction_for(None)
-            if await transaction.ainsert_quickly(write.new[0]):
+            if await transaction.aemit_at_once(write.new[0]):
                 return _inserted(transaction, write)
         answer: T = await self._in_thread(lambda: self.write(write, None))
         return answer

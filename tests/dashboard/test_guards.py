@@ -107,7 +107,7 @@ def test_every_page_works_without_data_and_explains_bad_input(site):
     assert [visitor.open(path).status for path in SECTIONS] == [200] * len(SECTIONS)
     for path, query, status, words in [
         ("/deliveries", {"state": "faild"}, 400, "Did you mean 'failed'?"),
-        ("/events", {"before": "soon"}, 400, "not a place"),
+        ("/events", {"before": "soon"}, 400, "not a cursor"),
         ("/events", {"name": "two words"}, 400, "not a valid event name"),
         ("/search", {"q": "nul\0"}, 400, "That did not work"),
         ("/handlers/robot/x", {}, 404, "There is no robot"),

@@ -9,7 +9,7 @@ from kombu.exceptions import ChannelError
 from kombu.transport import pyamqp
 
 from celerybus import Priority
-from celerybus.celery.publisher import Call
+from celerybus.celery.publisher import WakeUpMessage
 from celerybus.celery.queues import NEW_EVENTS_QUEUE
 from harness import RabbitMQ
 from tests.conftest import server
@@ -152,7 +152,7 @@ def test_an_emitter_that_is_up_first_leaves_the_queues_arguments_to_the_workers(
     bus.emit("order.placed")
     publisher = bus.runtime.wake_up_sender.publisher
     publisher.announce_events(Priority.DEFAULT)
-    publisher.send([Call("celerybus.subscriber.confirm", Priority.DEFAULT, 0)])
+    publisher.send([WakeUpMessage("celerybus.subscriber.confirm", Priority.DEFAULT, 0)])
     assert publisher.waiting_at(Priority.DEFAULT) == 0
 
     site.conf |= arguments

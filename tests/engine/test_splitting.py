@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from celerybus import PermanentError
 from celerybus.engine.executor.sizing import ClaimSizer
-from celerybus.engine.executor.slice import Carried, Slice, drain
+from celerybus.engine.executor.slice import HandlerState, Slice, drain
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.model.flow import Flow
 from celerybus.model.options import Retry
@@ -30,7 +30,7 @@ def search(size, bad, error=ConnectionError, **retry):
     handler = SimpleNamespace(id=1, kind=Kind.SUBSCRIBER, flow=flow, retry=Retry(**retry), run=run)
     vars(handler).update(is_async=False, records_each=False, stored_texts=lambda work: ())
     host = SimpleNamespace(pid=os.getpid(), is_shutdown=lambda error: False)
-    claimed = Slice(host, handler, 100, Carried(ClaimSizer(flow), side_by_side=False), PreemptionFlags(), 0.0)
+    claimed = Slice(host, handler, 100, HandlerState(ClaimSizer(flow), side_by_side=False), PreemptionFlags(), 0.0)
     claimed.fill([Row((100, 0, n, 0, 0, 0, None, 0.0)) for n in range(size)], dict.fromkeys(range(size), "work"))
     for attempt in drain(claimed.waiting):
         claimed.execute(attempt)

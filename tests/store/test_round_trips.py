@@ -6,7 +6,7 @@ from contextlib import contextmanager
 import pytest
 
 from celerybus.engine.coordinator.fan_out import FanOut
-from celerybus.engine.executor.sync_runner import run_in_turn
+from celerybus.engine.executor.sync_runner import run_one_by_one
 from celerybus.model.priorities import Priority
 from celerybus.store.backends.postgresql.driver import Driver
 from celerybus.store.cursors import START
@@ -94,7 +94,7 @@ def test_a_claim_and_then_the_call_with_its_mark(production, counting, name, add
         claimed = worker._claimer(handler).claim(lane.level, 0.0, size=1)
         assert counts == claim
     with counting() as counts:
-        run_in_turn(claimed, worker._recorder)
+        run_one_by_one(claimed, worker._recorder)
         worker._recorder.close(claimed)
         assert counts == rest
     assert production.outcomes(name) == ["done", "done"]

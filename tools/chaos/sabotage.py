@@ -22,7 +22,7 @@ def break_retries() -> None:
     true_verdict_on, failures = verdicts.verdict_on, Counter[tuple[str, int]]()
 
     def verdict_on(attempt: Attempt, error: BaseException) -> verdicts.Verdict:
-        delivery = attempt.assignment.handler.name, attempt.subject
+        delivery = attempt.slice.handler.name, attempt.subject
         failures[delivery] += 1
         if failures[delivery] <= _FREE_FAILURES and not attempt.timed_out and delivery[0].startswith("raises"):
             return verdicts.Verdict(Outcome.INTERRUPTED)

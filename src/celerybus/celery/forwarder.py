@@ -6,7 +6,7 @@ from functools import partial
 from typing import Any
 
 from celerybus.celery.prefetch import Answer
-from celerybus.celery.publisher import HANDLER_ID, Call, Publisher
+from celerybus.celery.publisher import HANDLER_ID, Publisher, WakeUpMessage
 from celerybus.celery.queues import TASK_PREFIX, task_name
 from celerybus.celery.spare_processes import SpareProcesses
 from celerybus.engine.background import BackgroundLoop, log
@@ -24,7 +24,7 @@ class WakeUpForwarder(dict[str, Strategy]):
     def __init__(self, publisher: Publisher, spares: SpareProcesses, handlers: Registry) -> None:
         super().__init__()
         self._publisher, self._spares, self._handlers = publisher, spares, handlers
-        self._waiting: dict[tuple[str, int], Call] = {}
+        self._waiting: dict[tuple[str, int], WakeUpMessage] = {}
         self._lock = threading.Lock()
         self._resting = True
         self.background = BackgroundLoop("forwarder", self._step)
@@ -66,7 +66,9 @@ class WakeUpForwarder(dict[str, Strategy]):
         level, token, passes = message.decode()[0]
         if passes < _MOST_PASSES:
             with self._lock:
-                self._waiting[task, level] = Call(task, level, token, passes + 1, message.headers.get(HANDLER_ID))
+                self._waiting[task, level] = WakeUpMessage(
+                    task, level, token, passes + 1, message.headers.get(HANDLER_ID)
+                )
                 if self._resting:
                     self.background.poke()
 

@@ -31,7 +31,7 @@ _IMPATIENT = {
 }
 
 
-class Call(NamedTuple):
+class WakeUpMessage(NamedTuple):
     """A handler's task, its arguments, and its id for a worker that knows it by an earlier name."""
 
     task: str
@@ -121,15 +121,15 @@ class Publisher:
     def wake(self, wake_ups: Sequence[tuple[str, str, WakeUp]]) -> None:
         self.send(
             [
-                Call(task_name(kind, name), int(lane.level), token, 0, lane.handler_id)
+                WakeUpMessage(task_name(kind, name), int(lane.level), token, 0, lane.handler_id)
                 for kind, name, (lane, token) in wake_ups
             ]
         )
 
-    def send(self, calls: Sequence[Call]) -> None:
+    def send(self, messages: Sequence[WakeUpMessage]) -> None:
         def publish(producer: Producer) -> None:
             with producer.batch():
-                for task, *arguments, handler_id in calls:
+                for task, *arguments, handler_id in messages:
                     level = Priority(arguments[0])
                     headers, properties, body, _ = self._app.amqp.as_task_v2(
                         str(uuid4()), task, arguments, ignore_result=True, argsrepr=level.name, kwargsrepr="{}"
@@ -138,7 +138,7 @@ class Publisher:
                     self._publish(producer, level.queue, body, headers=headers, serializer=serializer, **properties)
 
         serializer = self._app.conf.task_serializer
-        if calls:
+        if messages:
             self._try(publish)
 
     def announce_events(self, level: int) -> None:

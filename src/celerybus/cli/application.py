@@ -59,8 +59,8 @@ def _load(name: str) -> Any:
             advice = "Run this in the project's folder, and name the Celery app with -A or CELERY_APP."
             raise BusError(f"There is no module {name!r}. {advice}") from None
         frame = traceback.extract_tb(error.__traceback__)[-1]
-        place = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
-        raise BusError(f"Cannot load the Celery app {name!r}: {type(error).__name__}: {error}{place}") from None
+        where = "" if isinstance(error, SyntaxError) else f" ({frame.filename}, line {frame.lineno})"
+        raise BusError(f"Cannot load the Celery app {name!r}: {type(error).__name__}: {error}{where}") from None
 
 
 def command_line(*words: str) -> str:

@@ -76,10 +76,10 @@ def table(headings: Sequence[str], rows: Iterable[Sequence[Cell]]) -> None:
         _stack(columns)
         return
     drawn = Table(box=None, pad_edge=False, header_style="bold")
-    for place, heading in enumerate(columns):
+    for index, heading in enumerate(columns):
         right = heading.endswith(">")
         drawn.add_column(
-            heading.rstrip(">"), justify="right" if right else "left", overflow="fold", no_wrap=place < len(fixed)
+            heading.rstrip(">"), justify="right" if right else "left", overflow="fold", no_wrap=index < len(fixed)
         )
     for row in zip(*columns.values(), strict=True):
         drawn.add_row(*row)

@@ -15,7 +15,7 @@ T = TypeVar("T")
 listing_options = together(
     since_option,
     click.option("-n", "--limit", type=click.IntRange(1), default=30, show_default=True, metavar="N", help="How many."),
-    click.option("--before", metavar="PLACE", help="Go on from where an earlier listing stopped."),
+    click.option("--before", metavar="CURSOR", help="Go on from where an earlier listing stopped."),
     click.option("--all", "everything", is_flag=True, help="List them all, however long it takes."),
     json_option,
 )

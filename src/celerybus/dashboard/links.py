@@ -21,19 +21,19 @@ class Links:
         return self._base + _with_query(quote(path), query)
 
     def here(self, **changed: object) -> str:
-        return self._base + self.place(**changed)
+        return self._base + self.page(**changed)
 
-    def place(self, **changed: object) -> str:
+    def page(self, **changed: object) -> str:
         """This page from the dashboard's root, which a form sends along to come back to."""
         return _with_query(self._path, self._query | changed)
 
-    def to(self, place: str) -> str:
-        """The address of a place, or else of the overview."""
-        is_ours = place.startswith("/") and place.isprintable() and not place.startswith(("//", "/\\"))
-        return self._base + (place if is_ours else "/")
+    def to(self, page: str) -> str:
+        """The address of one of its pages, or else of the overview."""
+        is_ours = page.startswith("/") and page.isprintable() and not page.startswith(("//", "/\\"))
+        return self._base + (page if is_ours else "/")
 
     def older(self, before: str) -> str:
-        """A listing only goes back in time, so the address keeps the places where the newer pages began."""
+        """A listing only goes back in time, so the address keeps the cursors at which the newer pages began."""
         trail = [*self._trail, self._query.get("before")]
         return self.here(before=before, newer=",".join(filter(None, trail[-_LONGEST_TRAIL:])))
 
@@ -43,7 +43,7 @@ class Links:
 
     @property
     def _trail(self) -> list[str]:
-        return [place for place in self._query.get("newer", "").split(",") if place]
+        return [cursor for cursor in self._query.get("newer", "").split(",") if cursor]
 
 
 def _with_query(path: str, query: dict[str, object]) -> str:

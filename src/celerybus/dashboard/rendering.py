@@ -86,8 +86,8 @@ class Screen:
     def problem(self, status: int, headline: str, message: str, advice: str = "") -> Response:
         return self.page("problem", {"headline": headline, "message": message, "advice": advice}, status)
 
-    def redirect(self, place: str, message: str = "") -> Response:
-        response = RedirectResponse(self.links.to(place), 303)
+    def redirect(self, page: str, message: str = "") -> Response:
+        response = RedirectResponse(self.links.to(page), 303)
         self._set_cookie(response, _FLASH_COOKIE, quote(message[:_LONGEST_FLASH]), max_age=30)
         return response
 

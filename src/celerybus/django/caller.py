@@ -55,7 +55,7 @@ class DjangoCaller(Transaction):
             with together, self._callers.as_the_bus(connection):
                 return work(connection)
 
-    def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
+    def emit_at_once(self, new: Sequence[NewEvent]) -> bool:
         if not new:
             return True
         with self._connection() as connection:

@@ -52,12 +52,12 @@ class Host(Protocol):
     def run_on_event_loop(self, body: Callable[[], T], attempt: "Attempt") -> T: ...
 
 
-class Assignment(Protocol):
+class SliceView(Protocol):
     """A slice, as its attempts see it."""
 
     host: Host
     claim: settling.Claim
-    is_traced: bool  # asked once for all, since asking takes a microsecond
+    is_traced: bool  # read once for each slice, since that takes a microsecond
     size: int  # how many deliveries were claimed
 
     @property
@@ -75,7 +75,7 @@ class Attempt:
     is_in_started_step = False  # its start is stored, so if it never returns its outcome is unknown
     timed_out = False
     outage = False
-    lost_backend: int | None = None
+    lost_server_pid: int | None = None
     used_lock: "threading.RLock | None" = None
     _borrows_loop = False  # its transaction is async, though its slice is not
 
@@ -86,10 +86,10 @@ class Attempt:
     delay = 0.0
     doubtful = False  # its outside call may have taken effect
 
-    def __init__(self, assignment: Assignment, row: Any, work: Any) -> None:
+    def __init__(self, of: SliceView, row: Any, work: Any) -> None:
         """`row` is the claimed delivery, and `work` what its handler has loaded for it."""
-        self.assignment = assignment
-        self.handler = handler = assignment.handler
+        self.slice = of
+        self.handler = handler = of.handler
         self.priority: int
         self.subject: int
         self.failures: int
@@ -104,7 +104,7 @@ class Attempt:
         self.batch: list[Attempt] | None = None  # those that share its call and its fate, itself included
         self.ahead: Attempt | None = None  # the one of its slice that is ahead of it in its key's line
         self.transaction: HandlerTransaction | None = None
-        self.display: CallDisplay | None = None  # where a call that is not async is shown to the supervisor
+        self.display: CallDisplay | None = None  # shared memory, where the supervisor sees a sync call
         self.started = self.duration = 0.0
         self.deadline = math.inf
         self.has_returned = False  # an error from here on is in committing the function's work
@@ -119,11 +119,11 @@ class Attempt:
 
     def again(self) -> "Attempt":
         """The same attempt, as if it had not started."""
-        return Attempt(self.assignment, self.row, self.work)
+        return Attempt(self.slice, self.row, self.work)
 
     @property
     def host(self) -> Host:
-        return self.assignment.host
+        return self.slice.host
 
     # Calling
 
@@ -155,14 +155,14 @@ class Attempt:
 
     def give_way(self, *, to_urgent_work: bool) -> None:
         """At a point from which the handler can resume: stop here if the process is wanted elsewhere."""
-        if self.host.stopping or (to_urgent_work and self.assignment.must_give_way()):
+        if self.host.stopping or (to_urgent_work and self.slice.must_give_way()):
             raise GiveWay
 
     def continue_where(self, *, is_async: bool) -> None:
         """At a point from which the handler can resume: stop here if what comes next belongs on another thread."""
         if self.task is not None and not is_async:
             raise GiveWay
-        if self.task is None and is_async and self.assignment.may_move_to_loop():
+        if self.task is None and is_async and self.slice.may_move_to_loop():
             raise MoveToLoop
 
     # Its transaction
@@ -188,7 +188,7 @@ class Attempt:
 
     def _close(self, transaction: HandlerTransaction) -> None:
         try:
-            self.lost_backend = transaction.lost_backend or self.lost_backend
+            self.lost_server_pid = transaction.lost_server_pid or self.lost_server_pid
             self.outage |= transaction.met_an_outage
         finally:
             transaction.close()
@@ -217,7 +217,7 @@ class Attempt:
         fence = checkpoints.advance if progressed else checkpoints.require
 
         def fenced(connection: Connection) -> tuple[int | None, T]:
-            return fence(connection, self.assignment.claim, self.subject, self.last_checkpoint), write(connection)
+            return fence(connection, self.slice.claim, self.subject, self.last_checkpoint), write(connection)
 
         reached, result = self._commit(fenced)
         if progressed:
@@ -237,11 +237,11 @@ class Attempt:
     def finish(self, last: Callable[[Connection], object] | None = None) -> None:
         """Commit the handler's work together with the mark that this attempt, and its batch, has ended."""
         self.duration = time.perf_counter() - self.started
-        together, assignment = self.share_outcome(), self.assignment
+        together = self.share_outcome()
 
         def mark(connection: Connection) -> None:
             self.require_its_progress(connection)
-            settling.settle(connection, assignment.claim, together, in_one_span=len(together) == assignment.size)
+            settling.settle(connection, self.slice.claim, together, in_one_span=len(together) == self.slice.size)
             if last is not None:
                 last(connection)
 
@@ -252,15 +252,15 @@ class Attempt:
     def require_its_progress(self, connection: Connection) -> None:
         """Before its end is stored, which must not be if a restore has taken back one of its steps or pages."""
         if self.last_checkpoint is not None:
-            checkpoints.require(connection, self.assignment.claim, self.subject, self.last_checkpoint)
+            checkpoints.require(connection, self.slice.claim, self.subject, self.last_checkpoint)
 
     def has_lost_progress(self, connection: Connection) -> bool:
         last = self.last_checkpoint
-        return last is not None and not checkpoints.stands(connection, self.assignment.claim, self.subject, last)
+        return last is not None and not checkpoints.stands(connection, self.slice.claim, self.subject, last)
 
-    def _commit(self, mark: Callable[[Connection], T]) -> T:
+    def _commit(self, fenced: Callable[[Connection], T]) -> T:
         try:
-            return self._where_it_connects(lambda: self.open_transaction().commit(mark))
+            return self._where_it_connects(lambda: self.open_transaction().commit(fenced))
         except Exception as error:
             if settling.is_lost_claim(error):
                 raise ClaimLost from None
@@ -291,9 +291,9 @@ class Attempt:
             self.show_in(display, deadline)
 
     def show_in(self, display: CallDisplay, deadline: float) -> None:
-        """For the process's supervisor."""
+        """Put this call in the shared memory that the process's supervisor reads."""
         subject = 0 if self.batch and len(self.batch) > 1 else self.subject
-        display.show(deadline, subject, self.assignment.claim, self.retry)
+        display.show(deadline, subject, self.slice.claim, self.retry)
 
     @contextmanager
     def off_the_clock(self) -> Iterator[None]:

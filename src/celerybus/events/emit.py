@@ -141,8 +141,8 @@ class Emits:
 
 def _caused(event: NewEvent, origin: Origin) -> NewEvent:
     content, keyed_by = digest(event.name, event.payload), origin.keyed_by(event.references)
-    turn = (event.name, keyed_by.ordinal(event.name, event.id))
-    cause = origin.handed_on(content, origin.ordinal(content, event.id), keyed_by, turn)
+    by_name = (event.name, keyed_by.ordinal(event.name, event.id))
+    cause = origin.handed_on(content, origin.ordinal(content, event.id), keyed_by, by_name)
     if _wait_of(event) >= UNHURRIED_DELAY:
         cause = replace(cause, chain=[])
     return event._replace(

@@ -1,4 +1,4 @@
-"""Listing deliveries. The four kinds number their subjects apart, so a cursor holds a place for each."""
+"""Listing deliveries. The four kinds number their subjects apart, so a cursor holds a position for each."""
 
 import heapq
 import re
@@ -15,10 +15,10 @@ from celerybus.store.operating import listing, subjects
 from celerybus.store.operating.paging import AnyRow, Window, lowest_since
 from celerybus.store.tables import SUBJECTS, Kind
 
-Place = tuple[int, int]  # subject and handler
+Position = tuple[int, int]  # subject and handler
 
 _KINDS = {kind[0]: kind for kind in Kind}
-_PLACE = re.compile(rf"([{''.join(_KINDS)}])([0-9]{{1,18}})\.([0-9]{{1,9}})")
+_POSITION = re.compile(rf"([{''.join(_KINDS)}])([0-9]{{1,18}})\.([0-9]{{1,9}})")
 _TOP = (10**18 - 1, 0)
 _EXHAUSTED = (0, 0)
 
@@ -28,11 +28,11 @@ class Wanted(NamedTuple):
     group: str | None  # of failures
 
 
-def of_subjects(directory: Directory, kind: Kind, rows: Sequence[AnyRow]) -> dict[Place, Delivery]:
+def of_subjects(directory: Directory, kind: Kind, rows: Sequence[AnyRow]) -> dict[Position, Delivery]:
     """Every delivery of these subjects, finished or not."""
     connection, by_seq = directory.connection, {row.seq: row for row in rows}
     owners = directory.ids_of(kind)
-    found: dict[Place, Delivery] = {}
+    found: dict[Position, Delivery] = {}
 
     def add(row: AnyRow, state: str, *rest: object) -> None:
         handler, subject = directory.by_id[row.handler_id], by_seq[row.subject]
@@ -67,17 +67,17 @@ def page(
     streams, lasts = [], {}
     for kind in Kind:
         owners = [each for each in directory.ids_of(kind) if each in handler_ids]
-        places, stopped = _places(directory, kind, owners, busy, wanted, window, cursor[kind])
-        rows = subjects.load(directory.connection, kind, {subject for subject, _ in places})
+        positions, stopped = _positions(directory, kind, owners, busy, wanted, window, cursor[kind])
+        rows = subjects.load(directory.connection, kind, {subject for subject, _ in positions})
         found = of_subjects(directory, kind, rows)
         # A delivery may have moved on, or been replayed, since it was in that state.
-        stream = [(found[at], kind, at) for at in places if at in found and state in (None, found[at].state)]
+        stream = [(found[at], kind, at) for at in positions if at in found and state in (None, found[at].state)]
         streams.append(stream)
-        lasts[kind] = (stream[-1][2] if stream else None, places[-1] if len(places) > window.limit else stopped)
+        lasts[kind] = (stream[-1][2] if stream else None, positions[-1] if len(positions) > window.limit else stopped)
 
     merged = heapq.merge(*streams, key=lambda entry: entry[0].created_at, reverse=True)
     taken = list(islice(merged, window.limit))
-    cursor |= {kind: place for _, kind, place in taken}
+    cursor |= {kind: position for _, kind, position in taken}
     for kind, (last_found, searched_to) in lasts.items():
         if last_found in (None, cursor[kind]):
             cursor[kind] = searched_to
@@ -85,21 +85,21 @@ def page(
     return Page([delivery for delivery, _, _ in taken], following or None)
 
 
-def _places(
-    directory: Directory, kind: Kind, owners: list[int], busy: set[int], wanted: Wanted, window: Window, below: Place
-) -> tuple[list[Place], Place]:
-    """One more than a page if there are that many, and the place down to which every handler was searched."""
+def _positions(
+    directory: Directory, kind: Kind, owners: list[int], busy: set[int], wanted: Wanted, window: Window, below: Position
+) -> tuple[list[Position], Position]:
+    """One more than a page if there are that many, and the position down to which every handler was searched."""
     connection, limit, state = directory.connection, window.limit + 1, wanted.state
     if not owners or below == _EXHAUSTED:
         return [], _EXHAUSTED
     lowest = 0 if state in UNFINISHED_STATES else lowest_since(connection, SUBJECTS[kind], window.since)
-    places, stopped = set(), _EXHAUSTED
+    positions, stopped = set(), _EXHAUSTED
     for owner in owners:
         before = below[0] + (owner < below[1])
         seqs: list[int] = []
         if wanted.group is not None:
             rows = listing.failing(connection, owner, state, before, window.since)
-            places |= {(row.subject, owner) for row in rows if failures.group_id(owner, row.error) == wanted.group}
+            positions |= {(row.subject, owner) for row in rows if failures.group_id(owner, row.error) == wanted.group}
             stopped = (rows[-1].subject, 0) if len(rows) == listing.SCAN_OF_FAILURES else stopped
             continue
         if state not in FINISHED_STATES and owner in busy:
@@ -108,16 +108,16 @@ def _places(
             attempted, gave_up_at = listing.attempted_subjects(connection, owner, state, lowest, before, limit)
             seqs += attempted
             stopped = max(stopped, (gave_up_at or 0, 0))
-        places |= {(seq, owner) for seq in seqs}
-    return sorted((place for place in places if place > stopped), reverse=True)[:limit], stopped
+        positions |= {(seq, owner) for seq in seqs}
+    return sorted((position for position in positions if position > stopped), reverse=True)[:limit], stopped
 
 
-def _parse(cursor: str | None) -> dict[Kind, Place]:
+def _parse(cursor: str | None) -> dict[Kind, Position]:
     if cursor is None:
         return dict.fromkeys(Kind, _TOP)
-    places = dict.fromkeys(Kind, _EXHAUSTED)
+    positions = dict.fromkeys(Kind, _EXHAUSTED)
     for part in cursor.split("-"):
-        if not (found := _PLACE.fullmatch(part)):
-            raise BusError(f"{cursor!r:.80} is not a place in a listing of deliveries.")
-        places[_KINDS[found[1]]] = (int(found[2]), int(found[3]))
-    return places
+        if not (found := _POSITION.fullmatch(part)):
+            raise BusError(f"{cursor!r:.80} is not a cursor in a listing of deliveries.")
+        positions[_KINDS[found[1]]] = (int(found[2]), int(found[3]))
+    return positions

@@ -33,7 +33,7 @@ def window(connection: Connection, since: When | None, before: str | None, limit
     if count(limit, "limit") > LONGEST_PAGE:
         raise BusError(f"limit must be at most {LONGEST_PAGE:,}, not {limit:,}.")
     if before is not None and not (before.isascii() and before.isdigit() and len(before) <= 18):
-        raise BusError(f"{before!r:.80} is not a place in a listing.")
+        raise BusError(f"{before!r:.80} is not a cursor in a listing.")
     return Window(limit, END if before is None else int(before), moment(connection, since, "since"))
 
 

@@ -91,7 +91,7 @@ def _is_in_sight(end: datetime, start: datetime) -> bool:
 
 def _waiting_for(row: AnyRow, steps: list[Step]) -> str | None:
     if row.status == "queued":
-        return "a place among its parent's branches"
+        return "a slot among its parent's branches"
     for step in steps:
         if step.status == StepStatus.SLEEPING:
             return f"the end of its sleep, at {_moment(step.at)}"

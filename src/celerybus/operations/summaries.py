@@ -32,7 +32,7 @@ Family = defaultdict[
 @dataclass(slots=True)
 class _Kin:
     family: Family = field(default_factory=lambda: defaultdict(dict))
-    states: defaultdict[Kind, dict[deliveries.Place, str]] = field(default_factory=lambda: defaultdict(dict))
+    states: defaultdict[Kind, dict[deliveries.Position, str]] = field(default_factory=lambda: defaultdict(dict))
     ids: set[str] = field(default_factory=set)
     causes_of_runs: set[str] = field(default_factory=set)
     has_stand_ins: bool = False
@@ -70,12 +70,12 @@ def summarize(directory: Directory, roots: Sequence[Root], retention: float) -> 
         gaps.append(f"What a batch of {names} did without naming an event is in no event's story.")
 
     mails = sorted(family[Kind.CHANNEL], key=lambda seq: (seq not in unsent, -seq))
-    places = [(kind, -seq, owner) for _, kind, seq, owner in sorted(loose)[:MOST_LINES]]
+    loose_ends = [(kind, -seq, owner) for _, kind, seq, owner in sorted(loose)[:MOST_LINES]]
     events = _lines(directory, family, Kind.SUBSCRIBER, undelivered[:MOST_LINES])
     just_delivered = [Line(each, line.via) for line in events for each in line.item.deliveries]
     return Summary(
         _lines(directory, family, Kind.CHANNEL, mails[:MOST_LINES]),
-        [*_loose_ends(directory, family, places), *just_delivered],
+        [*_loose_ends(directory, family, loose_ends), *just_delivered],
         [line for line in events if not line.item.deliveries],
         len(mails[MOST_LINES:]),
         len(loose[MOST_LINES:]) + len(undelivered[MOST_LINES:]),
@@ -126,7 +126,7 @@ def _causes_with_more(directory: Directory, kin: _Kin) -> set[str]:
     }
 
 
-def _states(directory: Directory, kind: Kind, seqs: Collection[int]) -> dict[deliveries.Place, str]:
+def _states(directory: Directory, kind: Kind, seqs: Collection[int]) -> dict[deliveries.Position, str]:
     connection, owners = directory.connection, directory.ids_of(kind)
     unfinished = listing.unfinished(connection, owners, seqs)  # first, so that one which finishes meanwhile is seen
     ended = {(row.subject, row.handler_id): row.outcome for row in attempts.endings(connection, owners, seqs)}
@@ -138,9 +138,11 @@ def _lines(directory: Directory, family: Family, kind: Kind, seqs: list[int]) ->
     return [Line(told[seq], family[kind][seq]) for seq in seqs if seq in told]
 
 
-def _loose_ends(directory: Directory, family: Family, places: list[tuple[Kind, int, int]]) -> Iterator[Line[Delivery]]:
-    found: dict[deliveries.Place, Delivery] = {}
-    for kind in {kind for kind, _, _ in places}:
-        rows = subjects.load(directory.connection, kind, [seq for own, seq, _ in places if own is kind])
+def _loose_ends(
+    directory: Directory, family: Family, loose_ends: list[tuple[Kind, int, int]]
+) -> Iterator[Line[Delivery]]:
+    found: dict[deliveries.Position, Delivery] = {}
+    for kind in {kind for kind, _, _ in loose_ends}:
+        rows = subjects.load(directory.connection, kind, [seq for own, seq, _ in loose_ends if own is kind])
         found |= deliveries.of_subjects(directory, kind, rows)
-    return (Line(found[seq, owner], family[kind][seq]) for kind, seq, owner in places if (seq, owner) in found)
+    return (Line(found[seq, owner], family[kind][seq]) for kind, seq, owner in loose_ends if (seq, owner) in found)

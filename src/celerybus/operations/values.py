@@ -20,7 +20,7 @@ SCHEDULE_STATES = ("active", "paused", "failing")
 NOTIFICATION_STATUSES = notification.STATUSES
 RUN_STATUSES = (
     *("running", "succeeded", "compensating", "compensated", "held", "failed", "skipped", "discarded"),
-    "queued",  # a branch that waits for a place under its map's concurrency
+    "queued",  # a branch that waits for a slot under its map's concurrency
 )
 
 
@@ -392,7 +392,7 @@ class Sum:
     level: str | None = None
     kind: Kind | None = None
     handler: str | None = None
-    bucket: int | None = None  # the place of their durations among DURATION_BOUNDS
+    bucket: int | None = None  # the index of their durations among DURATION_BOUNDS
 
 
 @dataclass(slots=True)

@@ -25,9 +25,9 @@ def take(connection: Connection, claim: Claim, subjects: Sequence[int], *, whole
     """How many of the first of these may be one batch. Their notes are used up, so a retry is in a full one again."""
     noted = dict(_NOTED.rows(connection, handler=claim.handler_id, token=claim.token, subjects=subjects))
     size = len(subjects)
-    for place, subject in enumerate(() if whole else subjects):
-        if place < size and subject in noted:
-            size = min(size, max(noted[subject], place))
+    for index, subject in enumerate(() if whole else subjects):
+        if index < size and subject in noted:
+            size = min(size, max(noted[subject], index))
     if used := [subject for subject in subjects[:size] if subject in noted]:
         note(connection, claim, used, None)
     return size

@@ -2,7 +2,7 @@
 
 A *fork* is one call of `spawn` or `map`. It has a row among its run's steps, and a branch for each item. Whoever
 changes or judges a fork's branches as a whole first changes that row, so they take turns at any isolation level.
-Under a limit, the branches that have no place yet are *queued*: they have no delivery.
+Under a limit, the branches that have no slot yet are *queued*: they have no delivery.
 """
 
 from collections import defaultdict
@@ -117,7 +117,7 @@ def _admit(connection: Connection, fork: dict[str, Any], size: int, *, undoing: 
 
 
 def after_end(connection: Connection, branch: StoredRun) -> set[Lane]:
-    """In the transaction that ends a branch: the next takes its place, or the last wakes the parent."""
+    """In the transaction that ends a branch: the next takes its slot, or the last wakes the parent."""
     fork = {"parent": branch.parent_seq, "at_position": branch.fork_position}
     is_awaited = _TAKE_TURN.rows_later(connection, **fork)
     reason, waits_for = _STANDING.rows(connection, parent=branch.parent_seq)[0]

@@ -47,7 +47,7 @@ class Claimed:
     rows: Sequence[Any] = ()  # in the order to run them
     more: int = 0  # how many more such claims would find work now, up to the request's `helpers`
     retry_in: float | None = None  # seconds until a rate limit, or the wait for a full batch, is over
-    overtaken: list[int] = field(default_factory=list)  # earlier events that must be fanned out before these may run
+    earlier_events: list[int] = field(default_factory=list)  # that must be fanned out before these may run
     to_wake: Collection[Lane] = ()  # other handlers' lanes, which a shared limit has room for
 
 
@@ -245,7 +245,7 @@ def _owner(request: Request) -> dict[str, Any]:
 
 
 def _take_those_behind(connection: Connection, request: Request, found: Claimed, size: int) -> None:
-    """Fill the claim up with parked deliveries of its own keys, so that a long line does not cost a claim for each."""
+    """Fill the claim up with blocked deliveries of its own keys, so that a long line does not cost a claim for each."""
     lines = {row.key: row.subject for row in found.rows if row.key is not None}
     if 0 < len(lines) <= _FEW_LINES and (each := (size - len(found.rows)) // len(lines)):
         common = {"handler": request.lane.handler_id, "level": int(request.lane.level), "size": each, **_owner(request)}
@@ -257,11 +257,13 @@ def _keep_in_order(connection: Connection, request: Request, found: Claimed) -> 
     handler_id = request.lane.handler_id
     subjects = [row.subject for row in found.rows]
     # The outbox is read before the deliveries, so an event that moves from one to the other is not missed.
-    found.overtaken = fan_out.overtaken(connection, request.patterns, max(subjects)) if request.patterns else []
-    if found.overtaken:
+    found.earlier_events = (
+        fan_out.waiting_before(connection, request.patterns, max(subjects)) if request.patterns else []
+    )
+    if found.earlier_events:
         _RELEASE.send(connection, handler=handler_id, subjects=subjects)
         found.rows, found.more = (), 1
-    elif parked := keys.park_out_of_turn(
+    elif blocked := keys.block_those_behind(
         connection, handler_id, request.token, subjects if request.takes_lines else ()
     ):
-        found.rows = [row for row in found.rows if row.subject not in parked]
+        found.rows = [row for row in found.rows if row.subject not in blocked]

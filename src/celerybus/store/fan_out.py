@@ -113,7 +113,7 @@ def next_batch(
     return Fanned(_deliver(connection, taken, rows if len(rows) <= _FEW else None, partitioned), last)
 
 
-def overtaken(connection: Connection, patterns: Collection[str], before: int) -> list[int]:
+def waiting_before(connection: Connection, patterns: Collection[str], before: int) -> list[int]:
     """Events that match these patterns and precede the event `before`, but are still waiting to be fanned out."""
     return [seq for (seq,) in _waiting_for(tuple(patterns)).rows(connection, before=before)]
 

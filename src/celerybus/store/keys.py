@@ -1,13 +1,13 @@
 """One delivery at a time for each key, in order.
 
-The deliveries with one key form a *line*. To *park* a delivery is to set it to blocked until it is first in line.
+The deliveries with one key form a *line*. A delivery that must wait is *blocked* until it is first in line.
 
-A claim takes ready rows as usual, then parks those that are not first in line. Each is parked once and unblocked
+A claim takes ready rows as usual, then blocks those that are not first in line. Each is blocked once and unblocked
 once, so neither many keys nor one long line makes claims scan. A failed delivery leaves its line. A claim whose
 deliveries run one after another may keep the first several of a line, and records each before it starts the next.
 
-Claims take the handler's lock exclusively and everything that unblocks takes it shared, so no row is parked
-behind one that is just finishing. A handler at REPEATABLE READ cannot see what was parked after its snapshot, so its
+Claims take the handler's lock exclusively and everything that unblocks takes it shared, so no row is blocked
+behind one that is just finishing. A handler at REPEATABLE READ cannot see what was blocked after its snapshot, so its
 key is unblocked once more after its commit, and a worker looks now and then for lines that a crash left stranded.
 """
 
@@ -70,10 +70,10 @@ _NOT_FIRST = Statement(
         _AHEAD.scalar_subquery().is_not(None) | d.key.in_(_RUNNING),
     )
 )
-_BLOCK = update(deliveries).values(state=constant(State.BLOCKED))
-_PARK = Statement(_BLOCK.where(THESE).values(RELEASED))
-_PARK_THE_REST = Statement(
-    _BLOCK.where(
+_BLOCKING = update(deliveries).values(state=constant(State.BLOCKED))
+_BLOCK = Statement(_BLOCKING.where(THESE).values(RELEASED))
+_BLOCK_THE_REST = Statement(
+    _BLOCKING.where(
         in_line(d, _HANDLER),
         one_of(d.key, "keys"),
         d.subject > bindparam("after"),
@@ -96,28 +96,28 @@ _UNBLOCK = spelt(
 )
 
 
-def park_out_of_turn(connection: Connection, handler_id: int, token: int, order: Sequence[int] = ()) -> set[int]:
-    """Release and park those of a fresh claim's deliveries that must wait, and return their subjects.
+def block_those_behind(connection: Connection, handler_id: int, token: int, order: Sequence[int] = ()) -> set[int]:
+    """Release and block those of a fresh claim's deliveries that must wait, and return their subjects.
 
     If they will run one after another, `order` has their subjects, and those behind one of the claim's own may stay.
     """
     not_first = {row.subject: row for row in _NOT_FIRST.rows(connection, handler=handler_id, token=token)}
-    in_turn: set[int] = set()
+    may_stay: set[int] = set()
     for subject in order:
         row = not_first.get(subject)
-        if row is None or (row.ahead in in_turn and not row.runs_elsewhere):
-            in_turn.add(subject)
-    late = [row for row in not_first.values() if row.subject not in in_turn]
+        if row is None or (row.ahead in may_stay and not row.runs_elsewhere):
+            may_stay.add(subject)
+    late = [row for row in not_first.values() if row.subject not in may_stay]
     if not late:
         return set()
-    parked = {row.subject for row in late}
-    _PARK.send(connection, handler=handler_id, subjects=parked)
+    blocked = {row.subject for row in late}
+    _BLOCK.send(connection, handler=handler_id, subjects=blocked)
     lines, least = {row.key for row in late}, max(row.priority for row in late)
-    _PARK_THE_REST.send(connection, handler=handler_id, keys=lines, after=max(parked), least=least)
+    _BLOCK_THE_REST.send(connection, handler=handler_id, keys=lines, after=max(blocked), least=least)
     for subject, key, priority, _, ahead, _ in late:
         if ahead is not None and ahead > priority:  # a delivery that urgent work waits for becomes as urgent
             _HURRY.send(connection, handler=handler_id, line=key, before=subject, to=priority)
-    return parked
+    return blocked
 
 
 _LINE = (d.handler_id + literal_column("0"), d.key)

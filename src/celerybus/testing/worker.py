@@ -12,7 +12,7 @@ from celerybus.engine.executor.open_slices import OpenSlices
 from celerybus.engine.executor.quarantine import Quarantine
 from celerybus.engine.executor.recorder import Recorder
 from celerybus.engine.executor.slice import Slice
-from celerybus.engine.executor.sync_runner import run_in_turn
+from celerybus.engine.executor.sync_runner import run_one_by_one
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.reporting import Failure, Reporter
@@ -137,7 +137,7 @@ class Worker:
         return ClaimerOfOne(handler, *parts, owner=lambda: self._id)
 
     def perform(self, claimed: Slice, around: Callable[[Callable[[], None]], None]) -> None:
-        run = partial(around, partial(run_in_turn, claimed, self._recorder))
+        run = partial(around, partial(run_one_by_one, claimed, self._recorder))
         try:
             if claimed.handler.is_async:
                 self.host.run_on_event_loop(run)

@@ -54,12 +54,12 @@ class Transaction(ABC):
             self.wake_after_commit(lane)
         return answer
 
-    def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
+    def emit_at_once(self, new: Sequence[NewEvent]) -> bool:
         """Store the events in one round trip, if this transaction can. After False it is safe to `write` them."""
         return False
 
-    async def ainsert_quickly(self, event: NewEvent) -> bool:
-        """As `insert_quickly`, but only if that will not block the event loop."""
+    async def aemit_at_once(self, event: NewEvent) -> bool:
+        """As `emit_at_once`, but only if that will not block the event loop."""
         return False
 
 
@@ -97,7 +97,7 @@ class HandlerTransaction(Transaction):
 
     @property
     @abstractmethod
-    def lost_backend(self) -> int | None:
+    def lost_server_pid(self) -> int | None:
         """The server's process for a connection that was lost. It may not know yet, and still hold its locks."""
 
     @property

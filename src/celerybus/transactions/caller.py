@@ -27,7 +27,7 @@ class CallerTransaction(Transaction):
     def wake_after_commit(self, lane: Lane) -> None:
         self._wake_ups.after_commit(self._connection, lane)
 
-    def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
+    def emit_at_once(self, new: Sequence[NewEvent]) -> bool:
         return not new or self._callers.database.emit_at_once(new, self._connection)
 
 
@@ -44,8 +44,8 @@ class OwnTransaction(Transaction):
     def wake_after_commit(self, lane: Lane) -> None:
         self._wake_ups.later(lane)
 
-    def insert_quickly(self, new: Sequence[NewEvent]) -> bool:
+    def emit_at_once(self, new: Sequence[NewEvent]) -> bool:
         return not new or (self._callers.is_prepared and self._callers.database.emit_at_once(new))
 
-    async def ainsert_quickly(self, event: NewEvent) -> bool:
+    async def aemit_at_once(self, event: NewEvent) -> bool:
         return self._callers.is_prepared and await self._callers.database.aemit_at_once(event)

@@ -38,7 +38,7 @@ class OnConnection(HandlerTransaction):
         return self.connection is not None or self._refusal is not None
 
     @property
-    def lost_backend(self) -> int | None:
+    def lost_server_pid(self) -> int | None:
         connection = self.connection
         return connection.backend_pid if connection is not None and connection.invalidated else None
 

@@ -88,7 +88,7 @@ class RunError:
 
     def _may_have_acted(self, step: Step, entry: Entry) -> bool:
         # A step whose connection was ended under it, as by an idle timeout, is cut short at any point.
-        could_not_commit = self._attempt.has_returned or self._attempt.lost_backend is not None
+        could_not_commit = self._attempt.has_returned or self._attempt.lost_server_pid is not None
         if leaves_doubt(self._error) or (could_not_commit and step.minds_doubt):
             return True
         errors = verdicts.inside(self._attempt, self._error)

@@ -135,7 +135,7 @@ class InlineRun:
         seqs, has_fallen_due = [], is_signalled
         if waiting:
             with self._database.transaction(writes=False) as connection:
-                seqs = fan_out.overtaken(connection, sorted(waits.names_awaited(connection, waiting)), _ANY_EVENT)
+                seqs = fan_out.waiting_before(connection, sorted(waits.names_awaited(connection, waiting)), _ANY_EVENT)
                 has_fallen_due |= (deliveries.survey(connection).next_due_in or 1) <= 0  # perhaps a delayed event
         if not seqs and not has_fallen_due:
             return False

@@ -14,7 +14,7 @@ from celerybus.engine.executor.open_slices import OpenSlices
 from celerybus.engine.executor.partition_searches import PartitionSearches
 from celerybus.engine.executor.quarantine import LARGEST_GROUP, first_group, group_size, is_suspect
 from celerybus.engine.executor.sizing import ClaimSizer
-from celerybus.engine.executor.slice import Carried, Slice
+from celerybus.engine.executor.slice import HandlerState, Slice
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.engine.wake_up_sender import WakeUpSender
@@ -41,19 +41,19 @@ class Claimer:
         sender: WakeUpSender,
         preemption: PreemptionFlags,
         owner: Callable[[], int],
-        carried: Carried | None = None,
+        state: HandlerState | None = None,
     ) -> None:
         """`owner` returns the id of this process, once the others are sure to know that it is alive."""
         self.handler, self._host, self._database, self._slices = handler, host, database, slices
         self._sender, self._preemption, self._owner = sender, preemption, owner
-        self._carried = carried or Carried(ClaimSizer(handler.flow), handler.is_async)
-        self.sizer = self._carried.sizer
-        self._searches = PartitionSearches.if_needed(handler.flow, self._carried)
+        self._state = state or HandlerState(ClaimSizer(handler.flow), handler.is_async)
+        self.sizer = self._state.sizer
+        self._searches = PartitionSearches.if_needed(handler.flow, self._state)
         self._cursors: defaultdict[int, ScanCursor] = defaultdict(lambda: ScanCursor(margin=_LATE_COMMIT))
 
     def claim(self, level: int, since: float, *, answering: WakeUp | None = None, size: int | None = None) -> Slice:
         """The slice may be empty. When answering a wake-up, this wakes others if work is surplus."""
-        made = Slice(self._host, self.handler, level, self._carried, self._preemption, since)
+        made = Slice(self._host, self.handler, level, self._state, self._preemption, since)
         with troubles.watching(f"claims of {self.handler}", lasts=_TROUBLE_LASTS):
             owner = self._owner()
             self._slices.add(made)
@@ -71,23 +71,23 @@ class Claimer:
 
     def decline(self, wake_up: WakeUp) -> None:
         """Answer a wake-up without claiming, so that another can be sent."""
-        with self._slices.connection_turn, self._database.contended(lazily=True) as connection:
+        with self._slices.connection_permits, self._database.contended(lazily=True) as connection:
             wake_ups.answer(connection, wake_up)
 
     def _fill(self, made: Slice, owner: int, answering: WakeUp | None, size: int | None) -> None:
         handler = self.handler
         # No promise rests on a plain claim until a later commit makes it last.
         lazily = not handler.flow.exclusive and handler.kind is not Kind.JOB
-        with self._slices.connection_turn, self._database.contended(lazily=lazily) as connection:
+        with self._slices.connection_permits, self._database.contended(lazily=lazily) as connection:
             # Before the wake-up's row, which is the order of those who add work.
             claims.lock(connection, handler.id, handler.flow)
-            if freed := self._carried.freed_keys:
+            if freed := self._state.freed_keys:
                 keys.unblock(connection, handler.id, [freed.popleft() for _ in range(len(freed))])
             if answering:
                 wake_ups.answer(connection, answering)
             found = self._take(connection, made, owner, size, woken=answering is not None)
             # A suspect is taken only inside a Celery task, which keeps other work out of the process.
-            in_a_task = answering is not None or not self._carried.side_by_side
+            in_a_task = answering is not None or not self._state.side_by_side
             rows = self._keep(connection, made, found, may_quarantine=in_a_task)
             if rows and made.takes_one_slot:  # it has the slot until its last delivery is over
                 limits.take_slot(connection, handler.id, made.claim.token, made.subjects[-1:])
@@ -96,9 +96,9 @@ class Claimer:
                 connection, self._to_wake(connection, made, others_can_help=bool(answering and found.more))
             )
         self._sender.publish([*successors] * max(found.more, 1))
-        if found.overtaken:
-            with self._slices.connection_turn, self._database.contended() as connection:
-                woken = wake_ups.reserve(connection, fan_out.these(connection, found.overtaken))
+        if found.earlier_events:
+            with self._slices.connection_permits, self._database.contended() as connection:
+                woken = wake_ups.reserve(connection, fan_out.these(connection, found.earlier_events))
             self._sender.publish(woken)
         if found.retry_in is not None:
             self._sender.later(made.lane, found.retry_in)
@@ -150,9 +150,9 @@ class Claimer:
         """Those of the claimed rows that may run together. The rest are given back."""
         rows = self._apart_from_suspects(made, found, may_quarantine=may_quarantine)
         if rows and self._searches:
-            made.carried = self._searches.of(rows[0].partition_id)
+            made.state = self._searches.of(rows[0].partition_id)
         if rows and self.handler.flow.batch_size and self.handler.flow.has_rate:
-            claimed, is_whole = [row.subject for row in rows], made.carried.search.blames_all
+            claimed, is_whole = [row.subject for row in rows], made.state.search.blames_all
             rows = rows[: batch_parts.take(connection, made.claim, claimed, whole=is_whole)]
         if rows:
             subjects = [row.subject for row in rows]
@@ -168,7 +168,7 @@ class Claimer:
 
     def _apart_from_suspects(self, made: Slice, found: claims.Claimed, *, may_quarantine: bool) -> Sequence[Any]:
         """After a crash its deliveries run in ever smaller groups, until the one that kills its process is alone."""
-        rows, side_by_side = found.rows, self._carried.side_by_side
+        rows, side_by_side = found.rows, self._state.side_by_side
         if not any(map(_STRIKES, rows)):
             self.sizer.at_most = None
             return rows

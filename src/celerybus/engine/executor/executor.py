@@ -20,7 +20,7 @@ from celerybus.engine.executor.open_slices import OpenSlices, StrayClaims
 from celerybus.engine.executor.quarantine import Quarantine
 from celerybus.engine.executor.recorder import GATHER_ENDINGS
 from celerybus.engine.executor.sizing import ClaimSizer
-from celerybus.engine.executor.slice import Carried, Slice
+from celerybus.engine.executor.slice import HandlerState, Slice
 from celerybus.engine.executor.stuck_calls import StuckCalls
 from celerybus.engine.executor.sync_runner import SyncRunner
 from celerybus.engine.executor.thread_calls import ThreadCalls
@@ -118,14 +118,14 @@ class Executor:
 
     def _new_runner(self, handler: Handler) -> SyncRunner | ConcurrentRunner:
         sender, preemption, calls = self._sender, self._preemption, self._calls_side_by_side(handler)
-        carried = Carried(ClaimSizer(handler.flow), side_by_side=calls is not None)
+        state = HandlerState(ClaimSizer(handler.flow), side_by_side=calls is not None)
         if handler.kind is Kind.SUBSCRIBER:  # the others' successes have more to record than a duration
-            carried.successes = self.activity.successes
+            state.successes = self.activity.successes
         if handler.kind is Kind.WORKFLOW and not handler.flow.has_rate:  # each return from the loop would spend it
-            carried.async_steps = steps = StepsOnLoop(self.host, self._database, self._slices, self.recorder)
+            state.async_steps = steps = StepsOnLoop(self.host, self._database, self._slices, self.recorder)
             self._async_steps.append(steps)
         claimer = Claimer(
-            handler, self.host, self._database, self._slices, sender, preemption, self._heartbeat.fresh_id, carried
+            handler, self.host, self._database, self._slices, sender, preemption, self._heartbeat.fresh_id, state
         )
         if calls is None:
             return SyncRunner(claimer, self.recorder, self.activity, preemption, self._wait_shares)

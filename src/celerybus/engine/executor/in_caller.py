@@ -8,7 +8,7 @@ from sqlalchemy import Connection
 from celerybus.engine.executor.claimer import Claimer
 from celerybus.engine.executor.executor import Executor
 from celerybus.engine.executor.slice import Slice
-from celerybus.engine.executor.sync_runner import run_in_turn
+from celerybus.engine.executor.sync_runner import run_one_by_one
 from celerybus.engine.handler import Handler
 from celerybus.engine.preemption import PreemptionFlags
 from celerybus.store import claims, limits
@@ -51,7 +51,7 @@ class CallersExecutor(Executor):
     def perform(self, claimed: Slice, around: Callable[[Callable[[], None]], None]) -> None:
         """`around` is given the call to make."""
         try:
-            around(lambda: run_in_turn(claimed, self.recorder))
+            around(lambda: run_one_by_one(claimed, self.recorder))
         finally:
             self.recorder.close(claimed)
 

@@ -25,7 +25,7 @@ class OpenSlices:
         self.on_added: Callable[[Slice], None] = lambda added: None
         self.on_abandoned: Callable[[], None] = lambda: None
         # Taken to claim or record slices, so that many handlers or threads do not open a connection each.
-        self.connection_turn = threading.Semaphore(_CONNECTIONS)
+        self.connection_permits = threading.Semaphore(_CONNECTIONS)
         self._slices: set[Slice] = set()
         self._waited_in_vain_at = -_AFTER_WAITING_IN_VAIN
 

@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Self
 
-from celerybus.engine.executor.slice import Carried
+from celerybus.engine.executor.slice import HandlerState
 from celerybus.engine.executor.splitting import BatchSearch
 from celerybus.model.flow import Flow
 
@@ -14,18 +14,18 @@ _MOST_SEARCHES = 10_000
 class PartitionSearches:
     """Otherwise the others' successes would hide that one partition's provider is down."""
 
-    def __init__(self, carried: Carried) -> None:
-        self._carried = carried
-        self._latest: dict[int, Carried] = {}
-        self._searching: dict[int, Carried] = {}
+    def __init__(self, state: HandlerState) -> None:
+        self._state = state
+        self._latest: dict[int, HandlerState] = {}
+        self._searching: dict[int, HandlerState] = {}
 
     @classmethod
-    def if_needed(cls, flow: Flow, carried: Carried) -> Self | None:
-        return cls(carried) if flow.partitioning and flow.batch_size and flow.has_rate else None
+    def if_needed(cls, flow: Flow, state: HandlerState) -> Self | None:
+        return cls(state) if flow.partitioning and flow.batch_size and flow.has_rate else None
 
-    def of(self, partition: int) -> Carried:
+    def of(self, partition: int) -> HandlerState:
         known = self._latest.pop(partition, None) or self._searching.pop(partition, None)
-        own = self._latest[partition] = known or replace(self._carried, search=BatchSearch())
+        own = self._latest[partition] = known or replace(self._state, search=BatchSearch())
         if len(self._latest) > _LATEST:
             oldest = self._latest.pop(its_partition := next(iter(self._latest)))
             if oldest.search.is_under_way:

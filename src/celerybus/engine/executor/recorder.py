@@ -83,7 +83,7 @@ class Recorder:
         began = time.monotonic()
         while True:
             try:
-                with self._slices.connection_turn, self._database.contended(lazily=lazily) as connection:
+                with self._slices.connection_permits, self._database.contended(lazily=lazily) as connection:
                     return work(connection)
             except exc.SQLAlchemyError as error:
                 waited = time.monotonic() - began

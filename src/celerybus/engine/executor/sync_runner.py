@@ -42,7 +42,7 @@ class SyncRunner:
             self._activity.count_held_tasks(+1)
             try:
                 on_processor = time.thread_time()
-                run_in_turn(current, self._recorder)
+                run_one_by_one(current, self._recorder)
                 self._wait_shares.add(
                     current.lane.handler_id, current.calls, current.busy, time.thread_time() - on_processor
                 )
@@ -58,7 +58,7 @@ class SyncRunner:
                 return
 
 
-def run_in_turn(current: Slice, recorder: Recorder) -> None:
+def run_one_by_one(current: Slice, recorder: Recorder) -> None:
     """Until more urgent work waits. The first delivery always runs."""
     is_async, records_each = current.handler.is_async, current.handler.records_each
     new_context, display = clean_contexts(), current.display

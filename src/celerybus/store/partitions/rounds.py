@@ -127,10 +127,10 @@ class Round:
 
     def in_order(self, rows: Sequence[Any]) -> list[Any]:
         """By level, then one of each partition, smallest first. Those that were in a crash lead, as in any claim."""
-        places = {turn.id: (turn.level, turn.waiting, index) for index, turn in enumerate(self._turns)}
-        ranks, ranked = dict.fromkeys(places, 0), []
+        standings = {turn.id: (turn.level, turn.waiting, index) for index, turn in enumerate(self._turns)}
+        ranks, ranked = dict.fromkeys(standings, 0), []
         for row in sorted(rows):
-            level, waiting, index = places[turn_id := row.turn_id]
+            level, waiting, index = standings[turn_id := row.turn_id]
             ranked.append((not row.strikes, level, ranks[turn_id], waiting, index, row))
             ranks[turn_id] += 1
         return [each[-1] for each in sorted(ranked)]

@@ -44,9 +44,9 @@ SPELLING = Spelling(
     item="(value->>{0})",
     number_rows=(  # OFFSET keeps it from parsing the text again for each use
         "(SELECT CAST(replace(replace({0}, '[', '{{'), ']', '}}') AS bigint[]) OFFSET 0) AS given (numbers) "
-        "CROSS JOIN generate_subscripts(numbers, 1) AS place"
+        "CROSS JOIN generate_subscripts(numbers, 1) AS nth"
     ),
-    number="numbers[place][{0} + 1]",
+    number="numbers[nth][{0} + 1]",
     # Lateral, so that each handler's rows lie together.
     handlers_by_subjects=(
         "unnest(CAST(translate(:handlers, '[]', '{{}}') AS int[])) AS handler (value) CROSS JOIN LATERAL "
