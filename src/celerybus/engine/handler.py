@@ -13,7 +13,7 @@ from celerybus.store.tables import Kind
 class Handler(Definition):
     @abstractmethod
     def run(self, attempt: Attempt) -> None:
-        """Returning commits. For an async handler this runs in a greenlet on the event loop."""
+        """Once this returns, the slice marks the delivery done. An async handler's runs in a greenlet on the loop."""
 
 
 class Registry:

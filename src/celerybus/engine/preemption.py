@@ -13,7 +13,8 @@ class PreemptionFlags:
     CELLS = _IDLE + 1
 
     def __init__(self) -> None:
-        # For each level, in their order: when work that is more urgent was last flagged.
+        # For each level, in their order: when work that is more urgent was last flagged. Three more cells follow:
+        # when the worker aborted, until when wake-ups are awaited, and how many processes are idle.
         self.overtaken_at = memoryview(bytearray(8 * self.CELLS)).cast("d")
 
     def share(self, cells: "memoryview[float]") -> None:

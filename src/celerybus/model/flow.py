@@ -43,6 +43,8 @@ def field_for(fields: Mapping[str, str | None], event: str) -> str | None:
 
 @dataclass(frozen=True, slots=True)
 class Flow:
+    """A handler's options for keys, limits, batches and partitions."""
+
     keyed: bool = False
     concurrency: int | None = None  # no more than that of its shared limit
     rate: Rate | None = None  # its own, or else that of its shared limit
@@ -53,7 +55,7 @@ class Flow:
 
     @property
     def exclusive(self) -> bool:
-        """Whether a promise rests on each claim being made in view of what the others hold."""
+        """With a key, a concurrency or a rate, a claim must see what the others hold, so it takes the handler's lock."""
         limits_partitions = self.partitioning is not None and self.partitioning.concurrency is not None
         return self.keyed or self.concurrency is not None or limits_partitions or self.has_rate
 

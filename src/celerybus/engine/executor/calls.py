@@ -18,8 +18,9 @@ class Calls(ABC):
         self._host, self._quarantine, self.limit = host, quarantine, limit
         self.slices: list[Slice] = []  # most urgent first. It is replaced and never changed, since others read it
         self.running: set[Attempt] = set()
+        # The runner sets these two.
         self.on_end: Callable[[], None] = lambda: None
-        self.record: Callable[[], None] = lambda: None  # what has ended, before it returns
+        self.record: Callable[[], None] = lambda: None  # returns once the calls that have ended are stored
 
     @abstractmethod
     def start_what_fits(self) -> None:

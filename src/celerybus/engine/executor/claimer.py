@@ -52,7 +52,7 @@ class Claimer:
         self._cursors: defaultdict[int, ScanCursor] = defaultdict(lambda: ScanCursor(margin=_LATE_COMMIT))
 
     def claim(self, level: int, since: float, *, answering: WakeUp | None = None, size: int | None = None) -> Slice:
-        """The slice may be empty. When answering a wake-up, this wakes others if work is surplus."""
+        """The slice may be empty. When answering a wake-up, this wakes other processes if more is due."""
         made = Slice(self._host, self.handler, level, self._state, self._preemption, since)
         with troubles.watching(f"claims of {self.handler}", lasts=_TROUBLE_LASTS):
             owner = self._owner()
@@ -76,10 +76,10 @@ class Claimer:
 
     def _fill(self, made: Slice, owner: int, answering: WakeUp | None, size: int | None) -> None:
         handler = self.handler
-        # No promise rests on a plain claim until a later commit makes it last.
+        # Only a key, a limit or a job's one run relies on the claim, so other claims need not wait for the disk.
         lazily = not handler.flow.exclusive and handler.kind is not Kind.JOB
         with self._slices.connection_permits, self._database.contended(lazily=lazily) as connection:
-            # Before the wake-up's row, which is the order of those who add work.
+            # Locked before the wake-up's row, as by those who add work, or the two could deadlock.
             claims.lock(connection, handler.id, handler.flow)
             if freed := self._state.freed_keys:
                 keys.unblock(connection, handler.id, [freed.popleft() for _ in range(len(freed))])
@@ -95,7 +95,7 @@ class Claimer:
             successors = wake_ups.reserve(
                 connection, self._to_wake(connection, made, others_can_help=bool(answering and found.more))
             )
-        self._sender.publish([*successors] * max(found.more, 1))
+        self._sender.publish([*successors] * max(found.more, 1))  # a copy for each idle process that would find work
         if found.earlier_events:
             with self._slices.connection_permits, self._database.contended() as connection:
                 woken = wake_ups.reserve(connection, fan_out.these(connection, found.earlier_events))

@@ -19,7 +19,8 @@ from celerybus.model.priorities import LEVELS, Priority
 from celerybus.store.loading import CLAIM_BYTES
 from celerybus.store.wake_ups import Lane, WakeUp
 
-_QUICK_CALL, _TIME_TO_TELL = 0.005, 0.02  # seconds
+_QUICK_CALL = 0.005  # seconds
+_TIME_TO_TELL = 0.02  # seconds until it is known whether the calls are quick
 
 
 class ConcurrentRunner:
@@ -57,7 +58,7 @@ class ConcurrentRunner:
             claimed = self._claim(level, wake_up) if self._wants_more(level) else None
             if claimed is None:
                 self._leave_to_others(wake_up)
-        # Celery gives a process no other task while this one lasts.
+        # Keep this task open while a suspect runs, so that Celery sends the process nothing else.
         while claimed and claimed.is_quarantined and self._quarantine.holds_others_off:
             time.sleep(GATHER_ENDINGS)
         if was_idle and self._levels:

@@ -121,7 +121,8 @@ class Executor:
         state = HandlerState(ClaimSizer(handler.flow), side_by_side=calls is not None)
         if handler.kind is Kind.SUBSCRIBER:  # the others' successes have more to record than a duration
             state.successes = self.activity.successes
-        if handler.kind is Kind.WORKFLOW and not handler.flow.has_rate:  # each return from the loop would spend it
+        # A run is claimed anew after its async steps on the event loop, which would count against a rate limit.
+        if handler.kind is Kind.WORKFLOW and not handler.flow.has_rate:
             state.async_steps = steps = StepsOnLoop(self.host, self._database, self._slices, self.recorder)
             self._async_steps.append(steps)
         claimer = Claimer(

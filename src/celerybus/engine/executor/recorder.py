@@ -65,7 +65,8 @@ class Recorder:
 
     def _store_what_is_ours(self, records: list[SliceRecord]) -> Sequence[WakeUp]:
         while True:
-            lazily = not any(record.unrecorded for record in records)  # a claim that a crash brings back is a stray
+            # Giving back need not wait for the disk: if a crash undoes it, the process's upkeep frees the claim.
+            lazily = not any(record.unrecorded for record in records)
             try:
                 return self._persistently(records[0].of, partial(self._store, records), lazily=lazily)
             except Exception as error:

@@ -55,7 +55,7 @@ class HandlerState:
     """What one slice of a handler leaves for the next in the same process."""
 
     sizer: ClaimSizer
-    side_by_side: bool  # whether its calls run on threads or the event loop, and not in turn in a Celery task
+    side_by_side: bool  # whether its calls run on threads or the event loop, and not one by one in a Celery task
     successes: Successes | None = None
     async_steps: AsyncSteps | None = None
     search: BatchSearch = field(default_factory=BatchSearch)
@@ -71,8 +71,8 @@ class Slice:
         self.lane = Lane(handler.id, level)
         self.claim = settling.Claim(handler.kind, handler.id, wake_ups.new_token())
         self.claimed_at = time.monotonic()
-        self.thread = None if state.side_by_side else threading.get_ident()  # that runs it in turn
-        self.display: CallDisplay | None = None  # of that thread
+        self.thread = None if state.side_by_side else threading.get_ident()  # that runs its calls one by one
+        self.display: CallDisplay | None = None  # where the supervisor sees that thread's call
         self.subjects: list[int] = []
         self.size = 0
         self.bytes = 0  # of its large payloads
@@ -176,7 +176,7 @@ class Slice:
         self.state.sizer.note_times(self.calls, self.busy + self.between_calls)
 
     def start_next(self) -> Attempt | None:
-        """For deliveries that run side by side. The parts of a batch still run in turn."""
+        """For deliveries that run side by side. The parts of a batch still run one by one."""
         with self._starting:
             if self.handler.flow.batch_size and self.running:
                 return None
