@@ -19,9 +19,9 @@ class ConsoleChannel:
         self._stream = stream
         self.templates: Templates | None = None
         if templates is not None:
-            from celerybus import channels  # only now is Jinja needed
+            from celerybus.channels.templates import Templates  # only now is Jinja needed
 
-            self.templates = channels.Templates.of(templates)
+            self.templates = Templates.of(templates)
 
     def __call__(self, notification: Notification) -> None:
         data = masked(notification.data)
