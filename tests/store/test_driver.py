@@ -214,10 +214,10 @@ def test_a_statement_that_a_migration_has_outdated_fails_once_at_most(production
 
 
 def test_an_error_in_sql_keeps_the_error_that_was_being_handled(database):
-    with pytest.raises(exc.DataError) as raised, database.transaction() as connection:
-        try:
-            raise TimeoutError("the provider is silent")
-        except TimeoutError:
+    try:
+        raise TimeoutError("the provider is silent")
+    except TimeoutError:
+        with pytest.raises(exc.DataError) as raised, database.transaction() as connection:
             connection.execute(text("SELECT 1 / 0"))
 
     assert "TimeoutError: the provider is silent" in "".join(traceback.format_exception(raised.value))

@@ -17,11 +17,7 @@ class ConsoleChannel:
         self, templates: "Templates | str | PathLike[str] | None" = None, *, stream: TextIO | None = None
     ) -> None:
         self._stream = stream
-        self.templates: Templates | None = None
-        if templates is not None:
-            from celerybus.channels.templates import Templates  # only now is Jinja needed
-
-            self.templates = Templates.of(templates)
+        self.templates = None if templates is None else _loaded(templates)
 
     def __call__(self, notification: Notification) -> None:
         data = masked(notification.data)
@@ -52,3 +48,9 @@ def _heading(notification: Notification) -> list[tuple[str, str | None]]:
         ("Bcc", ", ".join(notification.bcc)),
         *masked(notification.headers).items(),
     ]
+
+
+def _loaded(templates: "Templates | str | PathLike[str]") -> "Templates":
+    from celerybus.channels.templates import Templates  # only now is Jinja needed
+
+    return Templates.of(templates)

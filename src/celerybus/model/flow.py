@@ -55,7 +55,7 @@ class Flow:
 
     @property
     def exclusive(self) -> bool:
-        """With a key, a concurrency or a rate, a claim must see what the others hold, so it takes the handler's lock."""
+        """Under a key, a concurrency or a rate, a claim takes the handler's lock, to see what the others hold."""
         limits_partitions = self.partitioning is not None and self.partitioning.concurrency is not None
         return self.keyed or self.concurrency is not None or limits_partitions or self.has_rate
 

@@ -19,7 +19,7 @@ _BEHIND = 2 * _LONGEST_GATHERING
 
 
 class BackgroundRecorder(Recorder):
-    """For the slices that run their calls one by one, all in one commit. A runner of calls side by side records its own."""
+    """For all the slices that make their calls one by one, in one commit. A concurrent runner records its own."""
 
     def __init__(
         self, database: Database, process_id: int, slices: OpenSlices, sender: WakeUpSender, reporter: Reporter

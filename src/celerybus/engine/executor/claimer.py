@@ -41,19 +41,19 @@ class Claimer:
         sender: WakeUpSender,
         preemption: PreemptionFlags,
         owner: Callable[[], int],
-        state: HandlerState | None = None,
+        handler_state: HandlerState | None = None,
     ) -> None:
         """`owner` returns the id of this process, once the others are sure to know that it is alive."""
         self.handler, self._host, self._database, self._slices = handler, host, database, slices
         self._sender, self._preemption, self._owner = sender, preemption, owner
-        self._state = state or HandlerState(ClaimSizer(handler.flow), handler.is_async)
-        self.sizer = self._state.sizer
-        self._searches = PartitionSearches.if_needed(handler.flow, self._state)
+        self._handler_state = handler_state or HandlerState(ClaimSizer(handler.flow), handler.is_async)
+        self.sizer = self._handler_state.sizer
+        self._searches = PartitionSearches.if_needed(handler.flow, self._handler_state)
         self._cursors: defaultdict[int, ScanCursor] = defaultdict(lambda: ScanCursor(margin=_LATE_COMMIT))
 
     def claim(self, level: int, since: float, *, answering: WakeUp | None = None, size: int | None = None) -> Slice:
         """The slice may be empty. When answering a wake-up, this wakes other processes if more is due."""
-        made = Slice(self._host, self.handler, level, self._state, self._preemption, since)
+        made = Slice(self._host, self.handler, level, self._handler_state, self._preemption, since)
         with troubles.watching(f"claims of {self.handler}", lasts=_TROUBLE_LASTS):
             owner = self._owner()
             self._slices.add(made)
@@ -81,13 +81,13 @@ class Claimer:
         with self._slices.connection_permits, self._database.contended(lazily=lazily) as connection:
             # Locked before the wake-up's row, as by those who add work, or the two could deadlock.
             claims.lock(connection, handler.id, handler.flow)
-            if freed := self._state.freed_keys:
+            if freed := self._handler_state.freed_keys:
                 keys.unblock(connection, handler.id, [freed.popleft() for _ in range(len(freed))])
             if answering:
                 wake_ups.answer(connection, answering)
             found = self._take(connection, made, owner, size, woken=answering is not None)
             # A suspect is taken only inside a Celery task, which keeps other work out of the process.
-            in_a_task = answering is not None or not self._state.side_by_side
+            in_a_task = answering is not None or not self._handler_state.side_by_side
             rows = self._keep(connection, made, found, may_quarantine=in_a_task)
             if rows and made.takes_one_slot:  # it has the slot until its last delivery is over
                 limits.take_slot(connection, handler.id, made.claim.token, made.subjects[-1:])
@@ -150,9 +150,9 @@ class Claimer:
         """Those of the claimed rows that may run together. The rest are given back."""
         rows = self._apart_from_suspects(made, found, may_quarantine=may_quarantine)
         if rows and self._searches:
-            made.state = self._searches.of(rows[0].partition_id)
+            made.handler_state = self._searches.of(rows[0].partition_id)
         if rows and self.handler.flow.batch_size and self.handler.flow.has_rate:
-            claimed, is_whole = [row.subject for row in rows], made.state.search.blames_all
+            claimed, is_whole = [row.subject for row in rows], made.handler_state.search.blames_all
             rows = rows[: batch_parts.take(connection, made.claim, claimed, whole=is_whole)]
         if rows:
             subjects = [row.subject for row in rows]
@@ -168,7 +168,7 @@ class Claimer:
 
     def _apart_from_suspects(self, made: Slice, found: claims.Claimed, *, may_quarantine: bool) -> Sequence[Any]:
         """After a crash its deliveries run in ever smaller groups, until the one that kills its process is alone."""
-        rows, side_by_side = found.rows, self._state.side_by_side
+        rows, side_by_side = found.rows, self._handler_state.side_by_side
         if not any(map(_STRIKES, rows)):
             self.sizer.at_most = None
             return rows

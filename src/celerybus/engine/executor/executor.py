@@ -118,15 +118,22 @@ class Executor:
 
     def _new_runner(self, handler: Handler) -> SyncRunner | ConcurrentRunner:
         sender, preemption, calls = self._sender, self._preemption, self._calls_side_by_side(handler)
-        state = HandlerState(ClaimSizer(handler.flow), side_by_side=calls is not None)
+        handler_state = HandlerState(ClaimSizer(handler.flow), side_by_side=calls is not None)
         if handler.kind is Kind.SUBSCRIBER:  # the others' successes have more to record than a duration
-            state.successes = self.activity.successes
+            handler_state.successes = self.activity.successes
         # A run is claimed anew after its async steps on the event loop, which would count against a rate limit.
         if handler.kind is Kind.WORKFLOW and not handler.flow.has_rate:
-            state.async_steps = steps = StepsOnLoop(self.host, self._database, self._slices, self.recorder)
+            handler_state.async_steps = steps = StepsOnLoop(self.host, self._database, self._slices, self.recorder)
             self._async_steps.append(steps)
         claimer = Claimer(
-            handler, self.host, self._database, self._slices, sender, preemption, self._heartbeat.fresh_id, state
+            handler,
+            self.host,
+            self._database,
+            self._slices,
+            sender,
+            preemption,
+            self._heartbeat.fresh_id,
+            handler_state,
         )
         if calls is None:
             return SyncRunner(claimer, self.recorder, self.activity, preemption, self._wait_shares)

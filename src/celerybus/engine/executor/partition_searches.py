@@ -14,18 +14,18 @@ _MOST_SEARCHES = 10_000
 class PartitionSearches:
     """Otherwise the others' successes would hide that one partition's provider is down."""
 
-    def __init__(self, state: HandlerState) -> None:
-        self._state = state
+    def __init__(self, handler_state: HandlerState) -> None:
+        self._handler_state = handler_state
         self._latest: dict[int, HandlerState] = {}
         self._searching: dict[int, HandlerState] = {}
 
     @classmethod
-    def if_needed(cls, flow: Flow, state: HandlerState) -> Self | None:
-        return cls(state) if flow.partitioning and flow.batch_size and flow.has_rate else None
+    def if_needed(cls, flow: Flow, handler_state: HandlerState) -> Self | None:
+        return cls(handler_state) if flow.partitioning and flow.batch_size and flow.has_rate else None
 
     def of(self, partition: int) -> HandlerState:
         known = self._latest.pop(partition, None) or self._searching.pop(partition, None)
-        own = self._latest[partition] = known or replace(self._state, search=BatchSearch())
+        own = self._latest[partition] = known or replace(self._handler_state, search=BatchSearch())
         if len(self._latest) > _LATEST:
             oldest = self._latest.pop(its_partition := next(iter(self._latest)))
             if oldest.search.is_under_way:

@@ -64,14 +64,20 @@ class HandlerState:
 
 class Slice:
     def __init__(
-        self, host: Host, handler: Handler, level: int, state: HandlerState, preemption: PreemptionFlags, since: float
+        self,
+        host: Host,
+        handler: Handler,
+        level: int,
+        handler_state: HandlerState,
+        preemption: PreemptionFlags,
+        since: float,
     ) -> None:
         """It gives way to urgent work that is announced after the time `since`."""
-        self.host, self.handler, self.state = host, handler, state
+        self.host, self.handler, self.handler_state = host, handler, handler_state
         self.lane = Lane(handler.id, level)
         self.claim = settling.Claim(handler.kind, handler.id, wake_ups.new_token())
         self.claimed_at = time.monotonic()
-        self.thread = None if state.side_by_side else threading.get_ident()  # that runs its calls one by one
+        self.thread = None if handler_state.side_by_side else threading.get_ident()  # that runs its calls one by one
         self.display: CallDisplay | None = None  # where the supervisor sees that thread's call
         self.subjects: list[int] = []
         self.size = 0
@@ -123,13 +129,13 @@ class Slice:
         return self.more or (self.handler.flow.exclusive and self.size > 0)
 
     def may_move_to_loop(self) -> bool:
-        steps = self.state.async_steps
+        steps = self.handler_state.async_steps
         return steps is not None and not self.is_quarantined and steps.make_room()
 
     def split_off(self, attempt: Attempt, work: Any) -> "Slice":
         """A slice with the same claim, for one of its deliveries that goes on elsewhere."""
-        state = replace(self.state, side_by_side=True)
-        part = Slice(self.host, self.handler, self.lane.level, state, self._preemption, self._since)
+        handler_state = replace(self.handler_state, side_by_side=True)
+        part = Slice(self.host, self.handler, self.lane.level, handler_state, self._preemption, self._since)
         part.claim, part.subjects, part.wakes_the_rest = self.claim, [attempt.subject], True
         part.waiting.append(Attempt(part, attempt.row, work))
         part.size = part.unaccounted = 1
@@ -137,7 +143,7 @@ class Slice:
 
     @property
     def makes_one_call_at_a_time(self) -> bool:
-        return self.handler.flow.batch_size is not None or not self.state.side_by_side
+        return self.handler.flow.batch_size is not None or not self.handler_state.side_by_side
 
     @property
     def takes_one_slot(self) -> bool:
@@ -151,8 +157,8 @@ class Slice:
         So does a batch that is being split, or the search would begin anew each time.
         """
         if self.handler.flow.batch_size:
-            return self.state.side_by_side and not self.running and not self.calls
-        return self.state.side_by_side or bool(self.running) or self.calls > 0
+            return self.handler_state.side_by_side and not self.running and not self.calls
+        return self.handler_state.side_by_side or bool(self.running) or self.calls > 0
 
     @property
     def may_leave_batch(self) -> bool:
@@ -173,7 +179,7 @@ class Slice:
 
     def note_pace(self) -> None:
         """Once it is over, for the size of the next claim."""
-        self.state.sizer.note_times(self.calls, self.busy + self.between_calls)
+        self.handler_state.sizer.note_times(self.calls, self.busy + self.between_calls)
 
     def start_next(self) -> Attempt | None:
         """For deliveries that run side by side. The parts of a batch still run one by one."""
@@ -217,7 +223,7 @@ class Slice:
         else:
             attempt.duration = time.perf_counter() - started
             # A call that committed with its mark is left out: if a restore takes its writes back, it must run again.
-            if (successes := self.state.successes) is not None and not attempt.recorded:
+            if (successes := self.handler_state.successes) is not None and not attempt.recorded:
                 for each in attempt.batch or (attempt,):
                     successes.add(self.claim.token, each.subject, attempt.duration)
             if attempt.batch is None:
@@ -261,7 +267,7 @@ class Slice:
     def _move_to_loop(self, attempt: Attempt) -> bool:
         if self.takes_one_slot:  # the run takes the slot along
             self.return_waiting()
-        return self.state.async_steps is not None and self.state.async_steps.take_over(self, attempt)
+        return self.handler_state.async_steps is not None and self.handler_state.async_steps.take_over(self, attempt)
 
     def _end_badly(self, attempts: list[Attempt]) -> None:
         self.is_due_again |= any(each.outcome in _DUE_AGAIN and not each.delay for each in attempts)
@@ -270,7 +276,7 @@ class Slice:
     @cached_property
     def _search(self) -> BatchSearch:
         """Under a rate limit each call is a claim of its own, so the search outlasts the slice."""
-        return self.state.search if self.handler.flow.has_rate else BatchSearch()
+        return self.handler_state.search if self.handler.flow.has_rate else BatchSearch()
 
     def _split(self, failed: Attempt, size: int) -> None:
         split = self._search.after_failure(failed, [first.batch or [first] for first in drain(self.waiting)])

@@ -22,7 +22,7 @@ class SliceRecord:
         self._is_last = none_under_way and self._accounted == of.unaccounted
         self._accounted += len(list(drain(of.moved)))
         self.unrecorded = [attempt for attempt in self.ended if not attempt.recorded]
-        self._in_one_span = (self._is_last and not of.state.async_steps) or of.is_one_span(self.unrecorded)
+        self._in_one_span = (self._is_last and not of.handler_state.async_steps) or of.is_one_span(self.unrecorded)
         self.lanes = [of.lane] if of.wakes_the_rest and of.has_more else []
         committed = [each for each in self.ended if each.recorded] if of.handler.flow.keyed else []
         self._freed = [each.key for each in committed if each.key is not None]
@@ -68,7 +68,7 @@ class SliceRecord:
     def account(self) -> None:
         """Once it is stored, if it needed to be."""
         if not self.needs_storing:
-            self.of.state.freed_keys += self._freed  # the next claim unblocks them
+            self.of.handler_state.freed_keys += self._freed  # the next claim unblocks them
         if self.of.handler.flow.keyed:  # the next of its key waits for this
             for attempt in self.unrecorded:
                 attempt.recorded = True
