@@ -13,6 +13,7 @@ import pytest
 import sqlalchemy
 from celery.concurrency import prefork
 from kombu.transport import virtual
+from kombu.utils.objects import cached_property
 from packaging.version import Version
 from sqlalchemy import Connection, Pool, QueuePool, event, log, util
 from sqlalchemy.engine.base import OptionEngineMixin
@@ -20,6 +21,7 @@ from sqlalchemy.ext.asyncio import result as async_result
 from sqlalchemy.orm import Session
 
 import celerybus
+from celerybus.store.sqlalchemy_internals import InterceptedConnection, before_each_connection, repoint
 
 PACKAGE = Path(celerybus.__file__).parent
 
@@ -31,6 +33,7 @@ ALLOWED = {
         "_rollback_impl": Connection,
         "_execute_context": Connection,
         "_handle_dbapi_exception": Connection,
+        "raw_connection": Connection,
         "dispatch": Session,
         "_dispatch": Pool,
         "for_modify": event.attr,
@@ -50,6 +53,7 @@ ALLOWED = {
         "_processes": billiard.pool.Pool,
         "_putlock": billiard.pool.Pool,
     },
+    "model/property_locks.py": {"lock": cached_property},
     "django/internals.py": {"_TestState": "django.test.utils"},
     "celery/embedded.py": dict.fromkeys(
         ["_active_queues", "_deliver", "_get", "_get_many", "_new_queue", "_purge", "_put", "_size"], virtual.base
@@ -158,3 +162,23 @@ def test_the_library_still_has(path, name):
         assert re.search(rf"\b{name.removeprefix('_Session')}\b", source), (
             f"{path} needs {name}, which {owner} has lost"
         )
+
+
+def test_sqlalchemy_still_lets_an_engine_be_repointed_before_it_connects(tmp_path):
+    engine, other = (sqlalchemy.create_engine(f"sqlite:///{tmp_path}/{name}.db") for name in ("own", "other"))
+
+    with before_each_connection(lambda asked: repoint(asked, {"pool": other.pool})), engine.connect():
+        assert [path.name for path in tmp_path.iterdir()] == ["other.db"]
+    other.dispose()
+
+
+def test_sqlalchemy_still_lets_the_raw_commit_and_rollback_be_intercepted():
+    ended = []
+    with InterceptedConnection(sqlalchemy.create_engine("sqlite://")) as connection:
+        connection.intercept_raw_endings(lambda: ended.append("commit"), lambda: ended.append("rollback"))
+        connection.connection.commit()
+        connection.connection.rollback()
+        connection.restore_raw_endings()
+        connection.connection.commit()
+
+    assert ended == ["commit", "rollback"]

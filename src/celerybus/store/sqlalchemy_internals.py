@@ -1,6 +1,7 @@
 """All that we use of SQLAlchemy's private parts, under names of our own. Each is here for want of a public way."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, NoReturn
 
 from sqlalchemy import Connection, Engine, RootTransaction
@@ -35,6 +36,33 @@ def binds_of(session: Any) -> Iterable[Engine | Connection]:
 def null_pool_like(other: Pool, connect: Any, dialect: Any) -> NullPool:
     """It has the other pool's listeners."""
     return NullPool(connect, dialect=dialect, _dispatch=other.dispatch)
+
+
+@contextmanager
+def before_each_connection(hook: Callable[[Engine], object]) -> Iterator[None]:
+    """Tell of any engine before its pool is asked for a connection. SQLAlchemy's events come only after that."""
+    from unittest.mock import patch
+
+    def hooked(method: Callable[..., Any], engine_at: int) -> Callable[..., Any]:
+        def call(*args: Any, **options: Any) -> Any:
+            hook(options.get("engine") or args[engine_at])
+            return method(*args, **options)
+
+        return call
+
+    with (
+        patch.object(Connection, "__init__", hooked(Connection.__init__, 1)),
+        patch.object(Engine, "raw_connection", hooked(Engine.raw_connection, 0)),
+    ):
+        yield
+
+
+def repoint(engine: Engine, parts: Mapping[str, Any]) -> dict[str, Any]:
+    """Replace a live engine's `url`, `dialect` or `pool`. Returns those that it had."""
+    before = {name: getattr(engine, name) for name in parts}
+    for name, part in parts.items():
+        setattr(engine, name, part)
+    return before
 
 
 class AfterCommitGate:
@@ -75,6 +103,13 @@ class InterceptedConnection(Connection):
 
     def on_error(self, error: BaseException, wrap_and_raise: Callable[[], NoReturn]) -> NoReturn:
         wrap_and_raise()
+
+    def intercept_raw_endings(self, commit: Callable[[], None], rollback: Callable[[], None]) -> None:
+        """Replace those of `self.connection`, which the pool's proxy would pass straight to the driver."""
+        vars(self.connection).update(commit=commit, rollback=rollback)
+
+    def restore_raw_endings(self) -> None:
+        del self.connection.commit, self.connection.rollback
 
     def tell_listeners(self, *, commit: bool) -> None:
         """For a subclass that ends the transaction itself."""

@@ -1,9 +1,7 @@
 """Keeps a test off the configured database, whichever of the application's engines it goes through."""
 
-from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from typing import Any
-from unittest.mock import patch
 from weakref import WeakKeyDictionary
 
 from sqlalchemy import URL, Connection, Engine, event
@@ -13,7 +11,7 @@ from sqlalchemy.orm import scoped_session
 from celerybus.model.errors import BusError
 from celerybus.runtime import Runtime
 from celerybus.store.callers import Callers
-from celerybus.store.sqlalchemy_internals import origin_of
+from celerybus.store.sqlalchemy_internals import before_each_connection, origin_of, repoint
 from celerybus.store.urls import database_url
 from celerybus.testing.databases import TestDatabase
 from celerybus.transactions.sessions import sessionmaker_in
@@ -37,20 +35,12 @@ class Diversion:
         if default is not None:
             self.divert(default, anyway=is_sole)
 
-        undo.enter_context(patch.object(Connection, "__init__", self._diverting(Connection.__init__, 1)))
-        undo.enter_context(patch.object(Engine, "raw_connection", self._diverting(Engine.raw_connection, 0)))
+        undo.enter_context(before_each_connection(self.divert))
         if isinstance(factory, scoped_session):  # its session would carry a connection into the next test
             undo.callback(factory.remove)
         for name in _EXECUTIONS:
             event.listen(DefaultDialect, name, self._refuse_earlier_connection)
             undo.callback(event.remove, DefaultDialect, name, self._refuse_earlier_connection)
-
-    def _diverting(self, method: Callable[..., Any], engine_at: int) -> Callable[..., Any]:
-        def diverting(*args: Any, **options: Any) -> Any:
-            self.divert(options.get("engine") or args[engine_at])
-            return method(*args, **options)
-
-        return diverting
 
     def divert(self, engine: Engine, *, anyway: bool = False) -> bool:
         """Returns whether the engine is now on the test's database."""
@@ -62,9 +52,8 @@ class Diversion:
             else:
                 changes = {"url": origin.url, "dialect": origin.dialect} if self.divert(origin, anyway=anyway) else {}
             self._is_diverted[engine] = bool(changes)
-            for name, value in changes.items():
-                self._undo.callback(setattr, engine, name, getattr(engine, name))
-                setattr(engine, name, value)
+            if changes:
+                self._undo.callback(repoint, engine, repoint(engine, changes))
         return self._is_diverted[engine]
 
     def _refuse_earlier_connection(self, *args: Any) -> None:

@@ -118,7 +118,7 @@ class HandlerConnection(InterceptedConnection):
         self._options = self._driver_options()
         self._is_watching = True
         # Code that drops to `connection.connection`, as for a COPY, often commits there too.
-        vars(self.connection).update(commit=self._commit_on_driver, rollback=self._rollback_on_driver)
+        self.intercept_raw_endings(self._commit_on_driver, self._rollback_on_driver)
 
     def _commit_on_driver(self) -> None:
         if self.defers_commits:
@@ -313,7 +313,7 @@ class HandlerConnection(InterceptedConnection):
                 if not is_clean:
                     self.invalidate()
                 else:
-                    del self.connection.commit, self.connection.rollback
+                    self.restore_raw_endings()
                 self.close()
 
     def _restore(self) -> None:
