@@ -5,6 +5,7 @@ import signal
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from contextvars import ContextVar
 from itertools import pairwise
 
@@ -79,6 +80,16 @@ def threaded(bus):
     def hang_in_line(event, ctx):
         note("in line")
         time.sleep(event.data["seconds"])
+
+    def deaf(ctx):
+        with suppress(BaseException):
+            time.sleep(2.5)
+        write(ctx, "deaf")
+
+    strict = {"threads": 2, "time_limit": 0.3, "max_retries": 0}
+    bus.subscriber("ears.shut", name="deaf_keyed", key="id", **strict)(lambda event, ctx: deaf(ctx))
+    bus.subscriber("ears.shut", name="deaf_limited", concurrency=2, **strict)(lambda event, ctx: deaf(ctx))
+    bus.deaf_run = bus.workflow(name="deaf_run", concurrency=2, **strict)(lambda run: run.step(deaf))
 
     @bus.subscriber("rate.used", threads=8, rate_limit="4/500ms")
     def rated(event, ctx):
@@ -196,6 +207,16 @@ def test_a_blocked_call_keeps_its_key_until_it_returns(site):
     first, second = site.notes("in line")
     assert second["at"] - first["at"] >= 2
     assert site.outcomes("hang_in_line") == ["failed", "done"]
+
+
+def test_a_call_that_keeps_its_key_or_limit_commits_nothing_after_swallowing_its_time_limit(site):
+    site.bus.emit("ears.shut", {"id": 1})
+    site.bus.start(site.bus.deaf_run)
+    site.settle()
+
+    assert "deaf" not in site.effects()
+    assert site.outcomes("deaf_keyed") == site.outcomes("deaf_limited") == ["failed"]
+    assert site.outcomes("deaf_run") == ["undone"]
 
 
 def test_a_rate_limit_holds(site):

@@ -13,7 +13,7 @@ from sqlalchemy import Connection
 from celerybus.engine.activity import CallDisplay
 from celerybus.engine.definition import Definition
 from celerybus.engine.isolation import clean_context, scoped
-from celerybus.model.outcomes import Outcome
+from celerybus.model.outcomes import Outcome, TimeLimitExceeded
 from celerybus.store import checkpoints, settling
 from celerybus.store.sqlalchemy_internals import await_
 from celerybus.transactions.base import HandlerTransaction
@@ -74,6 +74,7 @@ class Attempt:
     part: str | None = None  # the step that an error is in
     is_in_started_step = False  # its start is stored, so if it never returns its outcome is unknown
     timed_out = False
+    is_cut_off = False  # it has gone on so long past its time limit that its work may not commit
     outage = False
     lost_server_pid: int | None = None
     used_lock: "threading.RLock | None" = None
@@ -138,8 +139,10 @@ class Attempt:
         return result if self.transaction is None else self._flushed(result)
 
     def _flushed(self, result: T) -> T:
-        if self.transaction is not None:  # now, so that what a flush listener emits joins the handler's transaction
-            self.transaction.flush()
+        if self.transaction is not None:
+            if self.is_cut_off:  # the handler has swallowed the interrupt
+                raise TimeLimitExceeded
+            self.transaction.flush()  # now, so that what a flush listener emits joins the handler's transaction
         return result
 
     def _await_on_loop(self, result: Awaitable[T]) -> T:
@@ -280,7 +283,7 @@ class Attempt:
 
     def restart_time_limit(self) -> None:
         self.extend_time_limit()
-        self.timed_out = False
+        self.timed_out = self.is_cut_off = False
 
     def extend_time_limit(self) -> None:
         self.set_deadline(time.perf_counter() + self.retry.time_limit)

@@ -72,6 +72,7 @@ class StuckCalls:
             threading.Thread(target=self._give_up, args=[of, stuck], daemon=True).start()
 
     def _cut_off(self, of: Slice, stuck: Attempt) -> None:
+        stuck.is_cut_off = True
         if transaction := stuck.transaction:
             transaction.cut()
         self._host.thread_connections.release(stuck)
