@@ -50,7 +50,8 @@ forks.in_child(_being_set_up.clear)
 
 
 def _for_libpq(url: URL) -> URL:
-    return url.set(query={**CONNECT_DEFAULTS, **url.query}).difference_update_query(SCHEMA_OPTIONS)
+    query = {**CONNECT_DEFAULTS, **url.query, "client_encoding": "utf8"}  # no other carries every payload
+    return url.set(query=query).difference_update_query(SCHEMA_OPTIONS)
 
 
 def engine(url: URL, **options: Any) -> Engine:
@@ -105,6 +106,11 @@ def reported(driver: Any, setting: str) -> str | None:
         return None if found is None else found.decode(errors="replace")
     value: str | None = driver.info.parameter_status(setting) if hasattr(driver, "info") else None
     return value
+
+
+def needs_utf8(driver: Any) -> bool:
+    """Whether it is in another encoding, and would follow a change on the server, which psycopg2 does not."""
+    return hasattr(driver, "pgconn") and driver.pgconn.parameter_status(b"client_encoding") != b"UTF8"
 
 
 def tag_if_renamed(driver: Any) -> int | None:

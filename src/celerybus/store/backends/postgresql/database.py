@@ -98,6 +98,8 @@ class PostgresDatabase(Database):
         is_split = not connection.dialect.driver.startswith("psycopg") and scope.commits_each_statement(connection)
         if has_key or is_split or isinstance(connection, HandlerConnection):
             return False
+        if connections.needs_utf8(connection.connection.driver_connection):  # that takes a round trip of its own
+            return False
         statement, given = events.inserting(new, may_repeat=False)
         statement.send_between(connection, *self.home().for_callers, **given)
         return True
@@ -128,7 +130,9 @@ class PostgresDatabase(Database):
         return not scope.commits_each_statement(connection)
 
     def as_the_bus(self, connection: Connection, *, located: bool = True) -> AbstractContextManager[object]:
-        return scope.within(connection, (self.home() if located else self._home or scope.Home(self.schema)).for_callers)
+        home = self.home() if located else self._home or scope.Home(self.schema)
+        needs_utf8 = connections.needs_utf8(connection.connection.driver_connection)
+        return scope.within(connection, home.for_callers_in_utf8 if needs_utf8 else home.for_callers)
 
     def locate_tables(self, connection: Connection) -> None:
         self._home = scope.find_home(connection)

@@ -67,8 +67,8 @@ class Driver(psycopg.Connection[Any]):
         self._uses: Counter[object] = Counter()
         self._must_deallocate = False
         self._answered_at = time.monotonic()
-        # Without a connection it reads UTF-8, and gives times in UTC, which is quicker than in the session's zone.
-        self._loader: Any = Transformer(None if self.info.encoding == "utf-8" else self)
+        # Without a connection it reads UTF-8, in which the bus's statements run, and gives times in UTC.
+        self._loader: Any = Transformer()
 
     @cached_property
     def _dumper(self) -> Any:

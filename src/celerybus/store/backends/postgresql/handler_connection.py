@@ -44,7 +44,9 @@ class PostgresHandlerConnection(HandlerConnection):
     def start(self) -> None:
         pooled = self.connection
         self._baseline = baseline = self._on_driver(resets.baseline_of, pooled)
-        self.backend_pid, self._encoding = baseline.reported_pid, baseline.encoding
+        self.backend_pid = baseline.reported_pid
+        # For the bus's statements. psycopg2 goes on in the encoding with which it connected.
+        self._encoding = "UTF8" if self.dialect.driver == "psycopg" else baseline.encoding
         if getattr(pooled.dbapi_connection, "autocommit", False):
             self.execution_options(isolation_level="READ COMMITTED")
         super().start()
@@ -136,7 +138,7 @@ class PostgresHandlerConnection(HandlerConnection):
             self.begin()
         self._is_open = self._needs_reset = self._has_queried = True
         home = self._home()
-        if not self._must_close:
+        if not self._must_close and not connections.needs_utf8(self.driver):
             enter, self._leave = home.for_handlers
             self._queue(enter)
             return

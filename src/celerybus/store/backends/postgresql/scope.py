@@ -65,6 +65,10 @@ class Home:
         return scope_of(self._settings)
 
     @cached_property
+    def for_callers_in_utf8(self) -> Scope:
+        return scope_of({**self._settings, "client_encoding": "'UTF8'"})
+
+    @cached_property
     def handlers_settings(self) -> dict[str, str]:
         return {**self._settings, **{name: quoted_text(value) for name, value in tuning.IN_HANDLER.items()}}
 
