@@ -15,6 +15,8 @@ from tests.dashboard.shop import MARKUP, shop, trade, wait_for_trouble
 from tests.dashboard.visitor import SECTIONS
 from tests.support.site import Site
 
+pytestmark = pytest.mark.slow
+
 SERVE = "from celerybus.dashboard import serve; from tests.support.app import bus; serve(bus, port=0)"
 
 

@@ -17,6 +17,8 @@ from tests.dashboard.visitor import SECTIONS
 from tests.operations.stand_ins import change
 from tests.workflows.inline import Inline
 
+pytestmark = pytest.mark.slow
+
 
 def declare(bus):
     def fail(event, ctx):

@@ -74,6 +74,7 @@ def grown_app(bus):
             note("step", of=event.name)
 
 
+@pytest.mark.slow
 def test_its_tasks_routes_acks_time_limits_and_beat_entries_are_as_they_were(site):
     app = site.deploy(grown_app, **CONF).app
     worker = site.worker()

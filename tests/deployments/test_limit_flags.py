@@ -36,6 +36,7 @@ def counting_timers(bus):
     signals.worker_ready.connect(watch, weak=False)
 
 
+@pytest.mark.slow
 def test_the_workers_time_limits_leave_a_handler_its_own(embedded):
     embedded.deploy(slow).emit("work", {})
     embedded.worker("--time-limit", "2", "--soft-time-limit", "1")
@@ -45,6 +46,7 @@ def test_the_workers_time_limits_leave_a_handler_its_own(embedded):
     embedded.wait_for_notes("limited", timeout=20)
 
 
+@pytest.mark.slow
 def test_a_wake_up_sets_no_timer_in_the_worker(embedded):
     """Celery keeps a cancelled timer until it is due."""
     bus = embedded.deploy(counting_timers, task_time_limit=3600)
@@ -55,6 +57,7 @@ def test_a_wake_up_sets_no_timer_in_the_worker(embedded):
     assert {each["distant"] for each in embedded.notes("timers")} == {0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("flags", "prefetched"), [((), 2), (("--prefetch-multiplier", "4"), 8)])
 def test_a_prefetch_multiplier_that_is_given_is_kept_though_it_is_celerys_default(production, flags, prefetched):
     app = production.deploy(slow).app

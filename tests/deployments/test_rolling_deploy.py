@@ -66,6 +66,7 @@ def test_a_rolling_deploy_adds_renames_and_removes_subscribers_and_changes_a_pay
     assert_no_attempt_was_spent(site)
 
 
+@pytest.mark.slow
 def test_an_old_worker_goes_on_with_a_subscriber_that_the_next_releases_migration_has_renamed(site):
     site.deploy(old_release)
     site.worker()

@@ -51,6 +51,7 @@ def with_everything(bus):
         note("tick")
 
 
+@pytest.mark.slow
 def test_celerys_own_flag_spawns_a_pool_that_runs_handlers_and_ticks_and_migrates_nothing(embedded):
     site = embedded
     bus = site.deploy(with_everything)
@@ -93,6 +94,7 @@ def test_a_bus_from_a_factory_or_a_script_and_handlers_that_celery_imports(tmp_p
         worker.wait_until(Path(tmp_path, "done").exists, 60)
 
 
+@pytest.mark.slow
 @as_on_a_mac
 def test_dev_runs_a_new_project(tmp_path, start_method):
     init(tmp_path)

@@ -36,6 +36,7 @@ def test_emit_returns_while_redis_is_frozen_or_down_and_the_events_are_delivered
     assert worker.stop() == 0
 
 
+@pytest.mark.slow
 def test_wake_ups_that_vanish_in_a_flush_are_sent_again(redis_site, own_redis):
     site, bus = redis_site, redis_site.deploy(steady)
     site.worker(concurrency=1)

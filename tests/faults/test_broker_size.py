@@ -29,6 +29,7 @@ def messages_in(redis):
         return sum(client.llen(key) for key in client.scan_iter(_type="list"))
 
 
+@pytest.mark.slow
 def test_with_workers_down_redis_stays_small_however_many_events_and_emitters_come(redis_site, own_redis):
     site, bus = redis_site, redis_site.deploy(steady)
     for start in range(40, 2040, 20):

@@ -93,6 +93,7 @@ def test_connections_that_freeze_for_good_are_given_up_and_their_locks_ended(pro
     assert not site.rows(text("SELECT 1 FROM pg_locks WHERE relation = 'effects'::regclass"))
 
 
+@pytest.mark.slow
 def test_a_commit_whose_answer_is_lost_is_neither_repeated_nor_left_hanging(production, proxy):
     site, bus = production, production.deploy(steady)
     through(proxy, site)

@@ -100,6 +100,7 @@ def quick_but_for_one(bus):
             wait_at("go")
 
 
+@pytest.mark.slow
 def test_a_slice_gives_back_the_rest_while_one_of_its_handlers_hangs(site):
     emit_numbers(site.deploy(quick_but_for_one), "work", range(400))
     site.worker()
@@ -111,6 +112,7 @@ def test_a_slice_gives_back_the_rest_while_one_of_its_handlers_hangs(site):
     assert [(each.outcome, each.number) for each in site.attempts()] == [("done", 1)] * 400
 
 
+@pytest.mark.slow
 def test_a_process_that_stands_still_in_a_claim_soon_loses_its_locks(production):
     database = production.deploy(quick_but_for_one).runtime.database
     lane = [Lane(1, 100)]

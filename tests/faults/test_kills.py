@@ -11,6 +11,7 @@ from tests.faults.workload import assert_effects, emit_numbers, steady, worked
 from tests.support.scenario import note, write
 
 
+@pytest.mark.slow
 def test_work_outlives_kill_9_of_idle_children_of_its_own_child_and_of_the_whole_worker(site):
     bus = site.deploy(steady)
     worker = site.worker()

@@ -33,6 +33,7 @@ def quick(bus):
             wait_at("never")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "under_way"), [("in.turn", 1), ("on.threads", 4)])
 def test_the_death_of_a_pool_process_repeats_only_the_calls_under_way(production, name, under_way):
     site, bus = production, production.deploy(quick)
@@ -55,6 +56,7 @@ def test_ends_are_recorded_while_their_slice_goes_on(site):
     assert len(site.deliveries()) == 1
 
 
+@pytest.mark.slow
 def test_a_thread_records_a_send_before_it_makes_the_next(production):
     site, bus = production, production.deploy(quick)
     for number in range(100):
@@ -87,6 +89,7 @@ def crashing_first(bus):
         time.sleep(0.01)
 
 
+@pytest.mark.slow
 def test_a_delivery_that_is_charged_its_first_crash_does_not_go_behind_the_backlog(production):
     site, bus = production, production.deploy(crashing_first)
     bus.emit_many([("work.came", {"n": n}) for n in range(3000)])

@@ -34,6 +34,7 @@ def busy_worker(site, pool):
     return worker
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("pool", "send"),
     [

@@ -35,6 +35,7 @@ def claim(bus, token, process_id=1):
         return settling.Claim(Kind.SUBSCRIBER, handler.id, token), claims.claim(connection, request).rows
 
 
+@pytest.mark.slow
 def test_a_claim_in_the_name_of_a_live_process_that_knows_nothing_of_it(site):
     bus = site.deploy(steady)
     site.worker(concurrency=1)

@@ -159,6 +159,7 @@ def test_a_handler_that_keeps_the_gil_past_a_lease_runs_once_and_commits(product
     assert (site.outcomes(), len(site.notes("crunch")), site.effects()) == (["done"] * 2, 2, ["crunched"] * 2)
 
 
+@pytest.mark.slow
 def test_a_hang_in_c_is_killed_at_its_time_limit_though_it_holds_the_write_lock(site):
     bus = site.deploy(stubborn)
     worker = site.worker()

@@ -103,6 +103,7 @@ def cut_short_in_sql(bus):
         await ctx.session.execute(ENDLESS_QUERY)
 
 
+@pytest.mark.slow
 def test_an_async_call_that_ends_just_as_it_is_interrupted_leaves_its_process_alive(site):
     bus = site.deploy(cut_short_in_sql)
     worker = site.worker("-c", "1")

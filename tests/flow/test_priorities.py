@@ -38,6 +38,7 @@ def ran(site):
     return [run["priority"] for run in site.notes("ran")]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags", [(), ("-Q", ",".join(level.queue for level in reversed(LEVELS)))], ids=["plain", "-Q"]
 )
@@ -53,6 +54,7 @@ def test_five_preloaded_levels_run_in_order(site, flags):
     assert ran(site) == sorted([*LEVELS * 300, 70, 80, 90])
 
 
+@pytest.mark.slow
 def test_a_critical_event_overtakes_500_low_retries_that_have_fallen_due(site):
     bus = site.deploy(levels)
     bus.emit_many([("backlog.grew", {"retries": True})] * 500, priority=Priority.LOW)
@@ -68,6 +70,7 @@ def test_a_critical_event_overtakes_500_low_retries_that_have_fallen_due(site):
     assert len(ran(site)) == 501
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("pool", ["prefork", "threads"])
 def test_subscribers_that_hang_leave_room_for_urgent_work_and_for_their_own_level(site, pool):
     bus = site.deploy(levels)
@@ -94,6 +97,7 @@ def limited(bus):
         bus.subscriber("order.placed", name=name, concurrency=1)(lambda event, ctx: note("ran"))
 
 
+@pytest.mark.slow
 def test_no_spare_process_is_added_while_the_pool_only_waits_for_the_database(production):
     bus = production.deploy(limited)
     worker = production.worker(concurrency=2)

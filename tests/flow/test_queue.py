@@ -79,6 +79,7 @@ def test_large_payloads_after_small_ones_are_claimed_a_few_at_a_time(inline, mon
     assert set(inline.site.outcomes()) == {"done"}
 
 
+@pytest.mark.slow
 def test_the_wait_for_a_connection_is_not_counted_against_the_time_limit(inline):
     bus = inline.bus
 
@@ -152,6 +153,7 @@ def test_a_failure_hook_that_hangs_holds_no_work_up(inline, monkeypatch):
         release.set()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("site", ["production"], indirect=True)
 def test_the_connections_of_a_burst_of_async_calls_are_closed_once_it_is_over(inline):
     @inline.bus.subscriber("order.placed")

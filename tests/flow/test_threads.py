@@ -257,6 +257,7 @@ def test_where_no_process_can_be_replaced_blocked_calls_take_up_to_twice_the_thr
     assert site.effects() == []
 
 
+@pytest.mark.slow
 def test_a_stop_finishes_the_calls_under_way_and_gives_back_the_rest(production, start_method):
     site, bus = production, production.deploy(threaded)
     worker = site.worker(concurrency=1)
@@ -308,6 +309,7 @@ def waits_or_computes(bus):
     bus.subscriber("more.came", name="computes")(lambda event, ctx: sum(range(20_000)))
 
 
+@pytest.mark.slow
 def test_workers_record_which_handlers_mostly_wait(production):
     site, bus = production, production.deploy(waits_or_computes)
     bus.emit_many([("work.came", {})] * 15 + [("more.came", {})] * 10_000)

@@ -77,6 +77,7 @@ def scenario(bus):
                     ctx.notify(to=event.data["url"], channel=name, tenant=seller, **about, **repeats)
 
 
+@pytest.mark.slow
 def test_two_sellers_who_share_a_url_each_get_their_own(site, endpoint):
     bus = site.deploy(scenario)
     with site.engine.begin() as connection:

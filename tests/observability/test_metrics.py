@@ -29,6 +29,7 @@ def counted(bus):
             raise PermanentError
 
 
+@pytest.mark.slow
 def test_the_metrics_sum_all_processes_and_outlive_them(site):
     bus = site.deploy(counted)
     registry = CollectorRegistry(auto_describe=True)

@@ -239,6 +239,7 @@ def bus(site, monkeypatch):
     return site.deploy(scenario)
 
 
+@pytest.mark.slow
 @settings(max_examples=20, suppress_health_check=list(HealthCheck))
 @given(st.lists(EVENTS, min_size=6, max_size=20), st.booleans(), st.sampled_from([None, "id"]))
 def test_every_view_agrees_with_the_tables(bus, events, indexed, field):

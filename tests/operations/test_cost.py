@@ -2,6 +2,7 @@
 
 from contextlib import closing
 
+import pytest
 from sqlalchemy import event
 
 from benchmarks import history
@@ -46,6 +47,7 @@ def costs(url, size):
         return found
 
 
+@pytest.mark.slow
 def test_thirty_times_the_events_cost_about_the_same_to_look_at(site, request, monkeypatch):
     for module in (paging, listing):
         monkeypatch.setattr(module, "SCAN", 50)

@@ -45,6 +45,7 @@ def test_a_level_or_subscriber_that_no_worker_serves_is_named(bus):
     assert "subscriber first" in problems(bus)["no-code"].message
 
 
+@pytest.mark.slow
 def test_the_oldest_wait_is_an_error_unless_the_subscriber_is_paused(bus):
     appear(bus, "worker")
     bus.emit("a.two")

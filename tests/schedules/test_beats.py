@@ -3,6 +3,7 @@
 import time
 from itertools import pairwise
 
+import pytest
 from sqlalchemy import select
 
 from celerybus.model import payloads
@@ -28,6 +29,7 @@ def scenario(bus):
             time.sleep(0.05)
 
 
+@pytest.mark.slow
 def test_two_beats_with_one_killed_and_a_corrupt_schedule_file_run_each_tick_once_beside_a_hung_job(site):
     (site.folder / "celerybeat-schedule").write_bytes(b"corrupt")
     site.deploy(scenario).schedule("digest", "digest.due", every=PERIOD, catch_up="all")

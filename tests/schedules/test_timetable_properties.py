@@ -2,6 +2,7 @@ from bisect import bisect_right
 from datetime import UTC, datetime, timedelta
 from zoneinfo import ZoneInfo
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -36,6 +37,7 @@ def watch_the_clock(minute, hour, zone, start, count):
             yield moment
 
 
+@pytest.mark.slow
 @seeded
 @given(st.sampled_from(CLOCK_CHANGES), st.sampled_from(list(MINUTES)), st.sampled_from(list(HOURS)))
 def test_ticks_around_a_clock_change_are_those_of_a_daemon_that_watches_the_clock(change, minute, hour):

@@ -31,6 +31,7 @@ def play(tmp_path):
     assert list(tmp_path.iterdir()) == []
 
 
+@pytest.mark.slow
 def test_the_demo_shows_all_that_it_claims(play, start_method):
     demo = play()
 
@@ -41,6 +42,7 @@ def test_the_demo_shows_all_that_it_claims(play, start_method):
     assert places == sorted(places)
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_the_demo_and_all_that_it_started(play):
     demo = play()
     demo.wait_until(lambda: len(demo.children()) >= 4, 120, "the worker, its pool and the beat")

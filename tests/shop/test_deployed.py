@@ -51,6 +51,7 @@ class Deployment:
             assert application.wait(90) == 0, application.log
 
 
+@pytest.mark.slow
 def test_an_order_emitted_twice_gets_one_mail_through_smtp(site, erp, payments, search):
     with MailServer() as smtp:
         shop = Deployment(site, SMTP_URL=smtp.url, ERP_URL=erp.url, PAYMENTS_URL=payments.url, SEARCH_URL=search.url)

@@ -58,6 +58,7 @@ def test_one_line_out_of_stock_reserves_nothing_and_charges_nothing(shop, paymen
     assert (stock(), read(Order.status), payments.requests) == (FULL_STOCK, ["cancelled"], [])
 
 
+@pytest.mark.slow
 def test_a_payment_whose_outcome_stays_unknown_is_held_with_its_stock(shop, payments):
     payments.status = 504
     order()

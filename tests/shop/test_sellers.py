@@ -2,12 +2,15 @@
 
 from zoneinfo import ZoneInfo
 
+import pytest
+
 from app.db import Session
 from app.models import Order, Seller
 from app.sellers import choose_digest, stop_digest
 from tests.shop.records import add
 
 
+@pytest.mark.slow
 def test_each_seller_gets_a_digest_at_its_own_hour_and_in_its_own_language(shop):
     add(Seller(id="other", payout_account="other"))
     add(Order(email="ada@example.com", country="GB", seller_id="seller"))

@@ -64,6 +64,7 @@ def bus_on(url, **conf):
     return make_bus(shop, {"bus_database_url": url, "broker_url": "memory://", **conf})
 
 
+@pytest.mark.slow
 def test_a_worker_runs_on_a_managed_host_in_a_schema_of_its_own(production, role, monkeypatch):
     site = production
     settings = {

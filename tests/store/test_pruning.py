@@ -39,6 +39,7 @@ def prune(bus):
     return [number for kind, number in pruning.prune(bus.runtime.database, WEEK) if kind is Kind.SUBSCRIBER]
 
 
+@pytest.mark.slow
 def test_finished_work_goes_in_batches_and_unfinished_work_failed_work_and_once_keys_stay(site, monkeypatch):
     bus = site.deploy(shop)
     for name in ("failing", "waiting", "placed"):

@@ -44,6 +44,7 @@ def page_at(link):
     return ""
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(400)
 def test_it_outlives_a_syntax_error_reloads_at_each_save_and_stops_at_ctrl_c(tmp_path):
     init(tmp_path)

@@ -3,6 +3,8 @@
 import subprocess
 import sys
 
+import pytest
+
 
 def pytest_in(folder, *flags):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:hypothesispytest", *flags]
@@ -19,6 +21,7 @@ def test_a_suite_that_does_not_use_the_plugin_does_not_pay_for_it(tmp_path):
     assert "1 passed" in pytest_in(tmp_path)
 
 
+@pytest.mark.slow
 def test_the_application_is_named_by_an_option_that_the_error_tells_of(tmp_path):
     (tmp_path / "shop.py").write_text("import celery, celerybus\napp = celery.Celery()\nbus = celerybus.Bus(app)\n")
     (tmp_path / "test_shop.py").write_text(

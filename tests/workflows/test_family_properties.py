@@ -134,6 +134,7 @@ def _assert_undone_in_reverse(plan, found):
             _assert_undone_in_reverse(more[0], found)
 
 
+@pytest.mark.slow
 def test_every_family_finishes_or_is_wholly_undone(inline):
     chances = [random.Random(seed) for seed in range(RUNS)]
 

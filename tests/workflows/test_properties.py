@@ -3,6 +3,7 @@
 import random
 from collections import defaultdict
 
+import pytest
 from sqlalchemy import select
 
 from celerybus import PermanentError, RetryLater
@@ -47,6 +48,7 @@ class Plan:
             raise error
 
 
+@pytest.mark.slow
 def test_every_run_finishes_or_is_wholly_undone(inline):
     plans = [Plan(seed, inline) for seed in range(RUNS)]
 
