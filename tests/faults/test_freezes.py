@@ -116,7 +116,7 @@ def test_a_slice_gives_back_the_rest_while_one_of_its_handlers_hangs(site):
 def test_a_process_that_stands_still_in_a_claim_soon_loses_its_locks(production):
     database = production.deploy(quick_but_for_one).runtime.database
     lane = [Lane(1, 100)]
-    with suppress(exc.DBAPIError), database.contended(lazily=True) as frozen:
+    with suppress(exc.DBAPIError), database.contended(durable=False) as frozen:
         assert list(wake_ups.reserve(frozen, lane))
         with database.contended() as other:  # it would give up after 5 s
             wake_ups.reserve(other, lane)

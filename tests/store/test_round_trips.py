@@ -31,17 +31,17 @@ def paths(bus):
 @pytest.fixture
 def counting(monkeypatch):
     """Yields [round trips, commits that wait for the disk]."""
-    counts, send, is_lazy = [0, 0], Driver._send, {}
+    counts, send, skips_disk = [0, 0], Driver._send, {}
 
     def counted(driver, commands):
         if threading.current_thread() is not threading.main_thread():  # such as a heartbeat that another test began
             return send(driver, commands)
         sent = b" ".join(command.sql for command in commands)
-        is_lazy[driver] = is_lazy.get(driver) or b"synchronous_commit" in sent
+        skips_disk[driver] = skips_disk.get(driver) or b"synchronous_commit" in sent
         if sent:  # and not a ping
             counts[0] += 1
         if b"COMMIT" in sent.split() or (driver.autocommit and sent):
-            counts[1] += not is_lazy.pop(driver)
+            counts[1] += not skips_disk.pop(driver)
         return send(driver, commands)
 
     monkeypatch.setattr(Driver, "_send", counted)

@@ -61,7 +61,7 @@ class WakeUpSender:
         if levels := [lane.level for lane in lanes if lane.handler_id == NEW_EVENTS]:
             self.publisher.announce_events(max(levels))
         if lanes := [lane for lane in lanes if lane.handler_id != NEW_EVENTS]:
-            with self._database.contended(lazily=True) as connection:
+            with self._database.contended(durable=False) as connection:
                 reserved = wake_ups.reserve(connection, lanes)
             self.publish(reserved)
 

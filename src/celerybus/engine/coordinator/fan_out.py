@@ -85,7 +85,7 @@ class FanOut:
         return 3 * min(took, self._batch_seconds) if making_way else 0.0
 
     def _fan_out(self, after: Position, up_to: int, size: int) -> fan_out.Fanned:
-        with self._database.contended(lazily=True) as connection:  # what a crash undoes is done again
+        with self._database.contended(durable=False) as connection:  # what a crash undoes is done again
             flows = {handler.id: handler.flow for handler in self._partitioned}
             fanned = fan_out.next_batch(connection, after, up_to, size, flows)
             reserved = wake_ups.reserve(connection, fanned.lanes)

@@ -35,22 +35,22 @@ class Sorter:
     def tidy(self) -> bool:
         """A batch of each task. Returns whether there may be more."""
         by_id = {handler.id: handler for handler in self._handlers}
-        with self._database.contended(lazily=True) as connection:
+        with self._database.contended(durable=False) as connection:
             unsorted = tidying.with_unsorted(connection, [each.id for each in by_id.values() if each.flow.partitioning])
             with_turns = tidying.with_turns(connection, by_id)
             has_more = windows.forget_empty(connection)
         for handler_id in unsorted:
-            with self._database.contended(lazily=True) as connection:
+            with self._database.contended(durable=False) as connection:
                 has_more |= tidying.sort_batch(connection, handler_id, by_id[handler_id].flow)
         for handler_id in with_turns:
             has_more |= self._sort_again(by_id[handler_id])
         return has_more
 
     def _sort_again(self, handler: Handler) -> bool:
-        with self._database.contended(lazily=True) as connection:
+        with self._database.contended(durable=False) as connection:
             prevails = tidying.prevails(connection, handler.id, handler.flow)
             outdated = tidying.of_other_schemes(connection, handler.id, handler.flow) if prevails else ()
         if not outdated:
             return False
-        with self._database.contended(lazily=True) as connection:
+        with self._database.contended(durable=False) as connection:
             return tidying.sort_again(connection, handler.id, handler.flow, outdated)

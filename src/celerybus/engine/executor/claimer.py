@@ -71,14 +71,14 @@ class Claimer:
 
     def decline(self, wake_up: WakeUp) -> None:
         """Answer a wake-up without claiming, so that another can be sent."""
-        with self._slices.connection_permits, self._database.contended(lazily=True) as connection:
+        with self._slices.connection_permits, self._database.contended(durable=False) as connection:
             wake_ups.answer(connection, wake_up)
 
     def _fill(self, made: Slice, owner: int, answering: WakeUp | None, size: int | None) -> None:
         handler = self.handler
         # Only a key, a limit or a job's one run relies on the claim, so other claims need not wait for the disk.
-        lazily = not handler.flow.exclusive and handler.kind is not Kind.JOB
-        with self._slices.connection_permits, self._database.contended(lazily=lazily) as connection:
+        durable = handler.flow.exclusive or handler.kind is Kind.JOB
+        with self._slices.connection_permits, self._database.contended(durable=durable) as connection:
             # Locked before the wake-up's row, as by those who add work, or the two could deadlock.
             claims.lock(connection, handler.id, handler.flow)
             if freed := self._handler_state.freed_keys:

@@ -66,9 +66,9 @@ class Recorder:
     def _store_what_is_ours(self, records: list[SliceRecord]) -> Sequence[WakeUp]:
         while True:
             # Giving back need not wait for the disk: if a crash undoes it, the process's upkeep frees the claim.
-            lazily = not any(record.unrecorded for record in records)
+            durable = any(record.unrecorded for record in records)
             try:
-                return self._persistently(records[0].of, partial(self._store, records), lazily=lazily)
+                return self._persistently(records[0].of, partial(self._store, records), durable=durable)
             except Exception as error:
                 if not settling.is_lost_claim(error):
                     raise
@@ -80,11 +80,11 @@ class Recorder:
             record.store(connection, self._process_id)
         return wake_ups.reserve(connection, {lane for record in records for lane in record.lanes})
 
-    def _persistently(self, of: Slice, work: Callable[[Connection], T], *, lazily: bool = False) -> T:
+    def _persistently(self, of: Slice, work: Callable[[Connection], T], *, durable: bool = True) -> T:
         began = time.monotonic()
         while True:
             try:
-                with self._slices.connection_permits, self._database.contended(lazily=lazily) as connection:
+                with self._slices.connection_permits, self._database.contended(durable=durable) as connection:
                     return work(connection)
             except exc.SQLAlchemyError as error:
                 waited = time.monotonic() - began

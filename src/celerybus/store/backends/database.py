@@ -65,10 +65,10 @@ class Database(ABC):
     def transaction(self, *, writes: bool = True, patience: float = PATIENCE) -> AbstractContextManager[Connection]:
         """A short transaction of the engine's own, in which no statement waits for long."""
 
-    def contended(self, *, lazily: bool = False) -> AbstractContextManager[Connection]:
+    def contended(self, *, durable: bool = True) -> AbstractContextManager[Connection]:
         """One whose locks other workers wait for, so it is ended soon if its process stands still.
 
-        If it commits `lazily`, it does not wait for the disk. A later commit that waits makes it last too.
+        Unless it is `durable`, its commit does not wait for the disk. A later commit that waits makes it last too.
         """
         return self.transaction()
 

@@ -72,8 +72,8 @@ class PostgresDatabase(Database):
     def transaction(self, *, writes: bool = True, patience: float = PATIENCE) -> AbstractContextManager[Connection]:
         return self._begin(tuning.OWN_TRANSACTION, patience)
 
-    def contended(self, *, lazily: bool = False) -> AbstractContextManager[Connection]:
-        return self._begin(tuning.LAZY if lazily else tuning.CONTENDED, PATIENCE)
+    def contended(self, *, durable: bool = True) -> AbstractContextManager[Connection]:
+        return self._begin(tuning.CONTENDED if durable else tuning.CONTENDED_NOT_DURABLE, PATIENCE)
 
     def unhurried(self, *, writes: bool = True) -> AbstractContextManager[Connection]:
         return self._begin(tuning.UNHURRIED, None)

@@ -19,7 +19,7 @@ _OWN = _NO_SCANS | {"enable_bitmapscan": "off", "enable_sort": "off", "TimeZone"
 OWN_TRANSACTION = _set_local(**_OWN, lock_timeout="5s", idle_in_transaction_session_timeout="8s").encode()
 _CONTENDED = _OWN | {"lock_timeout": "5s", "idle_in_transaction_session_timeout": "3s"}
 CONTENDED = _set_local(**_CONTENDED).encode()
-LAZY = _set_local(**_CONTENDED, synchronous_commit="off").encode()
+CONTENDED_NOT_DURABLE = _set_local(**_CONTENDED, synchronous_commit="off").encode()
 
 UNHURRIED = (
     _set_local(**_NO_TIMEOUTS, idle_in_transaction_session_timeout="0", TimeZone="UTC")
