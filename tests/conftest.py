@@ -11,6 +11,8 @@ from redis import Redis as Client
 from harness import MissingProgram, Postgres, Redis
 from tests.support.site import ROOT, Site
 
+pytest.register_assert_rewrite("tests.faults.workload")
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
 

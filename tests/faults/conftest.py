@@ -5,8 +5,6 @@ import pytest
 from harness import Postgres, Proxy, Redis
 from tests.conftest import server
 
-pytest.register_assert_rewrite("tests.faults.workload")
-
 
 @pytest.fixture
 def own_redis():
