@@ -12,6 +12,7 @@ import pytest
 
 from celerybus import Priority
 from celerybus.channels import WebhookChannel
+from celerybus.engine.executor.watchdog import SLOW_SLICE
 from celerybus.operations import Operations, Selection
 from celerybus.store import tables
 from tests.channels.servers import HANG, http_server
@@ -77,6 +78,13 @@ def tenants(bus):
     @bus.subscriber("call.rationed", partition="seller", partition_rate_limit="1/h")
     def rationed(event, ctx):
         note("rationed", **event.data)
+
+    def sometimes_slow(event, ctx):
+        note(event.name, **event.data)
+        if event.data["seller"] % 25 == 5:
+            time.sleep(2 * SLOW_SLICE)
+
+    bus.subscriber("call.uneven", name="uneven", partition="seller", partition_rate_limit="1/h")(sometimes_slow)
 
     @bus.subscriber("stock.moved", partition="seller", key="item", partition_concurrency=2, threads=4)
     def in_order(event, ctx):
@@ -210,3 +218,12 @@ def test_a_throttled_partition_holds_no_claim_and_raises_no_alarm(site):
     (held,) = status.partitions.notable
     assert (status.healthy, held.value, held.waiting) == (True, "a", 3)
     assert held.held_for > 3000
+
+
+def test_a_delivery_that_is_given_back_unstarted_has_not_spent_its_partitions_rate(site):
+    """Quick calls are claimed together, and those behind a slow one are given back."""
+    site.bus.emit_many([("call.uneven", {"seller": n % 100}) for n in range(200)])
+    site.wait_until(lambda: len(site.attempts("uneven")) >= 100, timeout=20)
+    site.wait_until(lambda: {each.state for each in site.deliveries("uneven")} == {"partitioned"})
+
+    assert sorted(each["seller"] for each in site.notes("call.uneven")) == list(range(100))

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Any
 
-from sqlalchemy import BigInteger, Connection, Double, Float, Integer, bindparam, cast, func, select, tuple_, update
+from sqlalchemy import BigInteger, Connection, Float, Integer, bindparam, func, select, tuple_, update
 
 from celerybus.model.flow import Flow, Limit
 from celerybus.store import fan_out, keys, limits, locks, shared_limits
@@ -49,6 +49,7 @@ class Claimed:
     retry_in: float | None = None  # seconds until a rate limit, or the wait for a full batch, is over
     earlier_events: list[int] = field(default_factory=list)  # that must be fanned out before these may run
     to_wake: Collection[Lane] = ()  # other handlers' lanes, which a shared limit has room for
+    spent_at: float | None = None  # when each row was counted against its partition's rate, if each was
 
 
 _Time = construct("from_seconds")
@@ -79,10 +80,7 @@ _CLAIMING = (
         seconds_since(d.due_at),
     )
 )
-# `spent_at` is when they were counted against their partitions' rates, if each was.
-_IN_TURN = _CLAIMING.values(state=constant(State.READY)).returning(
-    d.turn_id, d.partition_id, cast(bindparam("moment", type_=Float), Double).label("spent_at")
-)
+_IN_TURN = _CLAIMING.values(state=constant(State.READY)).returning(d.turn_id, d.partition_id)
 _CLAIM_IN_TURNS = Statement(
     _IN_TURN.where(
         taken_for_each("turns", lambda turn: turns.behind(turn, d.subject).limit(bindparam("size", type_=Integer)))
@@ -182,10 +180,10 @@ def _in_turns(connection: Connection, request: Request, size: int) -> Claimed:
     alike = defaultdict(list)
     for turn_id, share in this.shares.items():
         alike[share].append(turn_id)
-    common = {"handler": request.lane.handler_id, "moment": this.spent_at, **_owner(request)}
+    common = {"handler": request.lane.handler_id, **_owner(request)}
     parts = [_CLAIM_IN_TURNS.rows_later(connection, turns=ids, size=share, **common) for share, ids in alike.items()]
     taken = this.in_order([row for part in parts for row in part])
-    found = Claimed(taken)
+    found = Claimed(taken, spent_at=this.spent_at)
     if flow.keyed and taken:
         _keep_in_order(connection, request, found)
     has_more, retry_in = this.end(taken, found.rows)
@@ -200,10 +198,10 @@ def _out_of_turn(connection: Connection, request: Request) -> Claimed:
     handler_id, subjects = request.lane.handler_id, [request.subject or 0]
     if (partition := single.admit(connection, handler_id, request.flow, subjects[0])) is None:
         return Claimed()
-    given = {"handler": handler_id, "subjects": subjects, "partition": partition.id, "moment": partition.spent_at}
+    given = {"handler": handler_id, "subjects": subjects, "partition": partition.id}
     rows = _CLAIM_OUT_OF_TURN.rows(connection, **given, **_owner(request))
     turns.count_out(connection, handler_id, partition.turns_left)
-    return Claimed(rows)
+    return Claimed(rows, spent_at=partition.spent_at)
 
 
 def position_of(row: Any) -> Position:

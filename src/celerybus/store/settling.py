@@ -1,7 +1,7 @@
 """Recording how attempts ended. Each change names the claim's token, so a lost claim commits nothing."""
 
 from collections.abc import Collection, Mapping, Sequence
-from typing import Any, NamedTuple, Protocol
+from typing import NamedTuple, Protocol
 
 from sqlalchemy import Boolean, ColumnElement, Connection, Float, bindparam, case, delete, select, update
 
@@ -141,15 +141,22 @@ def still_claimed(connection: Connection, claim: Claim, subjects: list[int]) -> 
 
 
 def give_back(
-    connection: Connection, claim: Claim, keys_by_subject: Mapping[int, str | None], unstarted: Sequence[Any] = ()
+    connection: Connection,
+    claim: Claim,
+    keys_by_subject: Mapping[int, str | None],
+    unstarted: Sequence[int] = (),
+    spent_at: float | None = None,
 ) -> None:
-    """Release deliveries without counting an attempt. The claim's `unstarted` rows give their partitions' rate back."""
+    """Release deliveries without counting an attempt.
+
+    Those that are `unstarted` return the call that the claim took from their partition's rate, at `spent_at`.
+    """
     freed = {key for key in keys_by_subject.values() if key is not None}
     if freed:
         locks.lock(connection, claim.handler_id, shared=True)
     fence = {"handler": claim.handler_id, "token": claim.token}
-    if unspent := [row for row in unstarted if getattr(row, "spent_at", None) is not None]:
-        _NOTE_UNSPENT.send(connection, **fence, subjects=[row.subject for row in unspent], spent_at=unspent[0].spent_at)
+    if unstarted and spent_at is not None:
+        _NOTE_UNSPENT.send(connection, **fence, subjects=list(unstarted), spent_at=spent_at)
     _GIVE_BACK.send(connection, **fence, subjects=list(keys_by_subject))
     keys.unblock(connection, claim.handler_id, freed)
 

@@ -106,7 +106,7 @@ class Claimer:
             self._sender.later(lane)
         if made.is_quarantined:
             self._slices.await_calls()
-        made.more, made.claimed_at = bool(found.more), time.monotonic()
+        made.more, made.spent_at, made.claimed_at = bool(found.more), found.spent_at, time.monotonic()
         made.fill(rows, {work[0]: work for work in loaded})
 
     def _to_wake(self, connection: Connection, made: Slice, *, others_can_help: bool) -> set[Lane]:
@@ -160,10 +160,10 @@ class Claimer:
             self.sizer.note_bytes(len(rows), len(made.subjects))
         if len(made.subjects) < len(found.rows):
             kept = set(made.subjects)
-            surplus = [row for row in found.rows if row.subject not in kept]
+            surplus = {row.subject: row.key for row in found.rows if row.subject not in kept}
             self._cursors.clear()
             found.more = max(found.more, bool(rows))
-            settling.give_back(connection, made.claim, {row.subject: row.key for row in surplus}, surplus)
+            settling.give_back(connection, made.claim, surplus, list(surplus), found.spent_at)
         return rows[: len(made.subjects)]
 
     def _apart_from_suspects(self, made: Slice, found: claims.Claimed, *, may_quarantine: bool) -> Sequence[Any]:

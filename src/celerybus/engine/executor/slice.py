@@ -82,6 +82,7 @@ class Slice:
         self.subjects: list[int] = []
         self.size = 0
         self.bytes = 0  # of its large payloads
+        self.spent_at: float | None = None  # when each delivery was counted against its partition's rate
         self.is_quarantined = False
         self.is_traced = tracing.is_on()
 

@@ -44,8 +44,9 @@ class SliceRecord:
         if self._returned:
             if of.part_size:
                 batch_parts.note(connection, of.claim, [each.subject for each in self._returned], of.part_size)
-            unstarted = [each.row for each in self._returned if not each.started]
-            settling.give_back(connection, of.claim, {each.subject: each.key for each in self._returned}, unstarted)
+            returned = {each.subject: each.key for each in self._returned}
+            unstarted = [each.subject for each in self._returned if not each.started]
+            settling.give_back(connection, of.claim, returned, unstarted, of.spent_at)
             if of.takes_one_slot and not self._is_last:  # its slot was tied to its last delivery, now given back
                 limits.take_slot(connection, handler_id, of.claim.token, of.subjects)
         if self.unrecorded:
