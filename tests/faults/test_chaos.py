@@ -50,6 +50,13 @@ def test_a_fault_excuses_one_more_call_and_only_where_it_could_have_struck(strik
     assert list(Calls(calls, strikes, Options()).too_many())
 
 
+@pytest.mark.parametrize(("made", "killed", "must_fail"), [(5, 5, True), (5, 4, False), (4, 4, False), (6, 5, False)])
+def test_a_slow_delivery_may_fail_only_if_five_calls_were_each_killed(made, killed, must_fail):
+    calls = [Call("idles_in_a_transaction", 1, "evt_1", "key", 100 + 20 * n, 11 + n, 1, 0) for n in range(made)]
+    kills = [Strike("child", "kill", call.at + 2, call.at + 2, frozenset([call.pid])) for call in calls[:killed]]
+    assert bool(Calls(calls, Strikes(kills, calls, Options()), Options()).killed_too_often()) is must_fail
+
+
 @pytest.mark.parametrize(("hung_in", "excuses"), [(11, True), (12, False)])
 def test_a_call_that_keeps_the_gil_is_killed_with_one_that_hangs_in_its_process(hung_in, excuses):
     hung = Call("hangs_on_a_thread", 1, "evt_1", "key", 99, hung_in, 1, 0)

@@ -38,6 +38,10 @@ class Audit:
         self._effects = [
             (row.what, row.subject) for row in stage.rows(select(books.effects).order_by(books.effects.c.seq))
         ]
+        self._planned_to_fail = {rogue for (rogue, _), fate in self._fates.items() if fate.ending == "failed"}
+        for each in self._calls.killed_too_often() - set(self._effects):
+            if each in self._fates and self._fates[each].has_effect:
+                self._fates[each] = books.KILLED_TOO_OFTEN
         self._ticks = sorted(int(row[0].timestamp()) for row in stage.rows(select(tables.ticks.c.scheduled_for)))
         self._notifications = stage.rows(select(tables.notifications))
         self._remembered = [mail for mail in stage.mail.messages if not strikes.was_forgotten(mail.arrived_at)]
@@ -166,7 +170,7 @@ class Audit:
             a.detail != "PlannedFailure",
             h.id == a.handler_id,
             h.kind != tables.Kind.CHANNEL,  # a frozen sender may well time out on the mail server
-            h.name.not_in({rogue for (rogue, _), fate in self._fates.items() if fate.ending == "failed"}),
+            h.name.not_in(self._planned_to_fail),
         )
         return [
             (name, detail, at.timestamp())

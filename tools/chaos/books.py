@@ -47,6 +47,7 @@ class Fate:
 
 
 _DONE, _FAILS_TWICE = Fate("done", has_effect=True), Fate("failed", 2)
+KILLED_TOO_OFTEN = Fate("failed", MAX_CRASHES)
 
 # Orders go to these in turn. Those that hold a process up for long stand apart.
 ROGUES = {

@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Iterable, Iterator
 
+from celerybus.store.crashes import MAX_CRASHES
 from chaos import books
 from chaos.options import Options
 from chaos.strikes import Strikes
@@ -27,6 +28,14 @@ class Calls:
             allowed = self._strikes.calls_allowed(calls, self._planned(calls[0]))
             if len(calls) > allowed:
                 yield f"{calls[0].what} {calls[0].subject}: {len(calls)} calls, {allowed} allowed"
+
+    def killed_too_often(self) -> set[tuple[str, int]]:
+        """Work whose every call was killed, so often that it must fail. Kills aim at processes that hold claims."""
+        return {
+            (calls[0].what, calls[0].subject)
+            for calls in self._repeated
+            if len(calls) >= MAX_CRASHES and all(map(self._strikes.killed, calls))
+        }
 
     def with_other_keys(self) -> Iterator[str]:
         for calls in self._repeated:

@@ -59,6 +59,13 @@ class Strikes:
             if self._stops_the_database(strike) or (strike.pids & pids and self._ends_calls(strike))
         )
 
+    def killed(self, call: Call) -> bool:
+        """Whether a kill struck the call's own process, within the time that the slowest call takes."""
+        return any(
+            strike.action == "kill" and call.pid in strike.pids and 0 < strike.began - call.at < books.GIL_SECONDS
+            for strike in self._all
+        )
+
     def _stops_the_database(self, strike: Strike) -> bool:
         return strike.victim == "postgres" or (self._options.embedded and strike.action == "freeze")
 
