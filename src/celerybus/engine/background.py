@@ -2,7 +2,6 @@
 
 import logging
 import threading
-import time
 from collections.abc import Callable
 
 from celerybus.engine import troubles
@@ -13,9 +12,16 @@ log = logging.getLogger("celerybus")
 _AFTER_AN_ERROR = 0.5
 
 
-def pause_after_scan(began: float) -> float:
+class ScanPace:
     """For a repeated scan whose cost grows with the backlog: often while it is cheap, and never a large share."""
-    return min(max(4.0, 200 * (time.monotonic() - began)), 60.0)
+
+    def __init__(self) -> None:
+        self._took_before = 0.0
+
+    def pause_after(self, took: float) -> float:
+        """Only two slow scans in a row lengthen it. One may have waited for a new connection, or for the GIL."""
+        usual, self._took_before = min(took, self._took_before), took
+        return min(max(4.0, 200 * usual), 60.0)
 
 
 class BackgroundLoop:

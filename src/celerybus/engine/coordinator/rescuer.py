@@ -9,7 +9,7 @@ from typing import Any
 from sqlalchemy import exc
 
 from celerybus.engine.activity import Activity
-from celerybus.engine.background import BackgroundLoop, log, pause_after_scan
+from celerybus.engine.background import BackgroundLoop, ScanPace, log
 from celerybus.engine.coordinator.supervisor import is_gone, is_working
 from celerybus.engine.handler import Registry
 from celerybus.engine.heartbeat import Heartbeat
@@ -36,7 +36,7 @@ class Rescuer:
     ) -> None:
         self._database, self._handlers, self._reporter = database, handlers, reporter
         self._heartbeat, self._memory = heartbeat, memory
-        self._scan_due = 0.0
+        self._scan_due, self._scan_pace = 0.0, ScanPace()
         self._worked_at: dict[int, float] = {}  # when each silent child was last seen in a call
         self._orphaned_since: dict[int, float] = {}
         self.background = BackgroundLoop("rescue", self._step)
@@ -49,7 +49,7 @@ class Rescuer:
         if (began := time.monotonic()) >= self._scan_due:
             self.find_orphans()
             self.unblock_stranded()
-            self._scan_due = time.monotonic() + pause_after_scan(began)
+            self._scan_due = time.monotonic() + self._scan_pace.pause_after(time.monotonic() - began)
         self.rescue_orphans()
         return _RESCUE_PERIOD
 

@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable, Iterator
 
 from celerybus.engine.attempt import Attempt
-from celerybus.engine.background import pause_after_scan
+from celerybus.engine.background import ScanPace
 from celerybus.engine.executor.quarantine import Quarantine
 from celerybus.engine.executor.slice import Slice
 from celerybus.store import processes, settling
@@ -72,7 +72,7 @@ class StrayClaims:
 
     def __init__(self, database: Database, process_id: int, slices: OpenSlices) -> None:
         self._database, self._process_id, self._slices = database, process_id, slices
-        self._due = 0.0
+        self._due, self._pace = 0.0, ScanPace()
         self._is_suspected = False
 
     def suspect(self) -> None:
@@ -91,4 +91,4 @@ class StrayClaims:
             if claim.token not in live:
                 with self._database.transaction() as connection:
                     settling.give_back_all(connection, claim)
-        self._due = time.monotonic() + pause_after_scan(began)
+        self._due = time.monotonic() + self._pace.pause_after(time.monotonic() - began)
