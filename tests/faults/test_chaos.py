@@ -2,7 +2,7 @@
 
 import pytest
 
-from chaos import books
+from chaos import books, host
 from chaos.calls import Calls
 from chaos.options import Options
 from chaos.plan import plan
@@ -48,6 +48,12 @@ def test_a_fault_excuses_one_more_call_and_only_where_it_could_have_struck(strik
     strikes = Strikes([strike], calls, Options())
     assert bool(list(Calls(calls[:2], strikes, Options()).too_many())) is not excuses
     assert list(Calls(calls, strikes, Options()).too_many())
+
+
+def test_a_closed_connection_counts_as_the_hosts_timeout_only_if_the_attempt_took_that_long():
+    closed = "consuming input failed: server closed the connection unexpectedly"
+    assert [host.is_timeout(closed, took) for took in (0.5, 10.5)] == [False, True]
+    assert not host.is_timeout("connection refused", 10.5)
 
 
 @pytest.mark.parametrize(("made", "killed", "must_fail"), [(5, 5, True), (5, 4, False), (4, 4, False), (6, 5, False)])

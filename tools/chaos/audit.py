@@ -11,7 +11,7 @@ from sqlalchemy import select
 
 from celerybus.model.outcomes import FINAL, Outcome
 from celerybus.store import attempts, tables
-from chaos import books
+from chaos import books, host
 from chaos.calls import Calls
 from chaos.stage import Stage
 from chaos.strikes import Strikes
@@ -165,7 +165,7 @@ class Audit:
 
     def _unplanned_failures(self) -> list[Any]:
         a, h = tables.attempts.c, tables.handlers.c
-        failures = select(h.name, a.detail, a.finished_at).where(
+        failures = select(h.name, a.detail, a.duration, a.finished_at).where(
             a.outcome == Outcome.RETRYING,
             a.detail != "PlannedFailure",
             h.id == a.handler_id,
@@ -174,8 +174,8 @@ class Audit:
         )
         return [
             (name, detail, at.timestamp())
-            for name, detail, at in self._stage.rows(failures)
-            if not ("timeout" in detail and self._strikes.could_time_out(at.timestamp()))
+            for name, detail, duration, at in self._stage.rows(failures)
+            if not (host.is_timeout(detail, duration) and self._strikes.could_time_out(at.timestamp()))
         ]
 
     def _broken_rogues(self) -> list[Any]:

@@ -31,6 +31,11 @@ class Urls(NamedTuple):
     audit: str
 
 
+def is_timeout(error: str, duration: float) -> bool:
+    """Of an attempt. A client that writes to a connection which the server has ended may never read the reason."""
+    return "timeout" in error or ("server closed the connection" in error and duration >= TIMEOUT)
+
+
 def server(*, managed: bool) -> Postgres:
     return Postgres(max_connections=300, wal_level="logical" if managed else "replica")
 
