@@ -16,6 +16,7 @@ from tests.faults.workload import assert_effects, steady, worked
 def test_the_children_of_gunicorn_with_preload_emit_and_announce(site):
     bus, port = site.deploy(steady), free_port()
     flags = ["--preload", "--workers=3", "--max-requests=10", "--no-control-socket", f"--bind={LOOPBACK}:{port}"]
+    flags.append("--graceful-timeout=5")  # a child that is still booting misses the SIGTERM, and is killed only then
     command = [sys.executable, "-m", "gunicorn", *flags, "tests.deployments.web:application"]
     web = site.keep(Process(command, site.folder, site.env).start())
     web.wait_until(lambda: is_listening(port), 60)
